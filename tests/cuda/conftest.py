@@ -1,0 +1,59 @@
+"""Fixtures of the CUDA suite, which runs on emulated cards or, with --real-gpus, on real ones: docs/emulator.md."""
+
+import contextlib
+
+import pytest
+
+from tests.emulator.cards import NotEnoughCards, emulated_cards, installed_cards, real_cards
+from tests.emulator.models import write_model
+from tests.emulator.report import Report
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpus", action="store_true", help="use this machine's cards; write gpu-check-report.md")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "emulator_only: skipped with --real-gpus")
+    config.addinivalue_line("markers", "gpu_only: skipped without --real-gpus")
+    if config.getoption("--real-gpus", False):
+        if not installed_cards():
+            raise pytest.UsageError("--real-gpus: NVML finds no card")  # a run that skips everything would pass
+        config.pluginmanager.register(Report(config.invocation_params.dir / "gpu-check-report.md"))
+
+
+def pytest_collection_modifyitems(config, items):
+    unfit = "emulator_only" if config.getoption("--real-gpus", False) else "gpu_only"
+    for item in items:
+        if item.get_closest_marker(unfit):
+            item.add_marker(pytest.mark.skip(reason=unfit.replace("_", " ")))
+
+
+@pytest.fixture
+def cards(request):
+    """cards(count, gib=80, *, speedup=None, nvml="working") gives a `Cards`. Real cards keep their own pace."""
+    with contextlib.ExitStack() as stack:
+
+        def make(count, gib=80, *, speedup=None, nvml="working"):
+            if not request.config.getoption("--real-gpus", False):
+                return stack.enter_context(emulated_cards(count, gib, speedup=speedup, nvml=nvml))
+            try:
+                return stack.enter_context(real_cards(count, gib, nvml=nvml))
+            except NotEnoughCards as error:
+                pytest.skip(str(error))
+
+        yield make
+
+
+@pytest.fixture(scope="session")
+def full_size_model(tmp_path_factory):
+    """full_size_model(name, **overrides) gives a folder for `from_pretrained`. Tests share it and must not write."""
+    folders = {}
+
+    def make(name, **overrides):
+        key = repr((name, sorted(overrides.items())))
+        if key not in folders:
+            folders[key] = write_model(name, tmp_path_factory.mktemp(name), **overrides)
+        return folders[key]
+
+    return make

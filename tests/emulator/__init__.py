@@ -1,0 +1,1 @@
+"""Imaginary A100s for the real CUDA build of PyTorch. See docs/emulator.md."""
