@@ -14,7 +14,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 GIB = 2**30
 NVML_STATES = ("working", "missing", "failing", "foreign-pids")
-USABLE_SHARE = 0.99  # of a card's nominal size; the driver keeps the rest
+USABLE_SHARE = 0.9915  # of a card's nominal size, as in src/cards.cpp; the driver keeps the rest
 
 
 class NotEnoughCards(Exception):

@@ -1,0 +1,36 @@
+// What the stand-ins for the CUDA runtime and driver share.
+#pragma once
+#include "nogpu.h"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+
+namespace nogpu {
+
+inline thread_local cudaError_t last_error = cudaSuccess;
+inline cudaError_t fail(cudaError_t error) { return last_error = error; }
+template <class T, class V>
+cudaError_t give(T* out, V value) {
+  *out = T(value);
+  return cudaSuccess;
+}
+template <class T, class V>
+CUresult cu_give(T* out, V value) {
+  *out = T(value);
+  return CUDA_SUCCESS;
+}
+inline uintptr_t new_handle() {
+  static std::atomic<uintptr_t> next = 0x1000;
+  return next += 16;
+}
+
+inline cudaError_t wait_for(Mark goal) {
+  block_until([&] { return reached(goal); });
+  return cudaSuccess;
+}
+
+void load_torch_hooks();
+
+}  // namespace nogpu
