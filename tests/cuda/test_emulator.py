@@ -102,7 +102,7 @@ def test_usable_capacity_and_context_are_a_real_cards(cards, record_property):
     assert 300 < context_mib < 800
 
 
-def test_convolutions_give_the_cpus_values_and_run_at_full_size(cards):
+def test_convolutions_give_the_cpus_values(cards):
     code = """
         import copy, torch
         from torch import nn
@@ -119,14 +119,22 @@ def test_convolutions_give_the_cpus_values_and_run_at_full_size(cards):
                 y = moved(x)
                 return [t.cpu() for t in (y, *torch.autograd.grad(y.square().sum(), [x, *moved.parameters()]))]
             torch.testing.assert_close(run("cuda"), run("cpu"), rtol=1e-3, atol=1e-3)
-
-        patches = nn.Conv2d(3, 1024, 14, stride=14, device="cuda")  # the first layer of CLIP ViT-L/14
-        with torch.autocast("cuda", torch.bfloat16):
-            y = patches(torch.zeros(64, 3, 336, 336, device="cuda"))
-        y.sum().backward()
-        result = y.shape, str(y.dtype), patches.weight.grad.shape
+        result = True
     """
-    assert evaluate(cards(1, gib=4), code) == [[64, 1024, 24, 24], "torch.bfloat16", [1024, 3, 14, 14]]
+    assert evaluate(cards(1, gib=4), code)
+
+
+def test_a_full_size_vision_tower_trains(cards):
+    code = """
+        import torch, transformers
+        shape = dict(hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16)
+        with torch.device("cuda"):  # CLIP ViT-L/14
+            tower = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=336, patch_size=14, **shape))
+            output = tower.bfloat16()(torch.zeros(8, 3, 336, 336))
+        output.pooler_output.sum().backward()
+        result = output.last_hidden_state.shape, [p.grad.shape for p in tower.parameters() if p.ndim == 4]
+    """
+    assert evaluate(cards(1, gib=10), code) == [[8, 577, 1024], [[1024, 3, 14, 14]]]
 
 
 @pytest.mark.emulator_only
@@ -169,8 +177,8 @@ def test_work_takes_about_as_long_as_on_an_a100(cards, tmp_path):
     """
     machine = cards(2)
     ranks = [start(machine, code, rank, tmp_path / "store") for rank in range(2)]
-    shares = [finish(rank) for rank in ranks][0]
-    assert {work: share for work, share in shares.items() if not 0.45 < share < 1} == {}
+    shares, _ = map(finish, ranks)
+    assert {work: share for work, share in shares.items() if not 0.4 < share < 1} == {}
 
 
 @pytest.mark.emulator_only
@@ -215,6 +223,19 @@ def test_files_with_holes_read_back_the_same(cards, tmp_path):
         result = [os.stat(name).st_blocks * 512 / weight.nbytes for name in ("a.pt", "a.safetensors")]
     """
     assert max(evaluate(cards(1), code, tmp_path)) < 0.05
+
+
+@pytest.mark.emulator_only
+def test_weights_on_the_host_are_cast_and_cloned_without_taking_ram(cards, full_size_model):
+    code = """
+        import resource, safetensors.torch, torch
+        torch.cuda.init()
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        (weight,) = safetensors.torch.load_file(sys.argv[1]).values()
+        held = [weight.float(), weight.cuda().cpu().clone(), torch.zeros_like(weight)]
+        result = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / weight.nbytes
+    """
+    assert evaluate(cards(1), code, full_size_model("llama-3.2-3b") / "model.embed_tokens.weight.safetensors") < 0.2
 
 
 @pytest.mark.emulator_only

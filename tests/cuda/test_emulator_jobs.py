@@ -7,7 +7,7 @@ gradient checkpointing, flash attention.
 
 import pytest
 
-from tests.emulator.cards import GIB, Cards
+from tests.emulator.cards import GIB
 from tests.emulator.job import measure
 
 
@@ -16,7 +16,7 @@ from tests.emulator.job import measure
     [
         pytest.param(1, "--micro-batch 4", 67.460, 0.001, id="full"),
         pytest.param(2, "--micro-batch 2 --layout fsdp1", 33.738, 0.001, id="full-fsdp"),
-        # These two peak in the loss, which transformers has changed since the runs were made.
+        # These two peak in activations, which depend on the versions of transformers and peft.
         pytest.param(1, "--micro-batch 4 --lora", 24.871, 0.05, id="lora"),
         pytest.param(1, "--micro-batch 4 --lora --nf4 --autocast", 19.250, 0.05, id="qlora"),
     ],
@@ -38,8 +38,9 @@ def test_a_tiny_model_learns_as_on_the_cpu(cards, tmp_path):
     shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, **shape)).save_pretrained(tmp_path)
     machine = cards(1, gib=4)
-    hidden = Cards(machine.env | {"CUDA_VISIBLE_DEVICES": ""}, machine.uuids, emulated=False, nvml="working")
-    (card,), (cpu,) = (measure(each, tmp_path, "--seq-len=64", "--steps=8") for each in (machine, hidden))
+    (card,) = measure(machine, tmp_path, "--seq-len=64", "--steps=8")
+    machine.env["CUDA_VISIBLE_DEVICES"] = ""
+    (cpu,) = measure(machine, tmp_path, "--seq-len=64", "--steps=8")
     assert (card["device"], cpu["device"]) == ("cuda", "cpu")
     assert cpu["losses"][-1] < cpu["losses"][0] - 0.2  # or equal losses would show little
     assert card["losses"] == pytest.approx(cpu["losses"], abs=1e-3)

@@ -14,7 +14,7 @@ cd "$here/src"
 
 exec 9> "$build/lock"
 flock 9
-stamp=$(cat ../build.sh ./*.* torch/*.* "$site/torch/version.py" 2>/dev/null | cksum)
+stamp=$(cat ../build.sh ./*.* torch/*.* "$site/torch/version.py" | cksum)
 [ "$stamp" != "$(cat "$build/stamp" 2>/dev/null)" ] || exit 0
 
 cxx="${CXX:-g++} -std=c++20 -O1 -Wall -shared -fPIC"

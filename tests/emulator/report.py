@@ -6,7 +6,17 @@ from pathlib import Path
 
 from tests.emulator.cards import GIB, installed_cards
 
-LIBRARIES = "autofit torch transformers accelerate peft deepspeed bitsandbytes liger-kernel flash-attn".split()
+LIBRARIES = [
+    "autofit",
+    "torch",
+    "transformers",
+    "accelerate",
+    "peft",
+    "deepspeed",
+    "bitsandbytes",
+    "liger-kernel",
+    "flash-attn",
+]
 
 
 class Report:

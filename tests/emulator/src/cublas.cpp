@@ -4,6 +4,8 @@
 #include <cublasLt.h>
 #include <cublas_v2.h>
 
+#include <cmath>
+
 using namespace nogpu;
 
 struct cublasContext {
@@ -12,6 +14,7 @@ struct cublasContext {
 
 namespace {
 constexpr auto OK = CUBLAS_STATUS_SUCCESS;
+constexpr double TILE = 128;
 struct Layout {
   cudaDataType type;
   double rows, columns;
@@ -20,7 +23,10 @@ struct Layout {
 cublasStatus_t gemm(double m, double n, double k, double batch, cudaDataType type, bool tf32) {
   bool wide = type == CUDA_R_32F;
   double rate = !wide ? pace::HALF_GEMM : tf32 ? pace::TF32_GEMM : pace::FLOAT_GEMM;
-  enqueue_seconds(pace::kernel(2 * m * n * k * batch, rate, (m * k + k * n + m * n) * batch * (wide ? 4 : 2)));
+  // The result is computed in whole tiles and whole waves, so a thin or small product leaves much of the card idle.
+  double waves = ceil(ceil(m / TILE) * ceil(n / TILE) * batch / MULTIPROCESSORS);
+  enqueue_seconds(pace::kernel(2 * waves * MULTIPROCESSORS * TILE * TILE * k, rate,
+                               (m * k + k * n + m * n) * batch * (wide ? 4 : 2)));
   return OK;
 }
 bool allows_tf32(cublasHandle_t handle) { return handle->mode == CUBLAS_TF32_TENSOR_OP_MATH; }

@@ -19,7 +19,7 @@ cudaDeviceProp a100(int card) {
   p.uuid.bytes[0] = p.pciBusID = card + 1;
   p.major = 8;
   p.totalGlobalMem = capacity();
-  p.multiProcessorCount = 108;
+  p.multiProcessorCount = MULTIPROCESSORS;
   p.warpSize = 32;
   p.maxThreadsPerBlock = p.maxThreadsDim[0] = p.maxThreadsDim[1] = 1024;
   p.maxThreadsDim[2] = 64;

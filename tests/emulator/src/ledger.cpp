@@ -57,6 +57,7 @@ size_t used(int card) {
 
 bool has_context(int device) { return ledger().own >= 0 && ledger().mine(device); }
 
+// The default context is what two published runs show in nvidia-smi beyond torch's cache: 477 and 553 MiB.
 bool charge(int device, size_t bytes) {
   std::lock_guard threads(ledger().mutex);
   flock(ledger().fd, LOCK_EX);

@@ -1,19 +1,19 @@
-// How fast an A100-SXM4-80GB works: each figure is its data sheet's, times the share that good kernels reach.
+// How fast an A100-SXM4-80GB works: each figure is its data sheet's, times the share that kernels reach.
 #pragma once
 #include <algorithm>
 
 namespace nogpu::pace {
 
 // Floating-point operations a second
-constexpr double HALF_GEMM = 312e12 * 0.75;
+constexpr double HALF_GEMM = 312e12 * 0.82;
 constexpr double TF32_GEMM = 156e12 * 0.75;
 constexpr double FLOAT_GEMM = 19.5e12 * 0.95;
 constexpr double FLASH_ATTENTION = 312e12 * 0.55;
 constexpr double EFFICIENT_ATTENTION = 312e12 * 0.3;
 
 // Bytes a second
-constexpr double MEMORY = 2039e9 * 0.7;
-constexpr double NVLINK = 300e9 * 0.6;
+constexpr double MEMORY = 2039e9 * 0.6;  // over all kernels, broadcasts, casts and reductions among them
+constexpr double NVLINK = 300e9 * 0.5;
 constexpr double PINNED_COPY = 32e9 * 0.75;  // PCIe 4.0 x16
 constexpr double PAGEABLE_COPY = 32e9 * 0.3;
 
