@@ -1,0 +1,26 @@
+"""`autofit launch`."""
+
+from __future__ import annotations
+
+import os
+
+from autofit.cli.tune import tuned
+
+
+def run(words: list[str]) -> int:
+    finished = tuned("launch", words)
+
+    from autofit.core.result import Status
+    from autofit.report.progress import say
+    from autofit.tuning.handover import become
+
+    result, written = finished.tuned.result, finished.tuned.written
+    if written and finished.folder:
+        finished.folder.hold_config(written)
+        say("starting the training")
+        become(written.command, written.environment)
+    known_not_to_fit = result.as_given is not None and result.as_given.verdict.lacks_memory
+    if result.status in (Status.UNVETTED, Status.OUT_OF_TIME) and not known_not_to_fit:
+        say("starting the job as given, UNVETTED")
+        become(finished.command, os.environ)
+    return result.status.exit

@@ -1,0 +1,92 @@
+"""From the command line and autofit.yaml to Options. The command line wins."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autofit.core.errors import UsageError, choices_hint
+from autofit.core.knobs import Knob, knob_named
+from autofit.core.options import Options
+from autofit.core.units import parse_duration, parse_size
+from autofit.job.document import Document, read_text
+
+FILE = Path("autofit.yaml")
+_KEYS = ("out", "pin", "allow", "map", "global_batch", "memory_limit", "headroom", "time_budget", "scratch")
+_EMPTY = ("", "~", "null")
+
+Texts = dict[str, list[str]]
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        pairs = {key: _texts(item) for key, item in value.items()}
+        return [f"{key}={','.join(items)}" for key, items in pairs.items() if items]
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item)]
+    return [] if value.strip().lower() in _EMPTY else [value]
+
+
+def _from_file(path: Path) -> Texts:
+    if not path.exists():
+        return {}
+    text = Document(path, read_text(path)).text
+    # As text: YAML would read `checkpointing: off` as false, and 1:30:00 as a number.
+    values = {}
+    for key, value in (yaml.load(text, Loader=yaml.BaseLoader) or {}).items():
+        name = str(key).strip().lower().replace("-", "_")
+        if name not in _KEYS:
+            raise UsageError(f"{path} has an unknown key {key!r}", choices_hint(name, _KEYS))
+        values[name] = _texts(value)
+    try:
+        _build(values)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}", error.hint) from None
+    return values
+
+
+def _pair(option: str, text: str) -> tuple[Knob, str]:
+    name, equals, value = text.partition("=")
+    knob = knob_named(name)
+    if not equals or not value.strip():
+        raise UsageError(f"--{option} {text} gives no value", f"write --{option} {knob.name}=VALUE.")
+    return knob, value.strip()
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.strip().removesuffix("%"))
+    except ValueError:
+        percent = -1
+    if not 0 <= percent < 100:
+        raise UsageError(f"headroom cannot be {text!r}", "give a percentage from 0 up to 100, such as 5.")
+    return percent / 100
+
+
+def _build(texts: Texts) -> Options:
+    def last(name: str) -> str | None:
+        return texts[name][-1] if texts.get(name) else None
+
+    pins = dict(_pair("pin", text) for text in texts.get("pin", []))
+    allowed = [knob_named(name).name for text in texts.get("allow", []) for name in text.split(",") if name.strip()]
+    out, scratch, batch = last("out"), last("scratch"), last("global_batch")
+    limit, headroom, budget = last("memory_limit"), last("headroom"), last("time_budget")
+    return Options(
+        out=Path(out).expanduser() if out else None,
+        pins={knob.name: tuple(dict.fromkeys(map(knob.parse, values.split(",")))) for knob, values in pins.items()},
+        allowed=tuple(dict.fromkeys(allowed)),
+        places={knob.name: place for knob, place in (_pair("map", text) for text in texts.get("map", []))},
+        global_batch=None if batch is None else int(Knob("the global batch").parse(batch)),
+        memory_limit_bytes=None if limit is None else parse_size(limit),
+        headroom=Options.headroom if headroom is None else _percent(headroom),
+        time_budget_seconds=None if budget is None else parse_duration(budget),
+        scratch=Path(scratch).expanduser() if scratch else None,
+        retune="retune" in texts,
+    )
+
+
+def read(own: Texts, path: Path = FILE) -> Options:
+    stored = _from_file(path)
+    return _build({name: stored.get(name, []) + own.get(name, []) for name in {*stored, *own}})

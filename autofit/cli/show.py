@@ -1,0 +1,33 @@
+"""`autofit show`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from autofit.core.errors import Exit, UsageError
+
+
+def run(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="autofit show", description="Prints a result again.")
+    parser.add_argument(
+        "folder", metavar="DIR", nargs="?", type=Path, help="by default, the latest under autofit-runs/"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parsed = parser.parse_args(words)
+
+    from autofit.cli import options
+    from autofit.report.summary import summary
+    from autofit.store.folder import RUNS, ResultFolder, as_json
+
+    latest = max(RUNS.glob("*/result.json"), key=lambda path: path.stat().st_mtime, default=RUNS)
+    path = parsed.folder or options.read({}).out or latest
+    folder = ResultFolder(path.parent if path.name == "result.json" else path)
+    result = folder.read_result()
+    if result is None:
+        raise UsageError(
+            f"there is no result in {folder}", "name the folder that `autofit tune` or `autofit launch` printed."
+        )
+    sys.stdout.write(as_json(result) if parsed.json else summary(result, str(folder)) + "\n")
+    return Exit.DONE

@@ -1,0 +1,29 @@
+"""Failures that are the user's to mend, and the exit statuses."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    DONE = 0
+    USAGE = 2
+    NOTHING_FITS = 3
+    JOB_FAILED = 4
+    OUT_OF_TIME = 5
+
+
+class UsageError(Exception):
+    """Wrong usage or unreadable input: the cause, and the next step."""
+
+    def __init__(self, message: str, hint: str) -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+def choices_hint(word: str, choices: Iterable[str]) -> str:
+    known = list(choices)
+    close = difflib.get_close_matches(word, known, n=1)
+    return (f"did you mean {close[0]}? " if close else "") + f"The choices are {', '.join(known)}."

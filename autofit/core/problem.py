@@ -1,0 +1,74 @@
+"""A job as the search sees it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from autofit.core.facts import Facts
+from autofit.core.knobs import Candidate
+from autofit.core.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What the job's command and files say, beyond the knobs."""
+
+    fixed: dict[str, str] = field(default_factory=dict)  # "knob" or "knob=value" that cannot be written, and why
+    engine_owns_optimizer: bool = False  # a DeepSpeed config has an optimizer or scheduler block
+    sets_quantized_storage: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    given: Candidate
+    facts: Facts
+    options: Options = field(default_factory=Options)
+    traits: Traits = field(default_factory=Traits)
+    packages: dict[str, str] = field(default_factory=dict)  # installed in the job's environment, with versions
+    host_bytes: int | None = None  # for all ranks of a node
+    resumed: Candidate | None = None  # what wrote the checkpoints that the output folder holds
+
+    @property
+    def world_size(self) -> int:
+        return self.facts.device.world_size if self.facts.device else 1
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.facts.device is not None and self.facts.device.device == "cuda"
+
+    @property
+    def global_batch(self) -> int:
+        return self.options.global_batch or self.given.micro_batch * self.given.accumulation * self.world_size
+
+    @property
+    def budget_bytes(self) -> float:
+        capacity = self.facts.device.capacity_bytes if self.facts.device else self.options.memory_limit_bytes
+        return capacity * (1 - self.options.headroom) if capacity else float("inf")
+
+    @property
+    def total_steps(self) -> int | None:
+        trainer, data = self.facts.trainer, self.facts.data
+        if trainer and trainer.max_steps > 0:
+            return trainer.max_steps
+        if trainer and data and data.rows:
+            return math.ceil(trainer.num_train_epochs * math.ceil(data.rows / self.global_batch))
+        return None
+
+    def master_bits(self, candidate: Candidate) -> int:
+        """The width of the weights that the optimizer updates."""
+        mixed = self.facts.mixed_precision not in (None, "no")
+        if candidate.engine == "deepspeed" or (candidate.engine == "fsdp" and mixed):
+            return 32
+        return self.facts.model.trainable_bits if self.facts.model else 32
+
+    def split_matters(self) -> str | None:
+        """Why the micro-batch is part of what this job learns, if it is known to be."""
+        model, trainer = self.facts.model, self.facts.trainer
+        if model and model.batch_norm:
+            return "BatchNorm takes its statistics from each micro-batch"
+        if trainer and "KTOTrainer" in trainer.trainer_classes:
+            return "KTO estimates its KL term in each micro-batch"
+        if trainer and any(name in str(trainer.loss_type) for name in ("aot", "bnpo")):
+            return f"the {trainer.loss_type} loss compares the samples of a micro-batch"
+        return None

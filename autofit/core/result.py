@@ -1,0 +1,85 @@
+"""The answer, as result.json holds it. docs/results.md describes each key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from autofit.core.errors import Exit
+from autofit.core.facts import Facts
+from autofit.core.knobs import Values
+from autofit.core.trial import Outcome
+
+FORMAT = 1
+CHECKS = ("load", "worst_batch", "optimizer_step", "eval", "save", "gradients")
+
+
+class Status(str, Enum):
+    VETTED = "vetted"
+    NOTHING_FITS = "nothing_fits"
+    JOB_FAILED = "job_failed"
+    OUT_OF_TIME = "out_of_time"
+    UNVETTED = "unvetted"  # the job is of a kind that cannot be tuned
+
+    @property
+    def exit(self) -> Exit:
+        return {
+            Status.VETTED: Exit.DONE,
+            Status.NOTHING_FITS: Exit.NOTHING_FITS,
+            Status.JOB_FAILED: Exit.JOB_FAILED,
+            Status.OUT_OF_TIME: Exit.OUT_OF_TIME,
+            Status.UNVETTED: Exit.USAGE,
+        }[self]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vetted:
+    """A confirmed configuration. Every figure is measured, unless its name says that it is projected."""
+
+    knobs: Values | None = None
+    command: list[str] | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    speed_uncertainty: float | None = None
+    speedup: float | None = None  # over the job as given, where that fits
+    projected_training_seconds: float | None = None
+    peak_device_bytes: int | None = None
+    peak_host_bytes: int | None = None
+    device_capacity_bytes: int | None = None
+    memory_fraction: float | None = None  # the cap that holds the training to --memory-limit
+    changes_training: list[str] = field(default_factory=list)
+    costs: list[str] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    unchecked: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    confirmed_in_trial: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proposal(Vetted):
+    """One that fits only by changing the training in a way that was not allowed."""
+
+    accept: list[str] = field(default_factory=list)  # the options that allow it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Vetted):
+    format: int = FORMAT
+    status: Status
+    reason: str = ""
+    error: str = ""  # the job's own first error
+    advice: list[str] = field(default_factory=list)
+    global_batch: int | None = None
+    world_size: int | None = None
+    device: str | None = None
+    as_given: Outcome | None = None
+    proposals: list[Proposal] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # "knob=value" that was not searched, and why
+    launches: int = 0
+    tuning_seconds: float = 0.0
+    # For reuse.
+    fingerprint: dict[str, str] = field(default_factory=dict)
+    steering: dict[str, Any] = field(default_factory=dict)
+    facts: Facts | None = None

@@ -1,0 +1,106 @@
+"""One launch: what was asked for, and what came of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from autofit.core.facts import Facts, Gradient
+from autofit.core.knobs import Candidate
+
+
+class Purpose(str, Enum):
+    AS_GIVEN = "as_given"  # the user's own command and files
+    SWEEP = "sweep"  # several candidates on one loaded model
+    CONFIRM = "confirm"  # the written files, with evaluation and saving
+    REFERENCE = "reference"  # one update, for the winner's gradients to be held against
+
+
+class Verdict(str, Enum):
+    FITS = "fits"
+    OVER_LIMIT = "over_limit"
+    DEVICE_OOM = "device_oom"
+    TOO_TIGHT = "too_tight"
+    HOST_OOM = "host_oom"
+    HANG = "hang"
+    DISK_FULL = "disk_full"
+    NOT_APPLIED = "not_applied"
+    TRAINS_DIFFERENTLY = "trains_differently"
+    BAD_SAVE = "bad_save"
+    CRASHED = "crashed"
+    CUT_SHORT = "cut_short"  # says nothing about the candidate
+
+    @property
+    def lacks_device_memory(self) -> bool:
+        return self in (Verdict.OVER_LIMIT, Verdict.DEVICE_OOM, Verdict.TOO_TIGHT)
+
+    @property
+    def lacks_memory(self) -> bool:
+        return self.lacks_device_memory or self is Verdict.HOST_OOM
+
+    @property
+    def is_breakdown(self) -> bool:
+        return self in (Verdict.CRASHED, Verdict.HANG, Verdict.DISK_FULL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    purpose: Purpose
+    candidates: tuple[Candidate, ...]  # of one layout, lightest first
+    window: int  # the accumulation to launch with; a sweep shortens it and extrapolates
+
+    @property
+    def launched(self) -> Candidate:
+        """What the launch's files say."""
+        return self.candidates[0].but(accumulation=self.window)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Peaks. Device figures are the tightest rank's, and the host's is the sum over the ranks."""
+
+    device_bytes: int
+    allocated_bytes: int
+    context_bytes: int = 0
+    capacity_bytes: int | None = None
+    host_bytes: int = 0
+    step_bytes: int = 0  # allocated in training alone, without loading, evaluation or saving
+
+    def exceeds(self, headroom: float) -> bool:
+        return self.capacity_bytes is not None and self.device_bytes > self.capacity_bytes * (1 - headroom)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speed:
+    samples_per_second: float
+    tokens_per_second: float | None
+    uncertainty: float  # the standard error, as a share of the speed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    candidate: Candidate
+    verdict: Verdict
+    phase: str = "step"  # where it failed: load, step, eval or save
+    reason: str = ""
+    blame: tuple[str, ...] = ()  # knobs whose values together are the cause, where that is known
+    window: int = 1  # the accumulation that was really in force
+    memory: Memory | None = None
+    speed: Speed | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    number: int
+    request: Request
+    outcomes: tuple[Outcome, ...]
+    seconds: float
+    facts: Facts = field(default_factory=Facts)
+    gradient: Gradient | None = None
+    checked: tuple[str, ...] = ()
+    unchecked: dict[str, str] = field(default_factory=dict)
+    stray_writes: tuple[str, ...] = ()
+    error: str = ""  # the job's first traceback
+    out_of_scope: str = ""  # why the job cannot be tuned at all
+    fingerprint: str = ""
+    variant: str = ""  # digest of what the fingerprint leaves out, such as the seed and the learning rate

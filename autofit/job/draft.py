@@ -1,0 +1,139 @@
+"""An editable copy of a job's command, environment and files, and what it becomes when it is written."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autofit.job.document import Document, read_text
+from autofit.job.places import Place
+from autofit.job.words import Words
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    """A job that is ready to run from its own working folder, once its files are on disk."""
+
+    command: list[str]
+    environment: dict[str, str]
+    folder: Path | None = None
+    files: dict[str, str] = field(default_factory=dict)  # by path within the folder
+    links: dict[str, Path] = field(default_factory=dict)
+    originals: dict[str, str] = field(default_factory=dict)  # the text that each file was made from
+
+
+class Draft:
+    def __init__(
+        self,
+        *,
+        program: list[str],
+        options: Words,
+        target: list[str],
+        arguments: Words,
+        environment: dict[str, str],
+        texts: dict[Path, str],
+        folder: Path | None,
+    ) -> None:
+        self.program = program  # the launcher
+        self.options = options  # the launcher's
+        self.target = target  # the script or module
+        self.arguments = arguments  # the script's
+        self.environment = environment
+        self._texts = texts  # shared between drafts: a file that the user edits during the search is not read again
+        self.folder = folder  # None while only reading
+        self._documents: dict[Path, Document] = {}
+        self._names: dict[str, Document] = {}
+        self._links: dict[str, Path] = {}
+
+    @property
+    def documents(self) -> list[Document]:
+        return list(self._documents.values())
+
+    def read(self, path: str | Path) -> Document:
+        absolute = Path(os.path.abspath(os.path.expanduser(path)))
+        if absolute not in self._documents:
+            shown = Path(os.path.expanduser(path))
+            if absolute not in self._texts:
+                self._texts[absolute] = read_text(shown)
+            self._documents[absolute] = Document(shown, self._texts[absolute])
+        return self._documents[absolute]
+
+    def follow(self, place: Place) -> Document:
+        """The file that `place` names. From here on the place names the written copy."""
+        value = str(place.get())
+        written = (document for name, document in self._names.items() if self._shown(name) == value)
+        document = next(written, None) or self.read(value)
+        self.attach(document, place)
+        return document
+
+    def attach(self, document: Document, place: Place) -> None:
+        if self.folder is None:
+            return
+        name = next((name for name, known in self._names.items() if known is document), None)
+        if name is None:
+            name, links = _placement(document)
+            while name in self._names or any(self._links.get(link, to) != to for link, to in links.items()):
+                name, links = f"other/{name}", {f"other/{link}": to for link, to in links.items()}
+            self._names[name] = document
+            self._links.update(links)
+        place.set(self._shown(name))
+
+    def _shown(self, name: str) -> str:
+        assert self.folder
+        path = self.folder / name
+        return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+    def finish(self) -> Written:
+        command = [*self.program, *self.options.words, *self.target, *self.arguments.words]
+        # A file that was read on the way and then replaced, such as a DeepSpeed config after a move to FSDP.
+        mentions = "\0".join([*command, *self.environment.values(), *(str(d.data) for d in self._names.values())])
+        names = {
+            name: d for name, d in self._names.items() if self._shown(name) in mentions or _escapes(self._shown(name))
+        }
+        return Written(
+            command=command,
+            environment=self.environment,
+            folder=self.folder,
+            files={name: document.text for name, document in names.items()},
+            links={
+                link: to for link, to in self._links.items() if not any(Path(n).is_relative_to(link) for n in names)
+            },
+            originals={name: document.original for name, document in names.items()},
+        )
+
+
+def _escapes(text: str) -> bool:
+    return repr(text)[1:-1] != text
+
+
+def strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings(item)
+
+
+def _placement(document: Document) -> tuple[str, dict[str, Path]]:
+    """The copy's name, and links beside it for a script that takes relative paths from its config's folder."""
+    if not document.original:
+        return document.path.name, {}
+    home = Path(os.path.abspath(document.path)).parent
+    relative = [Path(os.path.normpath(text)) for text in set(strings(document.data)) if 0 < len(text) < 1000]
+    relative = [
+        path for path in relative if not path.is_absolute() and "\0" not in str(path) and os.path.exists(home / path)
+    ]
+    depth = min(max((path.parts.count("..") for path in relative), default=0), len(home.parts) - 1)
+    top = home.parents[depth - 1] if depth else home
+    links = {}
+    for path in relative:
+        steps = path.parts[: path.parts.count("..") + 1]
+        to = Path(os.path.normpath(home.joinpath(*steps)))
+        if home.is_relative_to(to) and len(path.parts) > len(steps):  # back down through the config's own folder
+            to = Path(os.path.normpath(home / path))
+        if to.is_relative_to(top) and not home.is_relative_to(to):
+            links[str(to.relative_to(top))] = to
+    return str((home / document.path.name).relative_to(top)), links

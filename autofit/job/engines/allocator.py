@@ -1,0 +1,29 @@
+"""The variable that configures torch's CUDA allocator."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+# torch reads only the first of these that is set, and old versions know only the first.
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def _variable(environment: Mapping[str, str]) -> str:
+    return next((name for name in _VARIABLES if environment.get(name)), _VARIABLES[0])
+
+
+def read(environment: Mapping[str, str]) -> str:
+    expandable = re.search(r"expandable_segments\s*:\s*True", environment.get(_variable(environment), ""))
+    return "expandable" if expandable else "default"
+
+
+def set_option(environment: dict[str, str], option: str, value: str) -> None:
+    """Adds to the user's own options."""
+    name = _variable(environment)
+    text, count = re.subn(rf"\b{option}\s*:[^,]*", f"{option}:{value}", environment.get(name, ""))
+    environment[name] = text if count else ",".join(filter(None, [text.rstrip(", "), f"{option}:{value}"]))
+
+
+def cap(environment: dict[str, str], fraction: float) -> None:
+    set_option(environment, "per_process_memory_fraction", f"{fraction:.4f}")

@@ -1,0 +1,140 @@
+"""ZeRO: in the user's DeepSpeed JSON, in accelerate's shorthand for one, or in a JSON made for the job."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from autofit.core.knobs import Candidate
+from autofit.core.problem import Problem
+from autofit.job.document import Document
+from autofit.job.launchers.base import Launcher
+from autofit.job.places import KeyPlace, Place, inside, truth, whole_number
+from autofit.job.script import Script
+
+_ZERO = "zero_optimization"
+_GATHER_ON_SAVE = (_ZERO, "stage3_gather_16bit_weights_on_model_save")
+_SHORTHAND = {
+    (_ZERO, "stage"): "zero_stage",
+    (_ZERO, "offload_optimizer", "device"): "offload_optimizer_device",
+    (_ZERO, "offload_param", "device"): "offload_param_device",
+    _GATHER_ON_SAVE: "zero3_save_16bit_model",
+    ("gradient_accumulation_steps",): "gradient_accumulation_steps",
+}
+
+
+class DeepSpeed:
+    def __init__(self, script: Script, launcher: Launcher) -> None:
+        self._script, self._launcher, self._draft = script, launcher, script.draft
+
+    def _in_script(self) -> Place | None:
+        place = self._script.find("deepspeed") or self._script.find("deepspeed_config")
+        # A script's own --deepspeed may be a mere switch.
+        named = place and isinstance(place.get(), (str, dict)) and str(place.get()).lower() not in ("true", "none")
+        return place if place and named and truth(place.get()) else None
+
+    def _in_launcher(self) -> bool:
+        return self._launcher.engine(self._draft) == "deepspeed"
+
+    def in_use(self) -> bool:
+        return self._in_script() is not None or self._in_launcher()
+
+    def _setting(self, *keys: str) -> Place | None:
+        """By its path in the JSON. None where the shorthand has no word for it."""
+        source = self._in_script() or self._launcher.engine_setting(self._draft, "deepspeed_config_file")
+        value = source.get()
+        if isinstance(value, dict) or str(value).startswith("{"):
+            return inside(source, *keys)
+        if value and value != "none":
+            return KeyPlace(self._draft.follow(source), keys)
+        return self._launcher.engine_setting(self._draft, _SHORTHAND[keys]) if keys in _SHORTHAND else None
+
+    def _get(self, *keys: str) -> Any:
+        place = self._setting(*keys)
+        return place.get() if place else None
+
+    def _set(self, keys: tuple[str, ...], value: Any) -> None:
+        if place := self._setting(*keys):
+            place.set(value)
+
+    def open(self) -> None:
+        if self.in_use():
+            self._setting(_ZERO, "stage")
+
+    def owns_optimizer(self) -> bool:
+        return self.in_use() and bool(self._get("optimizer") or self._get("scheduler"))
+
+    def clear(self) -> None:
+        if place := self._in_script():
+            place.clear()
+
+    def write(self, candidate: Candidate, problem: Problem) -> None:
+        if not self.in_use():
+            self._turn_on(candidate, problem)
+        stage = int(candidate.sharding[-1])
+        self._set((_ZERO, "stage"), stage)
+        offloaded = {"offload_optimizer": candidate.offload != "none", "offload_param": candidate.offload == "full"}
+        for part, wanted in offloaded.items():
+            device = self._get(_ZERO, part, "device")
+            if wanted != (device not in (None, "none")):
+                self._set((_ZERO, part, "device"), "cpu" if wanted else "none")
+                if wanted and device is None:
+                    self._set((_ZERO, part, "pin_memory"), True)
+        if stage == 3 and problem.given.sharding != "zero3":
+            self._set(_GATHER_ON_SAVE, True)  # or save_model leaves only shards
+            if self._in_launcher():
+                self._launcher.engine_setting(self._draft, "zero3_init_flag").set(True)
+            if problem.facts.model and problem.facts.model.expert_classes:
+                # Ranks route to different experts, and would wait for each other's gathers for ever.
+                self._set((_ZERO, "leaf_module", "classes"), list(problem.facts.model.expert_classes))
+
+    def _turn_on(self, candidate: Candidate, problem: Problem) -> None:
+        launcher, draft = self._launcher, self._draft
+        place = self._script.place("deepspeed") if problem.facts.trainer and not launcher.has_engine_config else None
+        if place is None:
+            launcher.switch_engine(draft, "deepspeed", problem.world_size)
+            place = launcher.engine_setting(draft, "deepspeed_config_file")
+        launcher.provide_process_group(draft)
+        draft.attach(Document.new("deepspeed.json", _generated(candidate, problem)), place)
+
+    def match_batch(self, candidate: Candidate, world_size: int) -> None:
+        """Trainer refuses literal batch sizes that differ from its own."""
+        sizes = {
+            "train_micro_batch_size_per_gpu": candidate.micro_batch,
+            "gradient_accumulation_steps": candidate.accumulation,
+            "train_batch_size": candidate.micro_batch * candidate.accumulation * world_size,
+        }
+        for key, size in sizes.items():
+            value = self._get(key)
+            # accelerate takes a JSON without accumulation to mean 1.
+            missing = key == "gradient_accumulation_steps" and value is None and self._setting("bf16") and size > 1
+            if missing or whole_number(value) not in (None, size):
+                self._set((key,), size)
+
+
+def bucket_elements(problem: Problem) -> int:
+    """DeepSpeed's default of 5e8 takes gigabytes whatever the model. transformers' rule is the hidden size squared."""
+    model = problem.facts.model
+    return int(min(5e8, max(model.hidden**2 or model.parameters / 100, 1e4))) if model else int(5e7)
+
+
+def _generated(candidate: Candidate, problem: Problem) -> dict[str, Any]:
+    """With no optimizer or scheduler block, since either would replace the job's own."""
+    bucket = bucket_elements(problem)
+    zero: dict[str, Any] = {"stage": int(candidate.sharding[-1]), "overlap_comm": True, "reduce_bucket_size": bucket}
+    if candidate.sharding == "zero3":
+        zero["stage3_prefetch_bucket_size"] = int(0.9 * bucket)
+        zero["stage3_param_persistence_threshold"] = int(10 * bucket**0.5)
+        zero["stage3_max_live_parameters"] = zero["stage3_max_reuse_distance"] = 16 * bucket
+        zero["sub_group_size"] = 16 * bucket
+    else:
+        zero["allgather_bucket_size"] = bucket
+    return {
+        "train_batch_size": "auto",
+        # accelerate can fill this in only if the loop prepares its loader in the same call as its model.
+        "train_micro_batch_size_per_gpu": "auto" if problem.facts.trainer else candidate.micro_batch,
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": problem.facts.clipping,  # left out or "auto", it can mean 1.0
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto"},
+        _ZERO: zero,
+    }

@@ -1,0 +1,117 @@
+"""`accelerate launch`. Its flags beat its YAML, and without --config_file the user's default YAML applies."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from autofit.core.errors import UsageError
+from autofit.job.document import Document
+from autofit.job.draft import Draft
+from autofit.job.launchers.base import Launcher
+from autofit.job.places import FlagPlace, KeyPlace, Place, whole_number
+from autofit.job.words import canonical
+
+_TYPES = {"deepspeed": "DEEPSPEED", "fsdp": "FSDP"}
+_DEEPSPEED_FLAGS = ("deepspeed_", "zero_stage", "zero3_", "offload_", "gradient_")
+
+
+class _TextFlagPlace(FlagPlace):
+    """accelerate's engine flags take "true" and "false" as values."""
+
+    def set(self, value: Any) -> None:
+        super().set(str(value).lower() if isinstance(value, bool) else value)
+
+
+class Accelerate(Launcher):
+    names = (("accelerate", "launch"), ("accelerate-launch",))
+    modules = ("accelerate.commands.launch",)
+    valueless = (
+        *("-h", "--help", "-q", "--quiet", "--cpu", "--multi_gpu", "--tpu", "--enable_cpu_affinity", "--debug"),
+        *("--dynamo_use_fullgraph", "--dynamo_use_dynamic", "--dynamo_use_regional_compilation"),
+        *("--use_deepspeed", "--use_fsdp", "--use_parallelism_config", "--use_megatron_lm", "--use_xpu", "--ipex"),
+        *("--same_network", "-m", "--module", "--no_python", "--tpu_cluster", "--no_tpu_cluster", "--tpu_use_sudo"),
+        *("--downcast_bf16", "--fp8_use_autocast_during_eval"),
+    )
+    has_engine_config = True
+
+    def open(self, draft: Draft) -> None:
+        config = self._config(draft)
+        if config and "distributed_type" not in config.data:
+            raise UsageError(
+                f"{config.path} has no distributed_type, so it is not one of accelerate's configs",
+                "the script's own config goes after the script's name.",
+            )
+        count = self._value(draft, "num_processes")
+        if count is not None and not whole_number(count):
+            raise UsageError(f"num_processes is {count!r}", "set it to the number of GPUs to train on.")
+
+    def _config(self, draft: Draft) -> Document | None:
+        flag = FlagPlace(draft.options, "--config_file")
+        if flag.present():
+            return draft.follow(flag)
+        cache = os.path.join(draft.environment.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+        default = os.path.expanduser(
+            os.path.join(draft.environment.get("HF_HOME", cache), "accelerate/default_config.yaml")
+        )
+        if not os.path.isfile(default) or draft.options.find("--cpu"):
+            return None
+        draft.attach(draft.read(default), flag)  # so that run.sh does not depend on a file in someone's home
+        return draft.read(default)
+
+    def _value(self, draft: Draft, key: str) -> Any:
+        config = self._config(draft)
+        return draft.options.get(key) or (config.get((key,)) if config else None)
+
+    def _type(self, draft: Draft) -> str | None:
+        flags = {"--cpu": "NO", "--use_deepspeed": "DEEPSPEED", "--use_fsdp": "FSDP", "--multi_gpu": "MULTI_GPU"}
+        config = self._config(draft)
+        typed = next((kind for flag, kind in flags.items() if draft.options.find(flag)), None)
+        return typed or (str(config.data["distributed_type"]).upper() if config else None)
+
+    def world_size(self, draft: Draft, gpus: int | None) -> int | None:
+        kind, count = self._type(draft), whole_number(self._value(draft, "num_processes"))
+        if kind is None:  # it turns on --multi_gpu by itself only if it sees several GPUs
+            return None if gpus is None else (count or gpus) if gpus > 1 else 1
+        if kind in ("MULTI_GPU", *_TYPES.values()):
+            return count or (None if gpus is None else max(gpus, 1))
+        return 1 if kind in ("NO", "FALSE") else None  # YAML reads a bare NO as false
+
+    def spans_nodes(self, draft: Draft) -> bool:
+        return (whole_number(self._value(draft, "num_machines")) or 1) > 1
+
+    def bind(self, draft: Draft, port: int) -> None:
+        draft.options.set("--main_process_port", str(port))
+
+    def engine(self, draft: Draft) -> str | None:
+        kind = self._type(draft)
+        return next((engine for engine, name in _TYPES.items() if name == kind), None)
+
+    def switch_engine(self, draft: Draft, engine: str | None, world_size: int) -> None:
+        super().switch_engine(draft, None, world_size)
+        for use in list(draft.options.uses()):
+            name = canonical(use.name)
+            if name in ("multi_gpu", "use_deepspeed", "use_fsdp") or name.startswith(("fsdp_", *_DEEPSPEED_FLAGS)):
+                draft.options.remove(name)
+        config = self._config(draft)
+        if config is None:
+            settings = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "NO", "num_processes": world_size}
+            config = Document.new("accelerate.yaml", settings)
+            draft.attach(config, FlagPlace(draft.options, "--config_file"))
+        config.set(("distributed_type",), _TYPES.get(engine or "", "MULTI_GPU" if world_size > 1 else "NO"))
+        config.remove(("deepspeed_config",))
+        config.remove(("fsdp_config",))
+        # accelerate refuses mixed_precision in its YAML beside a DeepSpeed file, but takes it as a flag.
+        precision = config.get(("mixed_precision",))
+        if engine == "deepspeed" and config.has(("mixed_precision",)):
+            config.remove(("mixed_precision",))
+            if precision and not draft.options.find("--mixed_precision"):
+                draft.options.set("--mixed_precision", str(precision))
+
+    def engine_setting(self, draft: Draft, key: str) -> Place:
+        flag, config = _TextFlagPlace(draft.options, f"--{key}"), self._config(draft)
+        if flag.present() or config is None:
+            return flag
+        block = "fsdp_config" if key.startswith("fsdp_") else "deepspeed_config"
+        short = KeyPlace(config, (block, key.removeprefix("fsdp_")))  # accelerate adds the prefix where it is missing
+        return short if short.present() else KeyPlace(config, (block, key))

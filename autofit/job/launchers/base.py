@@ -1,0 +1,93 @@
+"""What a launcher must tell. The defaults suit one that leaves DeepSpeed and FSDP to accelerate's variables."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+
+from autofit.job.draft import Draft
+from autofit.job.places import Place, VariablePlace, truth
+from autofit.job.words import canonical
+
+_SWITCHES = {"deepspeed": "ACCELERATE_USE_DEEPSPEED", "fsdp": "ACCELERATE_USE_FSDP"}
+_VARIABLES = {
+    "deepspeed_config_file": "ACCELERATE_DEEPSPEED_CONFIG_FILE",
+    "deepspeed_moe_layer_cls_names": "ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES",
+    "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",
+    "offload_optimizer_device": "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE",
+    "offload_param_device": "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE",
+    "zero3_init_flag": "ACCELERATE_DEEPSPEED_ZERO3_INIT",
+    "zero3_save_16bit_model": "ACCELERATE_DEEPSPEED_ZERO3_SAVE_16BIT_MODEL",
+    "gradient_accumulation_steps": "ACCELERATE_GRADIENT_ACCUMULATION_STEPS",
+    "fsdp_transformer_layer_cls_to_wrap": "FSDP_TRANSFORMER_CLS_TO_WRAP",
+}
+
+
+def is_python(word: str) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*", os.path.basename(word)))
+
+
+def python_options_end(command: list[str]) -> int:
+    """The index of the script or of -m in a command that begins with an interpreter."""
+    index = 1
+    while index < len(command) and command[index].startswith("-") and command[index] not in ("-m", "-c"):
+        index += 2 if command[index] in ("-W", "-X") else 1
+    return index
+
+
+class Launcher(ABC):
+    names: tuple[tuple[str, ...], ...] = ()
+    modules: tuple[str, ...] = ()
+    valueless: tuple[str, ...] = ()  # every other option takes one value
+    has_engine_config = False  # a file of its own says which engine to use
+
+    def named_by(self, command: list[str]) -> int:
+        """How many of the command's first words name this launcher; 0 if they do not."""
+        for name in self.names:
+            if (os.path.basename(command[0]), *command[1 : len(name)]) == name:
+                return len(name)
+        end = python_options_end(command)
+        by_module = command[end : end + 1] == ["-m"] and command[end + 1 : end + 2] in ([m] for m in self.modules)
+        return end + 2 if is_python(command[0]) and by_module else 0
+
+    def script_index(self, words: list[str]) -> int:
+        index, valueless = 0, set(map(canonical, self.valueless))
+        while index < len(words) and words[index].startswith("-"):
+            index += 1 if "=" in words[index] or canonical(words[index]) in valueless else 2
+        return index
+
+    def runs_file(self, draft: Draft) -> bool:
+        return not any(draft.options.find(name) for name in ("-m", "--module", "--no_python"))
+
+    def open(self, draft: Draft) -> None:  # noqa: B027
+        """Reads the launcher's own files."""
+
+    @abstractmethod
+    def world_size(self, draft: Draft, gpus: int | None) -> int | None:
+        """The ranks that it will start, if that can be told without starting them."""
+
+    @abstractmethod
+    def spans_nodes(self, draft: Draft) -> bool: ...
+
+    @abstractmethod
+    def bind(self, draft: Draft, port: int) -> None:
+        """Gives one trial a rendezvous of its own."""
+
+    def engine(self, draft: Draft) -> str | None:
+        return next((engine for engine, name in _SWITCHES.items() if truth(draft.environment.get(name))), None)
+
+    def switch_engine(self, draft: Draft, engine: str | None, world_size: int) -> None:
+        """Drops the settings of the engine in use, and turns on another."""
+        for name in list(draft.environment):
+            if name.startswith(("FSDP_", "ACCELERATE_DEEPSPEED_")) or name in _SWITCHES.values():
+                del draft.environment[name]
+        if engine:
+            draft.environment[_SWITCHES[engine]] = "true"
+
+    def engine_setting(self, draft: Draft, key: str) -> Place:
+        """By the name that it has in accelerate's YAML."""
+        return VariablePlace(draft.environment, _VARIABLES.get(key, key.upper()))
+
+    def provide_process_group(self, draft: Draft) -> None:  # noqa: B027
+        """DeepSpeed wants the variables of a distributed launch even for one rank."""

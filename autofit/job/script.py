@@ -1,0 +1,158 @@
+"""A script's settings: its flags and the config files that they name."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from autofit.core.errors import UsageError
+from autofit.core.facts import Facts, Flag
+from autofit.job.document import LARGEST_BYTES, SUFFIXES, Document
+from autofit.job.draft import Draft
+from autofit.job.places import FlagPlace, KeyPlace, Place, WordPlace
+from autofit.job.words import canonical
+
+_CONFIG_FLAG = re.compile(r"c|cfg|conf|yaml|recipe|params|hparams|args_file|((train|training)_)?config(_file|_path)?")
+# Their keys have the names of knobs and mean something else.
+_FOREIGN = re.compile(r"fsdp|deepspeed|accelerator|_kwargs$|^(eval|val|test|generat|inference|tokenizer|preprocess)")
+_OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=")
+
+
+class Script:
+    def __init__(self, draft: Draft, facts: Facts) -> None:
+        self.draft = draft
+        self._facts = facts
+        self._words = draft.arguments
+        self._words.valueless |= {canonical(n) for flag in facts.flags if not flag.takes_value for n in flag.names}
+        self.configs = [draft.follow(place) for place in self._config_places()]
+
+    def _config_places(self) -> list[Place]:
+        places: list[Place] = []
+        for use in self._words.uses():
+            name, suffix = canonical(use.name), Path(use.value or "").suffix.lower()
+            if use.value is None or suffix not in SUFFIXES or _FOREIGN.search(name):
+                continue
+            named = _CONFIG_FLAG.fullmatch(name)
+            if named or (suffix != ".json" and self._is_readable(use.value)):
+                places.append(FlagPlace(self._words, use.name))
+        for index in self._words.positionals():
+            word = self._words.words[index]
+            suffix = Path(word).suffix.lower()
+            if suffix in SUFFIXES and not _OVERRIDE.match(word) and not (suffix == ".json" and _is_data(word)):
+                places.append(WordPlace(self._words, index=index))
+        return places
+
+    def _is_readable(self, path: str) -> bool:
+        try:
+            self.draft.read(path)
+        except UsageError:
+            return False
+        return True
+
+    def _flag(self, name: str) -> FlagPlace | None:
+        """The parser's option of this name, if it has one."""
+        for flag in self._facts.flags:
+            spelled = [typed for typed in flag.names if canonical(typed) == name]
+            if spelled:
+                siblings = [other for other in self._facts.flags if other.dest == flag.dest and other is not flag]
+                typed = next((other for other in flag.names if self._words.find(other)), spelled[0])
+                return FlagPlace(self._words, typed, [flag, *siblings])
+        return None
+
+    def find(self, name: str) -> Place | None:
+        """Where the job sets this. The command line wins over a file, and a later file over an earlier one."""
+        flag = self._flag(name) or FlagPlace(self._words, f"--{name}")
+        if flag.present():
+            return flag
+        for word in reversed(self._words.words):
+            if (match := _OVERRIDE.match(word)) and match[1].rpartition(".")[2] == name:
+                return WordPlace(self._words, match[1] + "=")
+        for document in reversed(self.configs):
+            for keys, mapping in document.mappings(_FOREIGN):
+                for key in mapping:
+                    if isinstance(key, str) and canonical(key) == name:
+                        return KeyPlace(document, (*keys, key))
+        return None
+
+    def offer(self, name: str) -> Place | None:
+        """Where the job would take this, which it does not set now."""
+        if name in self._facts.keys:
+            return self._beside(list(self._facts.keys), name) or self._flag(name)
+        if flag := self._flag(name):
+            return flag
+        # TrainingArguments(**config): nothing tells but a trial.
+        fields = self._facts.trainer.fields if self._facts.trainer else ()
+        return self._beside(fields, name) if name in fields else None
+
+    def place(self, name: str) -> Place | None:
+        return self.find(name) or self.offer(name)
+
+    def _beside(self, siblings: Sequence[str], name: str) -> Place | None:
+        counted = [
+            (sum(key in siblings for key in mapping), KeyPlace(document, (*keys, name)))
+            for document in reversed(self.configs)
+            for keys, mapping in document.mappings(_FOREIGN)
+        ]
+        count, place = max(counted, key=lambda pair: pair[0], default=(0, None))
+        return place if count or (name in self._facts.keys and place) else None
+
+    def default(self, name: str) -> int | None:
+        flags: Iterator[Flag] = (flag for flag in self._facts.flags if name in map(canonical, flag.names))
+        return self._facts.keys.get(name) or next((flag.value for flag in flags), None)
+
+    def mapped(self, knob: str, text: str) -> tuple[str, Place]:
+        """The place that --map names, and its own name."""
+        if text.startswith("-"):
+            return canonical(text), self._flag(canonical(text)) or FlagPlace(self._words, text)
+        if text.endswith("="):
+            return text[:-1].rpartition(".")[2], WordPlace(self._words, text.lstrip("+"))
+        file, _, keys = text.rpartition(":")
+        if not file or not all(keys.split(".")):
+            hint = f"give a flag ({knob}=--name), a key ({knob}=x.yaml:a.name) or an override ({knob}=a.name=)."
+            raise UsageError(f"--map {knob}={text} does not name a place", hint)
+        document = self.draft.read(file)
+        if document not in self.configs:
+            self._adopt(document, knob)
+        return keys.rpartition(".")[2], KeyPlace(document, tuple(keys.split(".")))
+
+    def _adopt(self, document: Document, knob: str) -> None:
+        def names_it(value: str | None) -> bool:
+            return bool(value) and os.path.abspath(str(value)) == os.path.abspath(document.path)
+
+        places: list[Place] = [FlagPlace(self._words, use.name) for use in self._words.uses() if names_it(use.value)]
+        places += [
+            WordPlace(self._words, index=at) for at in self._words.positionals() if names_it(self._words.words[at])
+        ]
+        if not places:
+            raise UsageError(
+                f"--map {knob} names {document.path}, which the command does not",
+                "autofit changes a copy of the file, so the script must take its path as an argument.",
+            )
+        self.configs.append(self.draft.follow(places[0]))
+
+    def settings(self) -> Iterator[tuple[str, Any, Place | None]]:
+        """Every flag and argument: its label, its value and its place."""
+        for use in self._words.uses():
+            yield f"--{canonical(use.name)}", use.value, FlagPlace(self._words, use.name)
+        for count, index in enumerate(self._words.positionals(), 1):
+            word = self._words.words[index]
+            if match := _OVERRIDE.match(word):
+                yield match[1], word[match.end() :], WordPlace(self._words, match[1] + "=")
+            else:
+                yield f"argument {count}", word, None
+
+
+def _is_data(path: str) -> bool:
+    """A bare JSON argument may be the training data: large, a list, or one object a line."""
+    try:
+        if os.path.getsize(path) > LARGEST_BYTES:
+            return True
+        return not isinstance(json.loads(Path(path).read_bytes()), dict)
+    except json.JSONDecodeError as error:
+        return error.msg == "Extra data"
+    except (OSError, ValueError, RecursionError):
+        return not os.path.exists(path)  # it may be a file to write

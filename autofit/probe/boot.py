@@ -1,0 +1,22 @@
+"""Copied into a trial as `sitecustomize`: starts the probe, then runs the sitecustomize that it hides."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _chain() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    spec = importlib.machinery.PathFinder.find_spec(
+        "sitecustomize", [entry for entry in sys.path if os.path.abspath(entry) != here]
+    )
+    if spec and spec.loader:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    importlib.import_module("_autofit_probe.hooks").install()
+    _chain()

@@ -1,0 +1,84 @@
+"""Live tensor bytes on the CPU, from the allocator events of torch's profiler."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import time
+from typing import Any
+
+import torch
+
+from .meters import Usage
+
+
+class CpuMeter:
+    slows_steps = True
+
+    def __init__(self, device: Any, limit_bytes: int | None) -> None:
+        self.device = device
+        self._limit_bytes = limit_bytes
+        self._blocks: dict[int, int] = {}
+        self._profile: Any = None
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
+        self._start()
+
+    def _start(self) -> None:
+        self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+        self._profile.__enter__()
+
+    def _stop(self) -> list[tuple[int, int, int]]:
+        # Not __exit__, which on older torch builds a Python object for every operation.
+        pending = list(torch.autograd._disable_profiler().experimental_event_tree())
+        self._profile = None
+        events = []
+        while pending:
+            node = pending.pop()
+            if node.tag == torch._C._profiler._EventType.Allocation:
+                events.append((node.start_time_ns, node.extra_fields.ptr, node.extra_fields.alloc_size))
+            else:
+                pending.extend(node.children)
+        return sorted(events)
+
+    def peak(self) -> Usage:
+        live = most = sum(self._blocks.values())
+        for _, address, size in self._stop():
+            live -= self._blocks.pop(address, 0)
+            if size > 0:
+                self._blocks[address] = size
+                live += size
+                most = max(most, live)
+        most += self._unseen_bytes()
+        self._start()
+        return Usage(most, most, 0, self._limit_bytes)
+
+    def _unseen_bytes(self) -> int:
+        """Tensors that the profiler missed: older ones, those made in other threads, and mapped checkpoints."""
+        storages = {}
+        for item in gc.get_objects():
+            if issubclass(type(item), torch.Tensor) and item.device.type == "cpu":
+                with contextlib.suppress(RuntimeError, NotImplementedError):  # sparse and wrapper tensors have none
+                    storage = item.untyped_storage()
+                    storages[storage.data_ptr()] = storage.nbytes()
+        return sum(size for address, size in storages.items() if address not in self._blocks)
+
+    def drop_cache(self) -> None:
+        pass  # there is none
+
+    def close(self) -> None:
+        if self._profile is not None:
+            self._stop()
+            torch.autograd.profiler._is_profiler_enabled = False
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def seconds(self, start: float, end: float) -> float:
+        return end - start
+
+    def strain(self) -> tuple[int, int]:
+        return 0, 0
+
+    def describe(self) -> dict[str, Any]:
+        return {"capacity_bytes": self._limit_bytes}

@@ -1,0 +1,194 @@
+"""Makes batches of any size from the job's own data set, collator and loader settings."""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextlib
+import heapq
+import itertools
+import random
+import time
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+
+from . import ranks, scan
+from .session import Session
+
+STREAM_ROWS = 2048
+ORDER_ROWS = 100_000
+STEPS_DRAWN = 200
+SHORTLIST = 64
+_LOADER_SETTINGS = ("num_workers", "pin_memory", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+
+
+class Feed:
+    def __init__(self, session: Session, loader: Any, cache: str) -> None:
+        self._session, self._loader = session, loader
+        self._base = loader.base_dataloader
+        self._collate = self._base.collate_fn
+        self._rank, self._world = ranks.rank(), ranks.world_size()
+        self.streams = isinstance(self._base.dataset, torch.utils.data.IterableDataset)
+        self.micro_batch = self._own_micro_batch()
+        self.rows = self._read_stream() if self.streams else self._base.dataset
+        if len(self.rows) == 0:
+            raise ValueError("the data set is empty")
+        self._sizes = self._scan(cache)
+        self._scanned = array.array("q", (index for index, size in enumerate(self._sizes) if size != scan.UNSCANNED))
+        self.whole = len(self._scanned) == len(self.rows) and not (self.streams and not self._stream_ended)
+        self._order: list[int] = []
+        self._ranked: list[int] = []
+
+    def _own_micro_batch(self) -> int | None:
+        sampler = self._base.batch_sampler
+        splits = getattr(sampler, "split_batches", False) or getattr(self._loader, "split_batches", False)
+        size = getattr(sampler, "batch_size", None)
+        return size // self._world if size and splits else size
+
+    def _tick(self) -> None:
+        self._session.pulse.progress += 1
+
+    def _read_stream(self) -> list[Any]:
+        rows, deadline, self._stream_ended = [], time.monotonic() + scan.SCAN_SECONDS, False
+        for row in self._base.dataset:
+            rows.append(row)
+            self._tick()
+            if len(rows) == STREAM_ROWS or time.monotonic() > deadline:
+                return rows
+        self._stream_ended = True
+        return rows
+
+    def _scan(self, cache: str) -> array.array[int]:
+        if self.streams:
+            return scan.scan(self.rows, self._collate, self._tick)
+        if self._rank == 0 and scan.load(cache, len(self.rows)) is None:
+            scan.store(cache, scan.scan(self.rows, self._collate, self._tick))
+        ranks.barrier(self._session)
+        sizes = scan.load(cache, len(self.rows))
+        assert sizes is not None, "the ranks' data sets differ in length"
+        return sizes
+
+    def describe(self) -> dict[str, Any]:
+        width = max((tensor.shape[-1] for tensor in scan.token_tensors(self._batch(self._largest(1)))), default=0)
+        # A collator may truncate, or pad every sample to one length.
+        lengths = collections.Counter(min(self._sizes[index], width) for index in self._scanned) if width else {}
+        rows = None
+        with contextlib.suppress(TypeError):  # a stream without a length
+            rows = len(self._base.dataset)
+        return {
+            "rows": rows,
+            "scanned": len(self._scanned),
+            "whole": self.whole,
+            "longest": int(width),
+            "sequences": sum(tensor.shape[0] for tensor in scan.token_tensors(self._batch(self._largest(1)))),
+            "lengths": sorted(lengths.items()),
+        }
+
+    def _batch(self, indices: list[int]) -> Any:
+        return self._collate([self.rows[index] for index in indices])
+
+    def to_device(self, batch: Any) -> Any:
+        device = getattr(self._loader, "device", None)
+        if type(self._loader).__name__ == "DataLoaderDispatcher":
+            device = self._loader.state.device
+        return batch if device is None else send_to_device(batch, device, non_blocking=self._loader._non_blocking)
+
+    def _largest(self, count: int) -> list[int]:
+        """The shortlist is ranked again through the collator, which may add images or cut text."""
+        if not self._ranked:
+            self._ranked = heapq.nlargest(4096, self._scanned, key=self._sizes.__getitem__)
+            head = sorted(self._ranked[:SHORTLIST], key=lambda index: -scan.elements(self._batch([index])))
+            self._ranked[:SHORTLIST] = head
+        return list(itertools.islice(itertools.cycle(self._ranked), count))
+
+    def worst(self, micro_batch: int) -> Iterator[Any]:
+        """The batch that needs the most memory, again and again."""
+        indices = self._largest(micro_batch)
+        if micro_batch > 1 and len({self._sizes[index] for index in indices}) == 1:
+            # Without padding, attention needs no mask and takes a leaner kernel.
+            shorter = (index for index in self._scanned if self._sizes[index] < self._sizes[indices[0]])
+            padded = [*indices[:-1], max(shorter, key=self._sizes.__getitem__, default=indices[-1])]
+            if scan.elements(self._batch(padded)) >= scan.elements(self._batch(indices)):
+                indices = padded
+        while True:
+            batch = self._batch(indices)
+            cutoff = self._session.plan.cutoff
+            yield _stretched(batch, cutoff) if cutoff and not self.whole else batch
+
+    def uniform(self, micro_batch: int) -> Iterator[Any]:
+        """One sample for each rank, repeated. The update is then the same for any split and any accumulation."""
+        first = sorted(self._scanned[:64], key=self._sizes.__getitem__)
+        index = first[(len(first) // 2 + self._rank) % len(first)]
+        while True:
+            yield self._batch([index] * micro_batch)
+
+    def is_random(self) -> bool:
+        """Whether loading or collating draws random numbers, as masking and augmentation do."""
+        one, other = (list(scan.tensors(batch)) for batch in itertools.islice(self.uniform(2), 2))
+        return not all(a.shape == b.shape and torch.equal(a, b) for a, b in zip(one, other, strict=False))
+
+    def typical(self, micro_batch: int, window: int, steps: int) -> Iterator[Any]:
+        """Batches through a loader like the job's own, so that loading takes the time that it does in training."""
+        settings = {name: getattr(self._base, name) for name in _LOADER_SETTINGS}
+        if self.streams:
+            yield from self._from_stream(micro_batch, settings)
+        batches = self._typical_indices(micro_batch, window, steps)
+        # Endless, so that workers are still busy with prefetching during the last timed step.
+        yield from torch.utils.data.DataLoader(
+            self.rows, batch_sampler=itertools.cycle(batches), collate_fn=self._collate, **settings
+        )
+
+    def _from_stream(self, micro_batch: int, settings: dict[str, Any]) -> Iterator[Any]:
+        loader = torch.utils.data.DataLoader(
+            self._base.dataset, micro_batch, collate_fn=self._collate, drop_last=True, **settings
+        )
+        # In training rank 0 reads every rank's batches, so each rank here reads them all and keeps its own.
+        shares = self._world if type(self._loader).__name__ == "DataLoaderDispatcher" else 1
+        return itertools.islice(loader, self._rank % shares, None, shares)
+
+    def _sampler_order(self) -> list[int]:
+        """The beginning of an epoch as the job's sampler orders it, which may group samples by length."""
+        if self.streams:
+            return list(self._scanned)
+        path = f"{self._session.plan.scratch}/order"
+        if self._rank == 0:
+            sampler = self._base.batch_sampler
+            sampler = getattr(sampler, "batch_sampler", sampler)  # without accelerate's sharding
+            indices = itertools.islice(itertools.chain.from_iterable(sampler), ORDER_ROWS)
+            order = [index for index in indices if isinstance(index, int) and self._sizes[index] != scan.UNSCANNED]
+            scan.store(path, array.array("q", order or self._scanned[:ORDER_ROWS]))
+        ranks.barrier(self._session)
+        with open(path, "rb") as file:
+            return list(array.array("q", file.read()))
+
+    def _typical_indices(self, micro_batch: int, window: int, steps: int) -> list[list[int]]:
+        """This rank's batches of the steps whose padded size is nearest to the mean, so that a few stand for all."""
+        order = self._order = self._order or self._sampler_order()
+        span = micro_batch * window * self._world
+        starts = list(range(0, max(len(order) - span, 0) + 1, span))
+        drawn = []
+        for start in random.Random(0).sample(starts, min(len(starts), STEPS_DRAWN)):
+            rows = [order[(start + offset) % len(order)] for offset in range(span)]
+            batches = [rows[first : first + micro_batch] for first in range(0, span, micro_batch)]
+            padded = [max(self._sizes[index] for index in batch) for batch in batches]
+            slowest = max(sum(padded[rank :: self._world]) for rank in range(self._world))
+            drawn.append((slowest, sum(self._sizes[index] for index in rows), batches[self._rank :: self._world]))
+        padded_mean = max(sum(step[0] for step in drawn) / len(drawn), 1)
+        real_mean = max(sum(step[1] for step in drawn) / len(drawn), 1)
+        drawn.sort(key=lambda step: 2 * abs(step[0] / padded_mean - 1) + abs(step[1] / real_mean - 1))
+        return [batch for step in drawn[: max(1, min(steps, len(drawn) // 2))] for batch in step[2]]
+
+
+def _stretched(batch: Any, length: int) -> Any:
+    """The batch with its sequences repeated up to the cutoff, standing in for samples that were not scanned."""
+    width = max((tensor.shape[-1] for tensor in scan.token_tensors(batch)), default=length)
+    if width >= length or not isinstance(batch, MutableMapping) or any("pixel" in str(key) for key in batch):
+        return batch
+    for key, value in list(batch.items()):
+        if isinstance(value, torch.Tensor) and value.dim() == 2 and value.shape[1] == width:
+            repeated = value.repeat(1, -(-length // width))[:, :length]
+            batch[key] = torch.arange(length).expand_as(repeated) if key == "position_ids" else repeated.contiguous()
+    return batch

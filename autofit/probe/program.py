@@ -1,0 +1,247 @@
+"""What a trial measures, and in which order.
+
+Each method that takes steps is a generator of batches. The job's own loop consumes them, and the method goes on when
+the loop asks for the next batch, by which time the update before it is finished.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from . import check, live, ranks, rehearsal
+from .feed import Feed
+from .records import Setting
+from .session import Session
+from .timing import TimedStep
+
+Steps = Generator[Any, None, None]
+
+LONGEST_WINDOW = 4096
+OVERFLOW_TRIES = 20  # fp16 halves its loss scale at each skipped update
+BLOCK_SECONDS = 0.4  # of one setting's turn in a sweep
+ALONE_SECONDS = 4.0  # of a setting that is measured alone
+MOST_STEPS = 60
+LONG_STEP_SECONDS = 3.0  # steps this long are too dear to discard, and steady enough not to repeat
+ROUNDS = 4
+CONTENDER_RATIO = 1.25
+
+
+class Program:
+    def __init__(self, session: Session, loader: Any) -> None:
+        self._session, self._loader, self._plan = session, loader, session.plan
+        self._meter = session.meter
+        self._window = 1
+        self._current = 0
+        self._need: dict[int, float] = {}  # by setting: allocated memory as a share of the budget
+        self._fitting: list[int] = []
+        self._step_seconds: dict[int, list[float]] = {}
+        self._guess: dict[int, float] = {}  # by setting: how long its worst step took
+        self._settings = [Setting()]
+
+    def run(self) -> Steps:
+        session = self._session
+        session.feeding = True
+        self._begin()
+        if self._measure("load") <= 1:
+            yield from self._first_update()
+            yield from self._climb()
+        if self._fitting and self._plan.whole_job:
+            rehearsal.evaluate_and_save(session, self._loader, self._phase, self._measure)
+        self._meter.close()
+        if self._plan.timed and self._meter.slows_steps:
+            yield from self._take_turns(self._fitting, ROUNDS)
+        elif self._plan.timed and len(self._contenders()) > 1:
+            yield from self._take_turns(self._contenders(), ROUNDS - 1)
+        ranks.barrier(session)
+        session.emit("done", host_bytes=session.pulse.peak_host_bytes())
+        ranks.barrier(session)  # the launcher ends every rank as soon as one has left
+        session.leave()
+
+    def _begin(self) -> None:
+        session = self._session
+        if session.model is None:
+            session.give_up("its model does not go through Trainer or Accelerator.prepare")
+        self._phase("scan")
+        self._feed = Feed(session, self._loader, self._plan.scan_cache)
+        if self._feed.micro_batch is None:
+            session.give_up("its data loader has no fixed batch size")
+        self._switchable = live.checkpointed(session.model)
+        self._has_input_hook = hasattr(session.model, "_require_grads_hook")
+        knobs = live.in_force(session)
+        self._checkpointing = knobs["checkpointing"] != "off"
+        self._settings = [Setting(self._feed.micro_batch, self._checkpointing), *self._plan.settings[1:]]
+        session.fact("data", **self._feed.describe())
+        session.fact("live", knobs={**knobs, "micro_batch": self._feed.micro_batch})
+        self._loader.begin()
+
+    @property
+    def _micro_batch(self) -> int:
+        return self._settings[self._current].micro_batch or 1
+
+    def _phase(self, name: str) -> None:
+        self._session.emit("phase", phase=name, setting=self._current, micro_batch=self._micro_batch)
+
+    def _step(self, batches: Iterator[Any]) -> Generator[Any, None, int]:
+        """Feeds one update, and gives the number of batches that it took."""
+        session, count = self._session, 0
+        updates = session.updates()
+        while session.updates() == updates:
+            if count == LONGEST_WINDOW:
+                session.give_up(f"no optimizer step followed {count} batches")
+            session.pulse.progress += 1
+            yield self._feed.to_device(next(batches))
+            count += 1
+        return count
+
+    def _paced_step(self, batches: Iterator[Any]) -> Steps:
+        start = self._meter.mark()
+        self._window = yield from self._step(batches)
+        (self._seconds,) = ranks.largest(self._session, self._meter.seconds(start, self._meter.mark()))
+        self._session.emit("pace", seconds=self._seconds, micro_batch=self._micro_batch)
+
+    def _measure(self, phase: str, extra_bytes: int = 0, report: bool = True) -> float:
+        """Reports the peak since the last reading. Gives the tightest rank's share of its budget."""
+        usage = self._meter.peak()
+        budget = (usage.capacity_bytes or math.inf) * (1 - self._plan.headroom)
+        shares = (usage.held_bytes + extra_bytes) / budget, (usage.allocated_bytes + usage.context_bytes) / budget
+        held, self._need[self._current] = ranks.largest(self._session, *shares)
+        # The allocator gives back its cache when it must, so a full cache alone is worth a second look.
+        self._cache_only = held > 1 >= self._need[self._current]
+        if report or not self._cache_only:
+            host = self._session.pulse.peak_host_bytes()
+            values = {**asdict(usage), "projected_bytes": extra_bytes, "host_bytes": host}
+            self._session.emit("memory", setting=self._current, phase=phase, **values)
+        return held
+
+    def _first_update(self) -> Steps:
+        """Allocates the optimizer's state, and shows how the job trains."""
+        session = self._session
+        self._phase("first_step")
+        for _ in range(OVERFLOW_TRIES):
+            update = check.FirstUpdate(session)
+            with update.watching():
+                yield from self._paced_step(self._feed.uniform(self._micro_batch))
+            if update.stepped:
+                break
+        gradient = update.gradient()
+        session.emit("gradient", **{**gradient, "random": gradient["random"] or self._feed.is_random()})
+        session.fact(
+            "training", **update.training(), learning_rate=check.learning_rate(session), stepped=update.stepped
+        )
+        knobs = {"optimizer": "8bit" if update.optimizer.get("state_bits") == 8 else "own"} if update.stepped else {}
+        if update.recomputed and not self._checkpointing:  # the model calls torch's checkpoint itself
+            knobs["checkpointing"] = "on"
+            self._checkpointing, self._settings[0] = True, Setting(self._micro_batch, True)
+        session.fact("live", knobs=knobs, stepped=True)
+
+    def _switch(self, index: int) -> None:
+        self._current, model = index, self._session.model
+        wanted = bool(self._settings[index].checkpointing)
+        if wanted == self._checkpointing:
+            return
+        self._checkpointing = wanted
+        for module in self._switchable:
+            module.gradient_checkpointing = wanted
+        # Checkpointing makes the embeddings' output need a gradient, which costs a LoRA job memory and time.
+        if self._has_input_hook:
+            model.enable_input_require_grads() if wanted else model.disable_input_require_grads()
+
+    def _climb(self) -> Steps:
+        """Takes each setting's worst step, lightest first."""
+        failed: list[Setting] = []
+        for index, setting in enumerate(self._settings):
+            if index > 0 and (self._hurried() or self._is_out_of_reach(setting, failed)):
+                continue
+            self._switch(index)
+            if index > 0:
+                self._meter.drop_cache()
+            if not (yield from self._worst_step()):
+                failed.append(setting)
+                continue
+            self._fitting.append(index)
+            self._step_seconds[index] = []
+            self._session.emit("fits", setting=index)
+            self._guess[index] = self._seconds
+            # At once where that is possible: the next setting may end the launch.
+            if self._plan.timed and not self._meter.slows_steps:
+                yield from self._time(index)
+
+    def _worst_step(self) -> Generator[Any, None, bool]:
+        self._phase("worst_step")
+        for last_try in (False, True):
+            yield from self._paced_step(self._feed.worst(self._micro_batch))
+            if self._current == 0:
+                self._session.fact("live", knobs={"accumulation": self._window})
+            share = self._measure("step", report=last_try)
+            if last_try or not self._cache_only:
+                break
+            self._meter.drop_cache()
+        return share <= 1
+
+    def _is_out_of_reach(self, setting: Setting, failed: list[Setting]) -> bool:
+        size = setting.micro_batch or 1
+        if setting.checkpointing != self._settings[0].checkpointing and not self._switchable:
+            return True
+        if any(size >= (bad.micro_batch or 1) and (bad.checkpointing or not setting.checkpointing) for bad in failed):
+            return True
+        # Running out of memory would end the launch, so stop where the last two sizes point clearly past the edge.
+        line = [
+            (self._settings[index].micro_batch or 1, self._need[index])
+            for index in self._fitting
+            if self._settings[index].checkpointing == setting.checkpointing
+        ]
+        if len(line) < 2:
+            return False
+        (small, low), (large, high) = line[-2:]
+        return high + (high - low) * (size - large) / (large - small) > 1.02
+
+    def _hurried(self) -> bool:
+        deadline = self._plan.hurry_after
+        return deadline is not None and ranks.largest(self._session, time.time() - deadline)[0] > 0
+
+    def _sample_seconds(self, index: int) -> float:
+        return statistics.median(self._step_seconds[index]) / (self._settings[index].micro_batch or 1)
+
+    def _contenders(self) -> list[int]:
+        """Settings near the lead, with steps short enough for noise to have decided their order."""
+        best = min(map(self._sample_seconds, self._fitting), default=0)
+        near = [index for index in self._fitting if self._sample_seconds(index) <= best * CONTENDER_RATIO]
+        return [index for index in near if self._guess[index] < LONG_STEP_SECONDS]
+
+    def _take_turns(self, settings: list[int], rounds: int) -> Steps:
+        """In turns, so that a machine that slows down for a while slows all of them."""
+        for turn in range(rounds if len(settings) > 1 else 1):
+            for index in settings if turn % 2 == 0 else reversed(settings):
+                yield from self._time(index)
+            if self._hurried():
+                return
+            if turn > 0:
+                settings = self._contenders()
+
+    def _time(self, index: int) -> Steps:
+        session, meter = self._session, self._meter
+        self._switch(index)
+        self._phase("timing")
+        alone, guess = len(self._settings) == 1, max(self._guess[index], 1e-4)
+        fewest = (3 if alone else 2) - (guess > LONG_STEP_SECONDS)
+        count = min(MOST_STEPS, max(fewest, math.ceil((ALONE_SECONDS if alone else BLOCK_SECONDS) / guess)))
+        batches = self._feed.typical(self._micro_batch, self._window, count)
+        # Workers and streams take a while to start, and ZeRO-3 learns the order of its gathers anew.
+        if guess < LONG_STEP_SECONDS or self._feed.streams or self._loader.num_workers or session.engine:
+            yield from self._step(batches)
+        steps = []
+        for _ in range(count):
+            steps.append(TimedStep(session, batches))
+            yield from self._step(steps[-1])
+            steps[-1].finish()
+        session.after_backward = None
+        records = [step.record() for step in steps]
+        session.emit("timing", setting=index, micro_batch=self._micro_batch, steps=records)
+        self._step_seconds[index] += ranks.largest(session, *(record["seconds"] for record in records))
+        if not meter.slows_steps and alone:
+            self._measure("step", report=False)

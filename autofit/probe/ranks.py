@@ -1,0 +1,33 @@
+"""Keeping the ranks' decisions the same: one that takes a step alone waits for ever."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from .session import Session
+
+
+def _joined() -> bool:
+    return bool(dist.is_available() and dist.is_initialized())
+
+
+def rank() -> int:
+    return int(dist.get_rank()) if _joined() else 0
+
+
+def world_size() -> int:
+    return int(dist.get_world_size()) if _joined() else 1
+
+
+def largest(session: Session, *values: float) -> list[float]:
+    """Each value's maximum over the ranks."""
+    if world_size() == 1:
+        return list(values)
+    tensor = torch.tensor(values, dtype=torch.float64, device=session.meter.device)
+    dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
+    return list(tensor.tolist())
+
+
+def barrier(session: Session) -> None:
+    largest(session, 0)

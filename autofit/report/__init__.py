@@ -1,0 +1,1 @@
+"""What the user reads: progress while trials run, and the closing summary. Talk goes to stderr. Imports only `core`."""

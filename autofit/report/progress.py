@@ -1,0 +1,78 @@
+"""Progress: plain lines, and on a terminal a live line under them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from autofit.core.knobs import Candidate
+from autofit.core.trial import Purpose, Request, Speed, Trial
+from autofit.core.units import duration, size
+from autofit.report import words
+
+_PURPOSES = {
+    Purpose.AS_GIVEN: "the job as given",
+    Purpose.SWEEP: "measuring",
+    Purpose.CONFIRM: "confirming from the written files",
+    Purpose.REFERENCE: "one update to compare gradients with",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moment:
+    """A running trial, as of now."""
+
+    stage: str
+    candidate: Candidate | None
+    peak_bytes: int | None
+    speed: Speed | None
+    seconds: float
+    seconds_left: float | None
+
+
+def say(text: str) -> None:
+    print(f"autofit: {text}", file=sys.stderr, flush=True)
+
+
+def _headline(number: int, request: Request | None, given: Candidate | None) -> str:
+    if request is None or given is None:
+        return f"trial {number}: {_PURPOSES[Purpose.AS_GIVEN]}"
+    count = f" {len(request.candidates)} settings" if request.purpose is Purpose.SWEEP else ""
+    layout = words.layout(request.candidates[0], given)
+    return f"trial {number}: {_PURPOSES[request.purpose]}{count}" + (f" with {layout}" if layout else "")
+
+
+def _live_line(number: int, moment: Moment) -> str:
+    parts = [
+        f"trial {number}",
+        words.split(moment.candidate) if moment.candidate else "",
+        moment.stage.replace("_", " "),
+        f"peak {size(moment.peak_bytes)}" if moment.peak_bytes else "",
+        words.speed(moment.speed),
+        duration(moment.seconds) if moment.seconds_left is None else f"{duration(max(moment.seconds_left, 0))} left",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+@contextlib.contextmanager
+def running(number: int, request: Request | None, given: Candidate | None) -> Iterator[Callable[[Moment], None]]:
+    say(_headline(number, request, given))
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        yield lambda moment: None
+        return
+    from rich.console import Console  # slow to import, and a log has no use for it
+    from rich.text import Text
+
+    with Console(stderr=True).status("", refresh_per_second=4) as status:
+        yield lambda moment: status.update(Text(_live_line(number, moment), no_wrap=True, overflow="ellipsis"))
+
+
+def finished(trial: Trial) -> None:
+    if trial.out_of_scope:
+        return
+    for outcome in trial.outcomes:
+        early = trial.request.purpose is Purpose.AS_GIVEN and trial.facts.device is None
+        say(f"  {'' if early else words.split(outcome.candidate) + ': '}{words.measured(outcome)}")

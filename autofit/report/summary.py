@@ -1,0 +1,99 @@
+"""The closing summary, which `autofit show` prints again."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from autofit.core.result import Result, Status, Vetted
+from autofit.core.trial import Verdict
+from autofit.core.units import duration, size
+from autofit.report import words
+
+Row = tuple[str, str]
+
+
+def _changes(vetted: Vetted, result: Result) -> list[str]:
+    own = result.as_given.candidate.as_dict() if result.as_given else {}
+    return [
+        f"{knob} {own.get(knob)} → {value}" for knob, value in (vetted.knobs or {}).items() if value != own.get(knob)
+    ]
+
+
+def _figures(vetted: Vetted, result: Result) -> Iterator[Row]:
+    yield "changed", ", ".join(_changes(vetted, result)) or "nothing: the job as given is the best that was found"
+    yield (
+        "global batch",
+        f"{result.global_batch} on {result.world_size} {result.device} rank{'s' * (result.world_size != 1)}",
+    )
+    for cost in vetted.costs:
+        yield "cost", cost
+    if vetted.samples_per_second:
+        text = f"{words.rate(vetted.samples_per_second)} samples/s ± {vetted.speed_uncertainty or 0:.0%}"
+        tokens = f", {words.rate(vetted.tokens_per_second)} tokens/s" if vetted.tokens_per_second else ""
+        yield "speed", f"{text}{tokens} (measured)"
+    if result.as_given and result.as_given.verdict is not Verdict.FITS:
+        yield "as given", words.verdict(result.as_given)
+    elif vetted.speedup and _changes(vetted, result):
+        yield "gain", f"{vetted.speedup:.2f} times the speed of the job as given (measured)"
+    if vetted.peak_device_bytes:
+        limit = f" of {size(vetted.device_capacity_bytes)}" if vetted.device_capacity_bytes else ""
+        host = size(vetted.peak_host_bytes or 0)
+        kind = "on the device" if result.device == "cuda" else "of tensors"
+        yield (
+            "peak",
+            f"{size(vetted.peak_device_bytes)}{limit} {kind}, {host} on the host (measured)",
+        )
+    if vetted.projected_training_seconds:
+        yield "training", f"about {duration(vetted.projected_training_seconds)} of steps (projected from the speed)"
+    yield "checked", ", ".join(vetted.checked)
+    for check, reason in vetted.unchecked.items():
+        yield "not checked", f"{check}: {reason}"
+    for note in vetted.notes:
+        yield "note", note
+
+
+def _left_out(result: Result) -> Iterator[Row]:
+    by_reason: dict[str, list[str]] = {}
+    for what, reason in result.left_out.items():
+        by_reason.setdefault(reason, []).append(what)
+    for reason, items in by_reason.items():
+        by_knob: dict[str, list[str]] = {}
+        for item in items:
+            knob, _, value = item.partition("=")
+            by_knob.setdefault(knob, []).append(value)
+        named = ", ".join(f"{knob}={'|'.join(values)}".rstrip("=") for knob, values in by_knob.items())
+        yield "left out", f"{named}: {reason}"
+
+
+def _rows(result: Result, folder: str) -> Iterator[Row]:
+    if result.status is Status.VETTED:
+        yield from _figures(result, result)
+    elif result.as_given and not result.proposals and result.status is not Status.JOB_FAILED:
+        yield "as given", words.verdict(result.as_given)
+    for proposal in result.proposals:
+        yield from _figures(proposal, result)
+    yield from _left_out(result)
+    yield "tuning", f"{result.launches} launch{'es' * (result.launches != 1)} in {duration(result.tuning_seconds)}"
+    script = (
+        "run.sh, config/ and "
+        if result.status is Status.VETTED
+        else "proposal.sh, config/ and " * bool(result.proposals)
+    )
+    yield "files", f"{script}result.json in {folder}"
+
+
+def summary(result: Result, folder: str) -> str:
+    headline = {
+        Status.VETTED: "vetted",
+        Status.NOTHING_FITS: "nothing allowed fits",
+        Status.JOB_FAILED: "the job fails as given",
+        Status.OUT_OF_TIME: "out of time",
+        Status.UNVETTED: "this job cannot be tuned",
+    }[result.status]
+    lines = [f"{headline}: {result.reason}" if result.reason else headline]
+    if result.error:
+        lines += ["", result.error.rstrip(), ""]
+    lines += [f"  {label:<13}{text}" for label, text in _rows(result, folder)]
+    lines += [f"hint: to accept this, add {shlex.join(proposal.accept)}" for proposal in result.proposals]
+    return "\n".join(lines + [f"hint: {advice}" for advice in result.advice])

@@ -1,0 +1,122 @@
+"""The candidates that may be tried, in tiers from the least harmful to the most."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autofit.core import rules
+from autofit.core.knobs import KNOBS, Candidate, Value
+from autofit.core.problem import Problem
+from autofit.core.splits import splits
+
+_LAYOUT_KNOBS = ("checkpointing", "sharding", "offload", "attention", "fused_loss", "allocator")
+SHORTEST_SHARE = 1 / 8  # of the longest sample; below it, what is left is another job
+
+
+@dataclass(frozen=True)
+class Tier:
+    """One way of changing the training, or none. Speeds are compared only within a tier."""
+
+    cutoff: int | None
+    quantizations: tuple[str, ...]  # several once they are allowed to compete on speed
+    optimizer: str
+    permitted: bool
+
+    def holds(self, candidate: Candidate) -> bool:
+        same = (candidate.cutoff, candidate.optimizer) == (self.cutoff, self.optimizer)
+        return same and candidate.quantization in self.quantizations
+
+
+def cutoff_ladder(longest: int) -> list[int]:
+    """Round lengths below the longest sample, each an eighth to a fifth shorter than the last."""
+    rungs = {eighths * 2**power // 8 for power in range(3, 24) for eighths in (4, 5, 6, 7)}
+    return sorted((rung for rung in rungs if max(longest * SHORTEST_SHARE, 8) <= rung < longest), reverse=True)
+
+
+class Space:
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._splits = splits(problem.global_batch, problem.world_size, problem.options)
+        self._candidates = functools.cache(self._enumerate)
+        self.tiers = self._tiers()
+
+    def _values(self, knob: str) -> Sequence[Value]:
+        own = self._problem.given[knob]
+        return self._problem.options.pins.get(knob) or ([own] if own not in KNOBS[knob].values else KNOBS[knob].values)
+
+    def _tiers(self) -> list[Tier]:
+        given, options, data = self._problem.given, self._problem.options, self._problem.facts.data
+        longest = min(filter(None, [data.longest if data else 0, given.cutoff]), default=0)
+        lowerable = "cutoff" not in self._problem.traits.fixed and not (data and not data.longest)
+        cutoffs: list[int | None] = [given.cutoff, *(cutoff_ladder(longest) if lowerable else [])]
+        if "cutoff" in options.pins:
+            cutoffs = [*sorted(map(int, options.pins["cutoff"]), reverse=True)]
+        smaller = KNOBS["quantization"].values[KNOBS["quantization"].values.index(given.quantization) :]
+        competing = tuple(map(str, options.pins.get("quantization", smaller)))
+        quantizations = [competing] if options.permits("quantization") else [(value,) for value in smaller]
+        optimizers = map(str, options.pins.get("optimizer") or dict.fromkeys([given.optimizer, "8bit"]))
+        tiers = []
+        for cutoff, quantization, optimizer in itertools.product(cutoffs, quantizations, list(optimizers)):
+            values = {"cutoff": cutoff, "quantization": quantization[0], "optimizer": optimizer}
+            permitted = all(options.permits(knob) or value == given[knob] for knob, value in values.items())
+            tiers.append(Tier(cutoff, quantization, optimizer, permitted))
+        return sorted(tiers, key=lambda tier: not tier.permitted)
+
+    def _enumerate(self, quantizations: tuple[str, ...], optimizer: str, cutoff: int | None) -> list[Candidate]:
+        given = self._problem.given
+        eval_batch = max(self._problem.options.pins.get("eval_batch") or [0]) or given.eval_batch
+        base = given.but(optimizer=optimizer, cutoff=cutoff, eval_batch=eval_batch)
+        layouts = itertools.product(quantizations, *map(self._values, _LAYOUT_KNOBS))
+        candidates = (
+            base.but(
+                micro_batch=size, accumulation=count, **dict(zip(("quantization", *_LAYOUT_KNOBS), layout, strict=True))
+            )
+            for layout in layouts
+            for size, count in self._splits
+        )
+        return [candidate for candidate in candidates if rules.objection(candidate, self._problem) is None]
+
+    def family(self, tier: Tier) -> list[Candidate]:
+        """The tier's candidates at the highest cutoff: no rule tells one lowered cutoff from another."""
+        own = tier.cutoff == self._problem.given.cutoff
+        lowered = next(other.cutoff for other in self.tiers if (other.cutoff == self._problem.given.cutoff) == own)
+        return self._candidates(tier.quantizations, tier.optimizer, lowered)
+
+    def candidates(self, tier: Tier) -> list[Candidate]:
+        return [c if c.cutoff == tier.cutoff else c.but(cutoff=tier.cutoff) for c in self.family(tier)]
+
+    def left_out(self) -> dict[str, str]:
+        """For each value that no candidate has, the reason."""
+        problem, reasons = self._problem, {}
+        everything = list({id(family): family for family in map(self.family, self.tiers)}.values())
+        for knob in KNOBS.values():
+            seen = {candidate[knob.name] for family in everything for candidate in family}
+            if knob.name == "attention" and problem.given.attention is None:
+                continue
+            for value in problem.options.pins.get(knob.name) or knob.values:
+                if (
+                    value not in seen
+                    and value != problem.given[knob.name]
+                    and (reason := self._why_not(knob.name, value))
+                ):
+                    reasons[f"{knob.name}={value}"] = reason
+        others = [pair for pair in self._splits if pair != (problem.given.micro_batch, problem.given.accumulation)]
+        if others and (
+            why := rules.objection(problem.given.but(micro_batch=others[0][0], accumulation=others[0][1]), problem)
+        ):
+            reasons["micro_batch"] = why
+        if "cutoff" in problem.traits.fixed and problem.facts.data and problem.facts.data.longest:
+            reasons["cutoff"] = problem.traits.fixed["cutoff"]
+        return reasons
+
+    def _why_not(self, knob: str, value: Value) -> str | None:
+        candidate = self._problem.given.but(**{knob: value})
+        if knob == "offload" and value != "none" and "sharding" not in self._problem.options.pins:
+            candidate = candidate.but(sharding="zero3")
+        elif knob == "sharding" and "offload" not in self._problem.options.pins:
+            candidate = candidate.but(offload="none")
+        pinned = {name: values[0] for name, values in self._problem.options.pins.items() if name != knob}
+        return rules.objection(candidate, self._problem) or rules.objection(candidate.but(**pinned), self._problem)

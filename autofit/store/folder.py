@@ -1,0 +1,208 @@
+"""Every file name of a result folder, and how each is read and written."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from autofit.core.errors import UsageError
+from autofit.core.knobs import Values
+from autofit.core.result import FORMAT, Result
+from autofit.core.serial import build
+from autofit.core.trial import Trial
+from autofit.job.draft import Written
+
+RUNS = Path("autofit-runs")
+_OWN_NAMES = ("result.json", "run.sh", "proposal.sh", "config", "trials", "cache", "state.json")
+
+
+def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+        file.write(text.encode(errors="surrogateescape"))
+    partial.replace(path)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(dataclasses.asdict(value), indent=1, ensure_ascii=False) + "\n"
+
+
+@dataclasses.dataclass
+class State:
+    """What outlives a result."""
+
+    first_trial: int = 1  # those before it were set aside by --retune
+    retuning: bool = False  # a --retune that was interrupted goes on from its own trials
+    written_for: dict[str, Values] = dataclasses.field(default_factory=dict)  # knobs, by the job's output folder
+
+
+class ResultFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.abspath(path))
+        self.result_file = self.path / "result.json"
+        self.run_script = self.path / "run.sh"
+        self.proposal_script = self.path / "proposal.sh"
+        self.lock_fd: int | None = None
+
+    def __str__(self) -> str:
+        return str(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
+
+    def lock(self, on_wait: Callable[[], None]) -> None:
+        """Creates the folder, and waits until no other autofit, and no rank of a killed one, is using it."""
+        marker = self.path / ".lock"
+        try:
+            taken = [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
+            if taken and not marker.exists() and not (self.path / "state.json").exists():
+                hint = "give --out a new or empty folder; autofit would overwrite it."
+                raise UsageError(f"{self} holds {taken[0]}, and is not one of autofit's result folders", hint)
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.lock_fd = os.open(marker, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise UsageError(f"cannot write to {self}: {error.strerror}", "name another folder with --out.") from None
+        if not _try_lock(self.lock_fd, fcntl.LOCK_EX):
+            on_wait()
+            fcntl.flock(self.lock_fd, fcntl.LOCK_EX)
+
+    def unlock(self) -> None:
+        if self.lock_fd is not None:
+            os.close(self.lock_fd)
+            self.lock_fd = None
+
+    # result.json and state.json
+
+    def read_result(self) -> Result | None:
+        if not self.result_file.exists():
+            return None
+        hint = "run the same command with --retune to make it anew."
+        try:
+            data = json.loads(self.result_file.read_bytes())
+            if data["format"] > FORMAT:
+                raise UsageError(f"{self.result_file} has format {data['format']}", "upgrade autofit to read it.")
+            return build(Result, data)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"{self.result_file} is damaged ({type(error).__name__}: {error})", hint) from None
+
+    def write_result(self, result: Result) -> None:
+        write_whole(self.result_file, as_json(result))
+
+    def withdraw_result(self) -> None:
+        """Before config/ changes: the scripts would run files that were not vetted."""
+        for path in (self.result_file, self.run_script, self.proposal_script):
+            path.unlink(missing_ok=True)
+
+    def read_state(self) -> State:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return build(State, json.loads((self.path / "state.json").read_bytes()))
+        return State()
+
+    def write_state(self, state: State) -> None:
+        write_whole(self.path / "state.json", as_json(state))
+
+    # trials/
+
+    def trial_folder(self, number: int) -> Path:
+        return self.path / "trials" / str(number)
+
+    def _numbers(self) -> list[int]:
+        return sorted(int(path.name) for path in self.path.glob("trials/*") if path.name.isdigit())
+
+    def next_number(self) -> int:
+        """That of a launch which was cut off, if there is one: its folder is used again."""
+        finished = [number for number in self._numbers() if (self.trial_folder(number) / "trial.json").exists()]
+        return max(finished, default=0) + 1
+
+    def start_trial(self) -> tuple[int, Path]:
+        number = self.next_number()
+        shutil.rmtree(self.trial_folder(number), ignore_errors=True)
+        self.trial_folder(number).mkdir(parents=True)
+        return number, self.trial_folder(number)
+
+    def write_trial(self, trial: Trial) -> None:
+        write_whole(self.trial_folder(trial.number) / "trial.json", json.dumps(dataclasses.asdict(trial)) + "\n")
+
+    def read_trials(self, first: int) -> list[Trial]:
+        trials = []
+        for number in self._numbers():
+            with contextlib.suppress(OSError, ValueError, TypeError):  # cut off, or damaged: it is run again
+                if number >= first:
+                    trials.append(build(Trial, json.loads((self.trial_folder(number) / "trial.json").read_bytes())))
+        return trials
+
+    def scan_cache(self, fingerprint: str, cutoff: int | None) -> Path:
+        (self.path / "cache").mkdir(exist_ok=True)
+        return self.path / "cache" / f"lengths-{fingerprint}-{cutoff or 'own'}"
+
+    # config/
+
+    def place_config(self, write: Callable[[Path], Written]) -> Written:
+        """Writes config/, or config-2/ and so on while a training that was handed other files is still running."""
+        for count in itertools.count(1):
+            written = write(self.path / ("config" if count == 1 else f"config-{count}"))
+            assert written.folder
+            if _is_on_disk(written):
+                return written
+            with open(self._use_marker(written.folder), "a") as marker:
+                if _try_lock(marker.fileno(), fcntl.LOCK_EX):
+                    put_on_disk(written)
+                    return written
+        raise AssertionError
+
+    def hold_config(self, written: Written) -> None:
+        """For as long as this process and what it becomes by exec are alive."""
+        assert written.folder
+        fd = os.open(self._use_marker(written.folder), os.O_RDWR | os.O_CREAT, 0o666)
+        os.set_inheritable(fd, True)
+        _try_lock(fd, fcntl.LOCK_SH)
+
+    def _use_marker(self, config: Path) -> Path:
+        return self.path / f".{config.name}.in-use"
+
+
+def _try_lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # some cluster file systems have no locks
+        return True
+    return True
+
+
+def _is_on_disk(written: Written) -> bool:
+    assert written.folder
+    home = written.folder
+    with contextlib.suppress(OSError):
+        same_files = all((home / name).read_bytes() == text.encode() for name, text in written.files.items())
+        same_links = all(Path(os.readlink(home / name)) == to for name, to in written.links.items())
+        return home.is_dir() and same_files and same_links and _config_files(home) == set(written.files)
+    return False
+
+
+def _config_files(home: Path) -> set[str]:
+    paths = (Path(folder, name) for folder, _, names in os.walk(home) for name in names)
+    return {str(path.relative_to(home)) for path in paths if not path.is_symlink()}
+
+
+def put_on_disk(written: Written) -> None:
+    assert written.folder
+    fresh = written.folder.with_name(f".{written.folder.name}.partial")
+    shutil.rmtree(fresh, ignore_errors=True)
+    fresh.mkdir(parents=True)
+    for name, text in written.files.items():
+        (fresh / name).parent.mkdir(parents=True, exist_ok=True)
+        (fresh / name).write_bytes(text.encode())
+    for name, to in sorted(written.links.items()):
+        if not os.path.lexists(fresh / name):
+            (fresh / name).parent.mkdir(parents=True, exist_ok=True)
+            (fresh / name).symlink_to(to)
+    shutil.rmtree(written.folder, ignore_errors=True)
+    fresh.rename(written.folder)

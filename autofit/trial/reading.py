@@ -1,0 +1,184 @@
+"""What the probe's records have said so far about one launch."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from autofit.core.facts import (
+    DataFacts,
+    DeviceFacts,
+    Facts,
+    Flag,
+    Gradient,
+    ModelFacts,
+    OptimizerFacts,
+    TrainerFacts,
+    TrainingFacts,
+)
+from autofit.core.knobs import Values
+from autofit.core.serial import build
+from autofit.core.trial import Memory, Speed
+from autofit.probe.records import Record
+
+_PHASES = {"scan": "load", "first_step": "step", "worst_step": "step", "timing": "step"}
+
+
+class Reading:
+    def __init__(self, config_folder: Path | None = None) -> None:
+        self._config_folder = config_folder
+        self._records: dict[str, list[Record]] = defaultdict(list)
+        self._beats: dict[int, Record] = {}
+
+    def add(self, records: Iterable[Record]) -> None:
+        for record in records:
+            if record["kind"] == "beat":
+                self._beats[record["pid"]] = record
+            else:
+                self._records[record["kind"]].append(record)
+
+    def all(self, kind: str, **matching: Any) -> list[Record]:
+        return [record for record in self._records[kind] if matching.items() <= record.items()]
+
+    def last(self, kind: str) -> Record:
+        return self._records[kind][-1] if self._records[kind] else {}
+
+    @property
+    def stage(self) -> str:
+        """The probe's own name for what it is doing."""
+        return str(self.last("phase").get("phase", "load"))
+
+    @property
+    def phase(self) -> str:
+        return _PHASES.get(self.stage, self.stage)
+
+    @property
+    def setting(self) -> int:
+        return int(self.last("phase").get("setting", 0))
+
+    @property
+    def progress(self) -> int:
+        return sum(beat["progress"] for beat in self._beats.values()) + sum(map(len, self._records.values()))
+
+    @property
+    def world_size(self) -> int:
+        return int(self.last("device").get("world_size", 1))
+
+    @property
+    def rank_pids(self) -> set[int]:
+        return {record["pid"] for record in self._records["device"]}
+
+    @property
+    def finished(self) -> bool:
+        return len({record["rank"] for record in self._records["done"]}) >= self.world_size
+
+    @property
+    def host_bytes(self) -> int:
+        peaks: dict[int, int] = defaultdict(int)
+        for record in (*self._beats.values(), *self._records["memory"], *self._records["done"]):
+            peaks[record["pid"]] = max(peaks[record["pid"]], record["host_bytes"])
+        return sum(peaks.values()) + sum(record["bytes"] for record in self._records["host_projection"])
+
+    def knobs(self) -> Values:
+        values: Values = dict(self.last("accelerator").get("knobs", {}))
+        for record in self._records["live"]:
+            values.update(record["knobs"])
+        if batch := self.last("eval").get("micro_batch"):
+            values["eval_batch"] = batch
+        return values
+
+    def facts(self) -> Facts:
+        def built(kind: Any, record: Record) -> Any:
+            return build(kind, record) if record else None
+
+        trainer = built(TrainerFacts, self.last("asked"))
+        # transformers makes each part of a model before the whole.
+        models = self.all("model", provisional=False) or sorted(self._records["model"], key=lambda m: m["parameters"])
+        output = Path(trainer.output_dir) if trainer and trainer.output_dir else None
+        flags = {tuple(flag["names"]): flag for record in self._records["flags"] for flag in record["flags"]}
+        return Facts(
+            knobs=self.knobs(),
+            flags=tuple(build(Flag, flag) for flag in flags.values()),
+            keys={key: default for record in self._records["keys"] for key, default in record["keys"].items()},
+            trainer=trainer,
+            device=self._device(),
+            model=built(ModelFacts, models[-1] if models else {}),
+            data=built(DataFacts, self.last("data")),
+            mixed_precision=self.last("accelerator").get("mixed_precision"),
+            fsdp_version=self.last("accelerator").get("fsdp_version"),
+            own_optimizer=built(OptimizerFacts, self.last("own_optimizer").get("optimizer", {})),
+            training=built(TrainingFacts, self.last("training")),
+            sources=tuple(self.last("sources").get("paths", ())),
+            output_follows_config=bool(output and self._config_folder and output.is_relative_to(self._config_folder)),
+        )
+
+    def _device(self) -> DeviceFacts | None:
+        latest = {record["pid"]: record for record in self._records["device"]}.values()
+        if not latest:
+            return None
+        tightest = min(latest, key=lambda record: record["capacity_bytes"] or math.inf)
+        contexts = [record.get("context_bytes", 0) for record in (*latest, *self._records["memory"])]
+        return dataclasses.replace(build(DeviceFacts, tightest), context_bytes=max(contexts))
+
+    def gradient(self) -> Gradient | None:
+        """None where there is nothing to compare: a random loss, or values that are not finite or all zero."""
+        records = self._records["gradient"]
+        if len(records) < self.world_size or any(record["random"] for record in records):
+            return None
+        loss, norm = statistics.fmean(record["loss"] for record in records), records[0]["norm"]
+        if not norm or not math.isfinite(norm + loss):
+            return None
+        return Gradient(loss=loss, norm=norm, weights=tuple(self.last("weights").get("values", ())))
+
+    def tightest(self, setting: int) -> Record | None:
+        """The reading that came nearest to a rank's capacity, loading included."""
+        records = self.all("memory", setting=setting) + self.all("memory", phase="load")
+        return max(
+            records, key=lambda r: (r["held_bytes"] + r["projected_bytes"]) / (r["capacity_bytes"] or 1), default=None
+        )
+
+    def memory(self, setting: int) -> Memory | None:
+        tightest = self.tightest(setting)
+        if tightest is None:
+            return None
+        return Memory(
+            device_bytes=tightest["held_bytes"] + tightest["projected_bytes"],
+            allocated_bytes=tightest["allocated_bytes"],
+            context_bytes=tightest["context_bytes"],
+            capacity_bytes=tightest["capacity_bytes"],
+            host_bytes=self.host_bytes,
+            step_bytes=max(
+                (r["allocated_bytes"] for r in self.all("memory", setting=setting, phase="step")), default=0
+            ),
+        )
+
+    def speed(self, setting: int, accumulation: int | None) -> Speed | None:
+        """At this accumulation: what the launch's own window lacks is made up from the time of a batch within it."""
+        blocks = self.all("timing", setting=setting)
+        by_rank: dict[int, list[Record]] = defaultdict(list)
+        for block in blocks:
+            by_rank[block["rank"]] += block["steps"]
+        if len(by_rank) < self.world_size:
+            return None
+        steps = list(zip(*by_rank.values(), strict=False))
+        accumulation = accumulation or steps[0][0]["batches"]
+        seconds = [
+            statistics.fmean(
+                max(rank["seconds"] + (accumulation - rank["batches"]) * rank["batch_seconds"], rank["seconds"] / 100)
+                for rank in step
+            )
+            for step in steps
+        ]
+        # A long run feels every slow step. A sweep is too short for one hiccup to be allowed to decide it.
+        typical = statistics.median(seconds) if len(self.all("fits", rank=0)) > 1 else statistics.fmean(seconds)
+        spread = statistics.stdev(seconds) / typical / math.sqrt(len(seconds)) if len(seconds) > 1 else 0.0
+        micro_batch = blocks[0]["micro_batch"]
+        samples = micro_batch * accumulation * self.world_size / typical
+        tokens = sum(rank["tokens"] for step in steps for rank in step)
+        per_sample = tokens / (micro_batch * sum(rank["batches"] for step in steps for rank in step))
+        return Speed(samples_per_second=samples, tokens_per_second=samples * per_sample or None, uncertainty=spread)

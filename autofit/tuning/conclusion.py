@@ -1,0 +1,158 @@
+"""From the search's answer to the Result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from autofit.core.problem import Problem
+from autofit.core.result import CHECKS, Proposal, Result, Status
+from autofit.core.trial import Trial, Verdict
+from autofit.core.units import MiB, size
+from autofit.report import words
+from autofit.search.arithmetic import Arithmetic
+from autofit.search.search import Answer
+from autofit.tuning import costs
+
+
+def _common(problem: Problem, trials: Sequence[Trial]) -> dict[str, Any]:
+    return {
+        "global_batch": problem.global_batch if problem.facts.device else None,
+        "world_size": problem.world_size if problem.facts.device else None,
+        "device": problem.facts.device.device if problem.facts.device else None,
+        "as_given": next(iter(trials[0].outcomes), None),
+        "launches": len(trials),
+        "tuning_seconds": round(sum(trial.seconds for trial in trials), 1),
+        "facts": problem.facts,
+    }
+
+
+def without_search(problem: Problem, own: Trial) -> Result | None:
+    """The result, if the job as given has already settled it."""
+    common, outcome = _common(problem, [own]), next(iter(own.outcomes), None)
+    if own.out_of_scope or outcome is None:
+        reason = own.out_of_scope or "its trial ended without a measurement"
+        common["as_given"] = None
+        return Result(status=Status.UNVETTED, reason=reason, **common)
+    if outcome.verdict is Verdict.CUT_SHORT:
+        return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
+    if outcome.verdict.is_breakdown:
+        advice = [
+            f"this is not about memory. Mend it and run the same command again; the log is trials/{own.number}/log.txt."
+        ]
+        return Result(status=Status.JOB_FAILED, reason=words.verdict(outcome), error=own.error, advice=advice, **common)
+    return None
+
+
+_NO_TIME = "the time budget ended before any config was confirmed"
+_MORE_TIME = "run the same command again to go on from the finished trials, or raise --time-budget."
+
+
+def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Result:
+    common = {**_common(problem, trials), "left_out": answer.left_out}
+    if answer.confirmed is None:
+        if answer.unfinished:
+            return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
+        return Result(
+            status=Status.NOTHING_FITS, reason=_last_straw(trials), advice=list(_advice(problem, trials)), **common
+        )
+    vetted = _vetted(answer, answer.confirmed, problem, trials)
+    if "accumulation" in problem.traits.fixed:  # only now may it have been seen
+        common["global_batch"] = vetted["knobs"]["micro_batch"] * vetted["knobs"]["accumulation"] * problem.world_size
+    if answer.permitted:
+        return Result(status=Status.VETTED, **vetted, **common)
+    needed = [knob for knob in vetted["changes_training"] if not problem.options.permits(knob)]
+    accept = [word for knob in needed for word in ("--pin", f"{knob}={vetted['knobs'][knob]}")]
+    return Result(
+        status=Status.NOTHING_FITS,
+        reason="the config below does, but it changes the training",
+        proposals=[Proposal(**vetted, accept=accept)],
+        advice=list(_advice(problem, trials)),
+        **common,
+    )
+
+
+def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> dict[str, Any]:
+    outcome = confirmed.outcomes[0]
+    memory, candidate = outcome.memory, outcome.candidate.but(accumulation=outcome.window)
+    earlier = (o.speed for trial in trials for o in trial.outcomes if o.candidate == candidate and o.speed)
+    speed, steps = outcome.speed or next(earlier, None), problem.total_steps
+    assert memory
+    unchecked = dict(confirmed.unchecked)
+    if not answer.gradients_agree:
+        unchecked["gradients"] = _why_no_gradients(confirmed, problem, trials)
+    notes = list(costs.notes(confirmed, problem))
+    if answer.ties:
+        notes.append(f"{answer.ties + 1} settings tied on speed; this one leaves the most memory free")
+    if answer.unfinished:
+        notes.append("the time budget ended the search early; a faster config may exist")
+    if strays := sorted({path for trial in trials for path in trial.stray_writes}):
+        notes.append(f"trials wrote outside the output folder, as the script does: {', '.join(strays[:5])}")
+    return {
+        "knobs": candidate.as_dict(),
+        "samples_per_second": speed and speed.samples_per_second,
+        "tokens_per_second": speed and speed.tokens_per_second,
+        "speed_uncertainty": speed and speed.uncertainty,
+        "speedup": answer.speedup,
+        "projected_training_seconds": steps and speed and steps * problem.global_batch / speed.samples_per_second,
+        "peak_device_bytes": memory.device_bytes,
+        "peak_host_bytes": memory.host_bytes,
+        "device_capacity_bytes": memory.capacity_bytes,
+        "memory_fraction": _memory_fraction(confirmed, problem),
+        "changes_training": costs.changes_training(candidate, problem, answer.split_matters),
+        "costs": list(costs.costs(confirmed, problem, answer.split_matters)),
+        "checked": [check for check in CHECKS if check not in unchecked],
+        "unchecked": unchecked,
+        "notes": notes,
+        "confirmed_in_trial": confirmed.number,
+    }
+
+
+def _memory_fraction(confirmed: Trial, problem: Problem) -> float | None:
+    """The probe's cap, for the training: without one, the allocator's cache may grow past --memory-limit."""
+    device, limit = confirmed.facts.device, problem.options.memory_limit_bytes
+    if not (device and limit and device.cap_by_variable and device.card_bytes and limit < device.card_bytes):
+        return None
+    return int((limit - device.context_bytes - 2 * MiB) / device.card_bytes * 10_000) / 10_000
+
+
+def _why_no_gradients(confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> str:
+    if confirmed.request.launched == problem.given:
+        return "nothing was changed, so there is nothing to compare"
+    if confirmed.gradient is None:
+        return "the first update is random even without dropout, or its gradient is zero or not finite"
+    if any(trial.gradient for trial in trials if trial is not confirmed):
+        return "no other layout that fits started from the same weights and samples"
+    return "no other layout fits, so there is nothing to compare with"
+
+
+def _last_straw(trials: Sequence[Trial]) -> str:
+    failures = [outcome for trial in trials for outcome in trial.outcomes if outcome.verdict is not Verdict.FITS]
+    if not failures:
+        return "the pins leave no candidate to try"
+    last = failures[-1]
+    return f"the last that was tried, {words.split(last.candidate)}, was {words.verdict(last)}"
+
+
+def _advice(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
+    model, options = problem.facts.model, problem.options
+    failures = [o for trial in trials for o in trial.outcomes if o.verdict.lacks_memory]
+    if any(outcome.phase == "eval" and "projected" in outcome.reason for outcome in failures):
+        yield "evaluation keeps every prediction; set eval_accumulation_steps or preprocess_logits_for_metrics."
+    if options.pins:
+        yield "a --pin narrows the search; without it, more can be tried."
+    if not (model and failures):
+        return
+    arithmetic = Arithmetic(problem)
+    floor = arithmetic.parts(problem.given.but(sharding="none", offload="none")).floor
+    if not model.adapters and model.trainable > model.parameters / 2:
+        yield f"LoRA would drop most of the {size(floor)} (predicted) that weights, gradients and optimizer state take."
+    if problem.on_cuda:
+        yield "more GPUs would shard the weights and optimizer state further; larger ones also hold more activations."
+    if problem.on_cuda and problem.host_bytes:
+        offloaded = arithmetic.host_bytes(problem.given.but(sharding="zero3", offload="full", micro_batch=1))
+        if offloaded > problem.host_bytes:
+            has = size(problem.host_bytes)
+            yield f"offload needs about {size(offloaded)} (predicted) of host memory, and the job has {has}."
+    if options.memory_limit_bytes:
+        yield f"--memory-limit holds each device to {size(options.memory_limit_bytes)}."

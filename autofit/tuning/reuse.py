@@ -1,0 +1,44 @@
+"""Whether a stored result still answers today's command."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from autofit.core.knobs import Candidate
+from autofit.core.result import Proposal, Result, Status, Vetted
+from autofit.core.rules import KEPT_ON_RESUME
+from autofit.core.serial import build
+from autofit.report.progress import say
+from autofit.store import fingerprint
+from autofit.tuning.context import Context
+
+
+def reusable(context: Context, stored: Result) -> Result | None:
+    if stored.facts is None or stored.as_given is None:
+        return None
+    if changed := fingerprint.changes(stored.fingerprint, context.fingerprint(stored.facts.sources)):
+        more = f", and {len(changed) - 5} more" if len(changed) > 5 else ""
+        say(f"the stored result no longer holds. Changed: {', '.join(changed[:5])}{more}")
+        return None
+    steering = context.options.steering()
+    if stored.status is Status.VETTED and stored.steering == steering:
+        result = stored
+    elif proposal := next((p for p in stored.proposals if _accepts(context, stored, p)), None):
+        vetted = {field.name: getattr(proposal, field.name) for field in dataclasses.fields(Vetted)}
+        result = dataclasses.replace(
+            stored, **vetted, status=Status.VETTED, reason="", proposals=[], advice=[], steering=steering
+        )
+    else:
+        return None
+    resumed, ours = context.resumed(stored.facts, stored.as_given.candidate), build(Candidate, result.knobs)
+    if resumed and any(resumed[knob] != ours[knob] for knob in KEPT_ON_RESUME):
+        say("the output folder holds checkpoints from another config, which the stored result would not load")
+        return None
+    return result
+
+
+def _accepts(context: Context, stored: Result, proposal: Proposal) -> bool:
+    options, knobs = context.options, proposal.knobs or {}
+    unchanged = all(stored.steering[name] == options.steering()[name] for name in ("global_batch", "headroom"))
+    pins_hold = all(knobs[knob] in values for knob, values in options.pins.items())
+    return unchanged and pins_hold and all(map(options.permits, proposal.changes_training))

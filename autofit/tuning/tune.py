@@ -1,0 +1,121 @@
+"""Tune or reuse, and write the result out."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TypeVar
+
+from autofit.core.errors import UsageError
+from autofit.core.facts import Facts
+from autofit.core.knobs import Candidate
+from autofit.core.result import Result, Status, Vetted
+from autofit.core.serial import build
+from autofit.core.splits import splits
+from autofit.core.units import duration
+from autofit.job.draft import Written
+from autofit.report.progress import say
+from autofit.store import fingerprint, run_script
+from autofit.store.folder import write_whole
+from autofit.tuning.context import Context
+from autofit.tuning.reuse import reusable
+
+V = TypeVar("V", bound=Vetted)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    result: Result
+    written: Written | None  # what to train with, if it is vetted
+    reused: bool
+
+
+def tune(context: Context) -> Tuned:
+    """Leaves the folder locked, so that a hand-over can claim its files first."""
+    context.check()
+    _check_split(context)
+    folder = context.folder
+    folder.lock(on_wait=lambda: say(f"waiting for another autofit that is using {folder}"))
+    stored = None if context.options.retune else folder.read_result()
+    reused = stored and reusable(context, stored)
+    result, written = reused or _search(context), None
+    if result.status is Status.VETTED:
+        result, written = _write_out(context, result, result)
+    proposals = [_write_out(context, proposal, result)[0] for proposal in result.proposals]
+    result = dataclasses.replace(result, proposals=proposals)
+    folder.write_result(result)
+    return Tuned(result, written, reused is not None)
+
+
+def _check_split(context: Context) -> None:
+    """Before any trial, as far as the command and the files tell the numbers."""
+    options, world_size = context.options, context.world_size
+    split_pinned = "micro_batch" in options.pins or "accumulation" in options.pins
+    if world_size and (options.global_batch or split_pinned):
+        own = context.job.stated_update()
+        if total := options.global_batch or (own and own * world_size):
+            splits(total, world_size, options)
+
+
+def _search(context: Context) -> Result:
+    from autofit.search.search import search
+    from autofit.tuning import conclusion
+    from autofit.tuning.budget import Budget
+    from autofit.tuning.trials import Trials
+
+    folder, options = context.folder, context.options
+    state = folder.read_state()
+    if options.retune and not state.retuning:
+        state.first_trial, state.retuning = folder.next_number(), True
+    folder.write_state(state)
+    folder.withdraw_result()
+    budget = Budget(options.time_budget_seconds, context.job.environment)
+    trials = Trials(context, budget, state.first_trial)
+    within = f", within {duration(budget.seconds)}" if budget.seconds is not None else ""
+    going_on = f", going on from {len(trials.all)} stored trials" if trials.all else ""
+    say(f"tuning in {folder}{within}{going_on}")
+    own = trials.all[0] if trials.all else trials.run_as_given()
+    result = conclusion.without_search(trials.problem(), own)
+    if result is None:
+        _check_pins(trials.problem().traits.fixed, own.request.launched, context)
+        answer = search(lambda: (trials.problem(), trials.all), trials.run, lambda: budget.is_short(trials.all))
+        result = conclusion.conclude(answer, trials.problem(), trials.all)
+    state.retuning = False
+    folder.write_state(state)
+    # Data that the job itself prepared in the first trial is not a change.
+    parts = fingerprint.inputs(context.job, folder.path) | context.fingerprint(own.facts.sources)
+    return dataclasses.replace(
+        result, fingerprint=parts, steering=options.steering(), facts=_for_reuse(result.facts, own.facts)
+    )
+
+
+def _check_pins(fixed: dict[str, str], given: Candidate, context: Context) -> None:
+    for knob, values in context.options.pins.items():
+        if knob in fixed and given[knob] not in values:
+            cause, _, hint = fixed[knob].partition("; ")
+            raise UsageError(f"cannot set {knob}: {cause}", f"{hint}.")
+
+
+def _for_reuse(facts: Facts | None, own: Facts) -> Facts | None:
+    if facts is None:
+        return None
+    data = facts.data and dataclasses.replace(facts.data, lengths=())
+    return dataclasses.replace(facts, data=data, sources=own.sources)
+
+
+def _write_out(context: Context, vetted: V, result: Result) -> tuple[V, Written]:
+    """The stored knobs, applied to today's files."""
+    assert result.facts and result.as_given
+    job, folder, secrets = context.job, context.folder, context.secrets
+    problem, candidate = context.problem(result.facts, result.as_given.candidate), build(Candidate, vetted.knobs)
+    written = folder.place_config(lambda home: job.write(candidate, problem, home, cap=vetted.memory_fraction))
+    if vetted is result:
+        path, title = folder.run_script, "The job with the settings that autofit vetted. It does not need autofit."
+        folder.proposal_script.unlink(missing_ok=True)
+        state = folder.read_state()
+        state.written_for |= {str(output): candidate.as_dict() for output in context.outputs(result.facts)}
+        folder.write_state(state)
+    else:
+        path, title = folder.proposal_script, "A proposal: it fits, but it changes the training. See result.json."
+    write_whole(path, run_script.render(written, job.environment, folder.path, secrets, title), mode=0o777)
+    variables = {name: secrets.hide(value) for name, value in run_script.variables(written, job.environment).items()}
+    return dataclasses.replace(vetted, command=list(map(secrets.hide, written.command)), env=variables), written
