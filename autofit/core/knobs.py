@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,7 +77,7 @@ class Candidate:
         return value
 
     def but(self, **changes: Any) -> Candidate:
-        return dataclasses.replace(self, **changes)
+        return Candidate(**{**vars(self), **changes})
 
     def as_dict(self) -> Values:
         return dict(vars(self))

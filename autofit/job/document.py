@@ -186,8 +186,8 @@ class Document:
     def _spell(self, value: Any) -> str:
         if self.is_json:
             return json.dumps(value, ensure_ascii=False)
-        if isinstance(value, str) and not value.isprintable():
-            return json.dumps(value)
+        if not json.dumps(value, ensure_ascii=False, default=str).replace("\\n", "\n").isprintable():
+            return json.dumps(value)  # on one line
         # Inside a list, so that it is quoted safely for flow style too.
         return yaml.safe_dump(
             [value], default_flow_style=True, width=10**9, allow_unicode=True, sort_keys=False

@@ -17,7 +17,7 @@ _PURPOSES = {
     Purpose.AS_GIVEN: "the job as given",
     Purpose.SWEEP: "measuring",
     Purpose.CONFIRM: "confirming from the written files",
-    Purpose.REFERENCE: "one update to compare gradients with",
+    Purpose.REFERENCE: "comparing gradients",
 }
 
 

@@ -40,7 +40,7 @@ def rate(value: float) -> str:
 
 
 def speed(measured: Speed | None) -> str:
-    return f"{rate(measured.samples_per_second)} samples/s ± {measured.uncertainty:.0%}" if measured else ""
+    return f"{rate(measured.samples_per_second)} samples/s ± {measured.uncertainty:.1%}" if measured else ""
 
 
 def verdict(outcome: Outcome) -> str:

@@ -110,7 +110,7 @@ class Arithmetic:
         model, width, data = self._model, self._width, self._problem.facts.data
         length, sequences = self.tokens(c), c.micro_batch * max(1, data.sequences if data else 1)
         if not (model.hidden and model.layers):  # a guess, for the first measurement to scale
-            return sequences * max(model.parameters, 1) * (0.05 if c.checkpointing == "off" else 0.02)
+            return sequences * length * max(model.parameters, 1) * (2e-4 if c.checkpointing == "off" else 1e-4)
         layer = width * (10 * model.hidden + 4 * model.intermediate)
         if c.attention == "eager":
             layer += model.heads * length * (4 + width)

@@ -51,11 +51,18 @@ class SimpleEstimator:
         self._measured = {as_run(o): o.memory for o in outcomes if o.memory and o.memory.step_bytes}
         device = problem.facts.device
         self._context = device.context_bytes if device else 0
+        self._scales: dict[tuple[object, ...], float | None] = {}
         self.device_bytes = functools.cache(self._device_bytes)
         self._timed_values = frozenset(pair for candidate in speeds for pair in vars(candidate).items())
         self._failed = [as_run(o) for o in outcomes if o.verdict.lacks_device_memory and o.phase == "step"]
 
     def _scale(self, candidate: Candidate) -> float | None:
+        key = candidate.checkpointing, candidate.fused_loss, candidate.attention
+        if key not in self._scales:
+            self._scales[key] = self._measured_scale(candidate)
+        return self._scales[key]
+
+    def _measured_scale(self, candidate: Candidate) -> float | None:
         """Measured over estimated activations, from the most alike measurement in which they made the peak."""
         usable = []
         for other, memory in self._measured.items():

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from autofit.core.knobs import SPLIT, Candidate
 from autofit.core.problem import Problem
-from autofit.core.trial import Outcome, Purpose, Request, Trial
+from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
 from autofit.search import gradients
 from autofit.search.estimator import Estimator, SimpleEstimator
 from autofit.search.knowledge import Knowledge
@@ -19,6 +19,7 @@ from autofit.search.study import Study
 SWEEP_WINDOW = 3  # a first, a middle and a last micro-batch
 WORTH_A_LAUNCH = 1.03
 TIE_SHARES = (0.015, 0.10)  # a tie is two standard errors wide, within these bounds
+FAR = 1.3  # times the budget
 MOST_REFERENCES = 2
 MOST_LAUNCHES = 30
 
@@ -44,13 +45,15 @@ def search(
     make_estimator: MakeEstimator = SimpleEstimator,
 ) -> Answer:
     """`run` adds one trial to the state, or says False when there is no time for it."""
-    launches = 0
+    launches, space = 0, None
     while True:
-        step = Search(*state(), make_estimator).next(hurried() or launches >= MOST_LAUNCHES)
+        problem, trials = state()
+        space = space if space and space.problem == problem else Space(problem)
+        step = Search(space, trials, make_estimator).next(hurried() or launches >= MOST_LAUNCHES)
         if isinstance(step, Answer):
             return step
         if launches >= MOST_LAUNCHES + 5 or not run(step):
-            return Search(*state(), make_estimator).best_confirmed()
+            return Search(space, trials, make_estimator).best_confirmed()
         launches += 1
 
 
@@ -64,13 +67,10 @@ def _ties(outcome: Outcome, best: Outcome) -> bool:
 
 
 class Search:
-    def __init__(
-        self, problem: Problem, trials: Sequence[Trial], make_estimator: MakeEstimator = SimpleEstimator
-    ) -> None:
-        self._problem, self._trials, self._make_estimator = problem, trials, make_estimator
-        self._space = Space(problem)
+    def __init__(self, space: Space, trials: Sequence[Trial], make_estimator: MakeEstimator) -> None:
+        self._space, self._problem, self._trials, self._make_estimator = space, space.problem, trials, make_estimator
         self._rejected: list[Outcome] = []
-        self._split_matters = problem.split_matters()
+        self._split_matters = self._problem.split_matters()
         self._learn()
 
     def _learn(self) -> None:
@@ -196,9 +196,11 @@ class Search:
         # An estimate alone never gives up the training as it is.
         likely = [tier for tier, candidate in leanest.items() if tier is tiers[0] or estimator.likely(candidate)]
         possible = [tier for tier, candidate in leanest.items() if estimator.possible(candidate)]
-        if not (likely or possible or reached is None):
+        # Nor does it settle how far the training must be changed, unless the next step up is far out of reach.
+        near = [t for t, c in leanest.items() if reached is None or estimator.device_bytes(c) < FAR * self._problem.budget_bytes]
+        if not (likely or possible or near):
             return None
-        tier = likely[0] if likely else (possible or list(leanest))[-1]
+        tier = likely[0] if likely else (possible or near)[-1]
         candidates = self._open(tier)
         first = self._pick([candidate for candidate in candidates if estimator.likely(candidate)]) or leanest[tier]
         return self._sweep(first, candidates)
@@ -293,12 +295,10 @@ class Search:
     def _witness(self, confirmed: Trial, tier: Tier) -> Request | None:
         """One update in another configuration, to compare the winner's with."""
         winner, given = confirmed.request.launched, self._problem.given
-        asked = [
-            t.request.launched
-            for t in self._trials
-            if t.request.purpose is Purpose.REFERENCE and t.number > confirmed.number
-        ]
-        if len(asked) >= MOST_REFERENCES or self._known.key(winner) == self._known.key(given):
+references = [t for t in self._trials if t.request.purpose is Purpose.REFERENCE and t.number > confirmed.number]
+        asked = [trial.request.launched for trial in references]
+        mute = any(trial.gradient is None and trial.outcomes[0].verdict is Verdict.FITS for trial in references if trial.outcomes)
+        if mute or len(asked) >= MOST_REFERENCES or self._known.key(winner) == self._known.key(given):
             return None
         # One of these has already spoken, or started from other weights.
         heard = (

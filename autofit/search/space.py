@@ -38,19 +38,19 @@ def cutoff_ladder(longest: int) -> list[int]:
 
 class Space:
     def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+        self.problem = problem
         self._splits = splits(problem.global_batch, problem.world_size, problem.options)
         self._candidates = functools.cache(self._enumerate)
         self.tiers = self._tiers()
 
     def _values(self, knob: str) -> Sequence[Value]:
-        own = self._problem.given[knob]
-        return self._problem.options.pins.get(knob) or ([own] if own not in KNOBS[knob].values else KNOBS[knob].values)
+        own = self.problem.given[knob]
+        return self.problem.options.pins.get(knob) or ([own] if own not in KNOBS[knob].values else KNOBS[knob].values)
 
     def _tiers(self) -> list[Tier]:
-        given, options, data = self._problem.given, self._problem.options, self._problem.facts.data
+        given, options, data = self.problem.given, self.problem.options, self.problem.facts.data
         longest = min(filter(None, [data.longest if data else 0, given.cutoff]), default=0)
-        lowerable = "cutoff" not in self._problem.traits.fixed and not (data and not data.longest)
+        lowerable = "cutoff" not in self.problem.traits.fixed and not (data and not data.longest)
         cutoffs: list[int | None] = [given.cutoff, *(cutoff_ladder(longest) if lowerable else [])]
         if "cutoff" in options.pins:
             cutoffs = [*sorted(map(int, options.pins["cutoff"]), reverse=True)]
@@ -66,8 +66,8 @@ class Space:
         return sorted(tiers, key=lambda tier: not tier.permitted)
 
     def _enumerate(self, quantizations: tuple[str, ...], optimizer: str, cutoff: int | None) -> list[Candidate]:
-        given = self._problem.given
-        eval_batch = max(self._problem.options.pins.get("eval_batch") or [0]) or given.eval_batch
+        given = self.problem.given
+        eval_batch = max(self.problem.options.pins.get("eval_batch") or [0]) or given.eval_batch
         base = given.but(optimizer=optimizer, cutoff=cutoff, eval_batch=eval_batch)
         layouts = itertools.product(quantizations, *map(self._values, _LAYOUT_KNOBS))
         candidates = (
@@ -77,12 +77,12 @@ class Space:
             for layout in layouts
             for size, count in self._splits
         )
-        return [candidate for candidate in candidates if rules.objection(candidate, self._problem) is None]
+        return [candidate for candidate in candidates if rules.objection(candidate, self.problem) is None]
 
     def family(self, tier: Tier) -> list[Candidate]:
         """The tier's candidates at the highest cutoff: no rule tells one lowered cutoff from another."""
-        own = tier.cutoff == self._problem.given.cutoff
-        lowered = next(other.cutoff for other in self.tiers if (other.cutoff == self._problem.given.cutoff) == own)
+        own = tier.cutoff == self.problem.given.cutoff
+        lowered = next(other.cutoff for other in self.tiers if (other.cutoff == self.problem.given.cutoff) == own)
         return self._candidates(tier.quantizations, tier.optimizer, lowered)
 
     def candidates(self, tier: Tier) -> list[Candidate]:
@@ -90,7 +90,7 @@ class Space:
 
     def left_out(self) -> dict[str, str]:
         """For each value that no candidate has, the reason."""
-        problem, reasons = self._problem, {}
+        problem, reasons = self.problem, {}
         everything = list({id(family): family for family in map(self.family, self.tiers)}.values())
         for knob in KNOBS.values():
             seen = {candidate[knob.name] for family in everything for candidate in family}
@@ -113,10 +113,10 @@ class Space:
         return reasons
 
     def _why_not(self, knob: str, value: Value) -> str | None:
-        candidate = self._problem.given.but(**{knob: value})
-        if knob == "offload" and value != "none" and "sharding" not in self._problem.options.pins:
+        candidate = self.problem.given.but(**{knob: value})
+        if knob == "offload" and value != "none" and "sharding" not in self.problem.options.pins:
             candidate = candidate.but(sharding="zero3")
-        elif knob == "sharding" and "offload" not in self._problem.options.pins:
+        elif knob == "sharding" and "offload" not in self.problem.options.pins:
             candidate = candidate.but(offload="none")
-        pinned = {name: values[0] for name, values in self._problem.options.pins.items() if name != knob}
-        return rules.objection(candidate, self._problem) or rules.objection(candidate.but(**pinned), self._problem)
+        pinned = {name: values[0] for name, values in self.problem.options.pins.items() if name != knob}
+        return rules.objection(candidate, self.problem) or rules.objection(candidate.but(**pinned), self.problem)

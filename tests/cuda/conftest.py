@@ -7,6 +7,7 @@ import pytest
 from tests.emulator.cards import NotEnoughCards, emulated_cards, installed_cards, real_cards
 from tests.emulator.models import write_model
 from tests.emulator.report import Report
+from tests.project import Project
 
 
 def pytest_addoption(parser):
@@ -43,6 +44,22 @@ def cards(request):
                 pytest.skip(str(error))
 
         yield make
+
+
+@pytest.fixture
+def project_on(cards, tmp_path):
+    """project_on(count, gib, ...) gives a user's project on those cards, which it has as `.cards`."""
+    projects = []
+
+    def make(*arguments, **options):
+        machine = cards(*arguments, **options)
+        projects.append(Project(tmp_path / f"project {len(projects)}", machine.env))
+        projects[-1].cards = machine
+        return projects[-1]
+
+    yield make
+    for project in projects:
+        project.assert_nothing_left(within=5)
 
 
 @pytest.fixture(scope="session")

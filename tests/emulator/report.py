@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.emulator.cards import GIB, installed_cards
 
 LIBRARIES = [
-    "autofit",
+    "autofit-launch",
     "torch",
     "transformers",
     "accelerate",

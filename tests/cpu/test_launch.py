@@ -1,0 +1,141 @@
+"""The main job, end to end, with the real libraries on CPU."""
+
+import json
+import shlex
+import signal
+import subprocess
+
+import pytest
+
+from tests.project import QUIET, MiB, wait_until
+
+CONFIG = """\
+# My settings.
+data_file: texts/train.txt
+max_length: 48
+per_device_train_batch_size: 16   # as large as I dared
+learning_rate: 1.0e-3
+run_name: first
+max_steps: 3
+report_to: none
+output_dir: runs/one
+"""
+
+
+def test_a_job_with_a_config_is_tuned_trained_and_reused(project):
+    project.write("job.yaml", CONFIG)
+    project.write("texts/train.txt", "\n\n".join(f"Sample {n} says" + " so" * (4 + n % 13) for n in range(64)))
+    job, limit = "--memory-limit 36MiB train.py --config job.yaml", 36 * MiB
+    before = project.files()
+
+    result = project.autofit(f"tune {job}").result
+    assert project.files() == before
+    assert (result["format"], result["status"], result["as_given"]["verdict"]) == (1, "vetted", "over_limit")
+    size, count = result["knobs"]["micro_batch"], result["knobs"]["accumulation"]
+    assert size * count == result["global_batch"] == 16
+    assert {"load", "worst_batch", "optimizer_step", "save", "gradients"} == set(result["checked"])
+    assert result["launches"] == len(project.trials()) <= 4
+    # Samples have 25 to 48 tokens, so counting padding would give nearly 48.
+    assert 36 < result["tokens_per_second"] / result["samples_per_second"] < 45
+    expected = CONFIG.replace("size: 16", f"size: {size}") + f"gradient_accumulation_steps: {count}\n" * (count > 1)
+    written = project.read("result/config/job.yaml")
+    assert written.replace("activation_checkpointing: true\n", "") == expected
+    assert "result/config/job.yaml" in project.read(f"result/trials/{result['confirmed_in_trial']}/command.sh")
+
+    # From another folder, with autofit out of reach, and measured by something other than the probe.
+    project.write("../blocked/autofit.py", "raise ImportError('uninstalled')")
+    project.env["PYTHONPATH"] = str(project.path.parent / "blocked")
+    _, peak = project.run_counting_tensors([project.path / "result/run.sh"], limit, cwd="/")
+    del project.env["PYTHONPATH"]
+    assert peak == pytest.approx(result["peak_device_bytes"], rel=0.1)
+    state = json.loads(project.read("runs/one/trainer_state.json"))
+    assert (state["global_step"], state["epoch"]) == (3, 3 * 16 / 64)
+
+    project.write("job.yaml", CONFIG.replace("1.0e-3", "2.0e-3").replace("first", "second").replace("one", "two"))
+    again = project.autofit(f"launch {job}")
+    assert "reusing" in again.err
+    assert len(project.trials()) == result["launches"]
+    assert "2.0e-3" in project.read("result/config/job.yaml")
+    assert (project.path / "runs/two/model.safetensors").exists()
+    assert json.loads(project.autofit("show result --json").out) == again.result
+    assert f"micro_batch 16 → {size}" in project.autofit("show result").out
+
+    project.write("job.yaml", CONFIG.replace("48", "40"))
+    changed = project.autofit(f"tune --time-budget 1s {job}", expect=5)
+    assert "max_length (48 → 40)" in changed.err
+    assert changed.result["status"] == "out_of_time"
+    assert not (project.path / "result/run.sh").exists()
+
+
+def test_two_ddp_ranks_and_a_script_of_flags(project):
+    launcher = "--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1"
+    flags = f"--per-device-train-batch-size=8 --max_steps 2 --use_cpu {QUIET}"
+    result = project.autofit(f"tune --memory-limit 6MiB {launcher} tiny.py {flags}").result
+    assert (result["world_size"], result["global_batch"], result["as_given"]["verdict"]) == (2, 16, "over_limit")
+    assert f"--per-device-train-batch-size={result['knobs']['micro_batch']}" in result["command"]
+    assert "gradients" in result["checked"]
+    ran, peak = project.run_counting_tensors(["result/run.sh"], 6 * MiB)
+    assert '{"finished": 2, "global_batch": 16}' in ran.out
+    assert peak == pytest.approx(result["peak_device_bytes"], rel=0.1)
+
+
+def test_a_plain_loop_with_its_own_flag_names(project):
+    before = project.files()
+    result = project.autofit("tune --memory-limit 4MiB --map micro_batch=--per-gpu -- python loop.py --by-hand").result
+    assert project.files() == before  # the loop saves in `finally`
+    assert result["knobs"]["micro_batch"] * result["knobs"]["accumulation"] == 16
+    assert f"--per-gpu {result['knobs']['micro_batch']}" in shlex.join(result["command"])
+    assert result["peak_device_bytes"] < 4 * MiB < result["as_given"]["memory"]["device_bytes"]
+
+
+def test_a_job_that_cannot_be_tuned_runs_as_given_with_its_own_stdin_status_and_signals(project):
+    project.write("other.py", "import sys; print('read', sys.stdin.read()); sys.exit(7 * bool(sys.argv[1:]))")
+    ran = project.autofit("launch -- python other.py", stdin="this")
+    assert ran.result["status"] == "unvetted"
+    assert "UNVETTED" in ran.err
+    assert "read this" in ran.out
+    project.autofit("tune -- python other.py", expect=2)
+    project.autofit("launch -- sh -c 'exit 7'", expect=7)
+
+    waiting = project.start("launch -- sleep 60")
+    wait_until(lambda: [p.name() for p in project.processes() if p.pid == waiting.pid] == ["sleep"], 20)
+    waiting.terminate()
+    waiting.communicate()
+    assert waiting.returncode == -signal.SIGTERM
+
+
+def test_a_loop_without_accelerate_is_not_trained_in_a_trial(project):
+    steps = "w = torch.nn.Parameter(torch.ones(1)); sgd = torch.optim.SGD([w], lr=0.1)\nwhile True: sgd.step()"
+    project.write("bare.py", f"import torch\n{steps}")
+    assert "Accelerator.prepare" in project.autofit("tune -- python bare.py", expect=2).result["reason"]
+
+
+def test_the_users_own_sitecustomize_still_runs(project):
+    project.write("site/sitecustomize.py", "import builtins; builtins.GREETING = 'from the site'")
+    project.write("other.py", "print(GREETING)")
+    project.autofit("tune -- python other.py", expect=2, PYTHONPATH=str(project.path / "site"))
+    assert "from the site" in project.read("result/trials/1/log.txt")
+
+
+def test_a_terminal_gets_a_live_line(project):
+    command = shlex.join(project.command(f"tune --time-budget 3s -- python tiny.py {QUIET}"))
+    harness = "import pty, sys; pty.spawn(['sh', '-c', sys.argv[1]])"
+    shown = subprocess.run(
+        ["python", "-c", harness, command],
+        cwd=project.path,
+        env={**project.env, "TERM": "xterm", "COLUMNS": "120"},
+        capture_output=True,
+        stdin=subprocess.DEVNULL,
+    ).stdout.decode()
+    assert "trial 1 · load · 2 s left" in shown
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_on_real_text(project):
+    settings = "model_name_or_path: distilbert/distilgpt2\nmax_length: 128\nper_device_train_batch_size: 8\n"
+    project.write("job.yaml", settings + "max_steps: 4\nreport_to: none\nsave_strategy: 'no'\noutput_dir: output\n")
+    result = project.autofit("tune --memory-limit 1900MiB train.py --config job.yaml").result
+    assert (result["as_given"]["verdict"], result["global_batch"]) == ("over_limit", 8)
+    assert "gradients" in result["checked"]
+    project.run_counting_tensors(["result/run.sh"], 1900 * MiB)
+    assert json.loads(project.read("output/trainer_state.json"))["global_step"] == 4

@@ -1,0 +1,76 @@
+"""Trials leave nothing behind, every trial ends, and "fits" covers more than a few typical steps."""
+
+import json
+import signal
+
+import pytest
+
+from tests.project import QUIET, MiB, wait_until
+
+JOB = f"-- python tiny.py {QUIET} --max_steps 2"
+AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin cutoff=64 --pin optimizer=own"
+
+
+def test_outputs_and_secrets_stay_out_and_a_stray_write_is_reported(project):
+    project.write("output/README", "kept")
+    before = project.files()
+    job = f"{JOB} --save_strategy steps --save_steps 1 --hf_token typed-secret --quirk writes_early,leaks_token"
+    result = project.autofit(f"tune {AS_IT_IS} {job}", MY_API_KEY="exported-secret").result
+    (project.path / "notes.txt").unlink()
+    assert project.files() == before
+    assert any("notes.txt" in note for note in result["notes"])
+    stored = "".join(path.read_text(errors="replace") for path in project.path.glob("result/**/*") if path.is_file())
+    assert "logging in with ${AUTOFIT_SECRET_HF_TOKEN} ${MY_API_KEY}" in stored
+    assert "-secret" not in stored
+
+
+def test_a_long_last_sample_and_long_evaluation_samples_are_both_allowed_for(project):
+    data = "--usual_length 16 --max_length 128 --rows 32 --eval_rows 16 --eval_length 512 --vocabulary 1024"
+    job = f"-- python tiny.py {QUIET} {data} --num_train_epochs 1 --eval_strategy epoch"
+    result = project.autofit(f"tune --memory-limit 14MiB --pin checkpointing=off {job}").result
+    assert result["knobs"]["micro_batch"] < 8
+    assert result["knobs"]["eval_batch"] < 8
+    assert "eval" in result["checked"]
+    project.run_counting_tensors(["result/run.sh"], 14 * MiB)
+
+
+def test_a_stream_is_stretched_to_the_cutoff_and_the_result_says_so(project):
+    ran = project.autofit(f"tune --memory-limit 6MiB --pin checkpointing=off {JOB} --usual_length 8 --quirk streams")
+    assert ran.result["as_given"]["verdict"] == "over_limit"
+    assert "stretched to the cutoff" in ran.result["unchecked"]["worst_batch"]
+
+
+def test_a_job_with_checkpoints_keeps_its_split_and_they_are_not_touched(project):
+    job = f"python tiny.py {QUIET} --save_strategy steps --save_steps 1 --save_total_limit 1"
+    project.run(f"{job} --max_steps 1")
+    before = project.files()
+    resume = f"-- {job} --max_steps 2 --resume_from_checkpoint output/checkpoint-1"
+    result = project.autofit(f"tune --memory-limit 8MiB {resume}").result
+    assert project.files() == before
+    assert (result["knobs"]["micro_batch"], result["knobs"]["checkpointing"]) == (8, "on")
+    assert "checkpoints" in result["left_out"]["micro_batch"]
+
+
+@pytest.mark.parametrize(
+    ("quirk", "verdict", "status"),
+    [("hangs", "hang", 4), ("fills_disk", "disk_full", 4), ("is_killed", "crashed", 4), ("eats_host", "host_oom", 3)],
+)
+def test_a_fault_on_one_rank_ends_the_trial_under_its_right_name(project, quirk, verdict, status):
+    job = f"torchrun --nproc_per_node 2 tiny.py {QUIET} --use_cpu --ddp_timeout 180000000 --quirk {quirk}"
+    result = project.autofit(f"tune {AS_IT_IS} -- {job}", status, SLURM_MEM_PER_NODE="2000").result
+    assert (result["as_given"]["verdict"], result["launches"]) == (verdict, 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_after_a_signal_no_rank_lives_on_and_the_search_goes_on(project, number):
+    line = f"tune {AS_IT_IS} {JOB}"
+    tuning = project.start(line)
+    wait_until(lambda: len(list(project.path.glob("result/trials/2/records/*"))) > 0, 120)
+    tuning.send_signal(number)
+    tuning.communicate()
+    project.assert_nothing_left(within=10)
+
+    first, second = project.start(line), project.start(line)
+    results = [json.loads(process.communicate()[0]) for process in (first, second)]
+    assert [(result["status"], result["launches"]) for result in results] == [("vetted", 2)] * 2
+    assert len(project.trials()) == 2

@@ -1,0 +1,83 @@
+"""The contract that every launcher keeps. tests/cuda/test_launchers.py runs each for real."""
+
+import argparse
+import json
+
+import pytest
+import yaml
+
+from autofit.job.launchers.accelerate import Accelerate
+from autofit.job.launchers.torchrun import Torchrun
+from autofit.job.words import canonical
+
+# Command, and its ranks on a machine of four GPUs.
+LAUNCHES = {
+    "accelerate launch t.py": 4,
+    "accelerate launch --multi-gpu --num_processes=2 --mixed_precision bf16 t.py": 2,
+    "accelerate launch --config_file a.yaml -m package.module": 3,
+    "python -u -m accelerate.commands.launch --num_processes 1 t.py": 1,
+    "torchrun --nproc-per-node gpu t.py": 4,
+    "torchrun --rdzv_backend c10d --rdzv_endpoint localhost:29400 --nproc_per_node=2 t.py": 2,
+    "python -m torch.distributed.run --nproc_per_node 2 -m package.module": 2,
+    "deepspeed --num_gpus 2 t.py": 2,
+    "deepspeed --include localhost:0,2,3 --module package.module": 3,
+    "python -u t.py": 1,
+}
+ARGUMENTS = ["--per_device_train_batch_size", "8", "--gradient_accumulation_steps", "1", "--num_processes", "9"]
+
+
+@pytest.fixture(params=LAUNCHES)
+def job(request, desk):
+    desk.file("a.yaml", "distributed_type: MULTI_GPU\nnum_processes: 3\n")
+    made = desk.job(f"{request.param} {' '.join(ARGUMENTS)}")
+    made.ranks = LAUNCHES[request.param]
+    return made
+
+
+def test_it_finds_the_script_and_counts_the_ranks(job):
+    assert job.target in ("t.py", "package.module")
+    assert job.arguments == ARGUMENTS
+    assert job.world_size(4) == job.ranks
+
+
+def test_unchanged_it_is_the_same_command(job):
+    assert job.as_given().command == job.command
+
+
+def test_a_port_is_given_before_the_script_or_not_needed(job):
+    command = job.as_given(port=45678).command
+    assert command[-len(ARGUMENTS) - 1 :] == [job.target, *ARGUMENTS]
+    assert ("45678" in " ".join(command)) == (job.command[1:3] != ["-u", "t.py"])
+
+
+@pytest.mark.parametrize("sharding", ["zero2", "fsdp_full"])
+def test_it_stays_the_launcher_and_carries_any_engine(job, desk, sharding):
+    written = desk.write(job, ranks=job.ranks, sharding=sharding)
+    assert written.command[:2] == job.command[:2] or written.command[0] == job.command[0] == "torchrun"
+    configs = [yaml.safe_load(text) for name, text in written.files.items() if name.endswith(".yaml")]
+    engine = "DEEPSPEED" if sharding == "zero2" else "FSDP"
+    by_yaml = [config["distributed_type"] for config in configs] == [engine]
+    assert by_yaml != (written.environment.get(f"ACCELERATE_USE_{engine}") == "true")
+    if sharding == "zero2":
+        assert json.loads(written.files["deepspeed.json"])["zero_optimization"]["stage"] == 2
+
+
+def accelerates_parser():
+    from accelerate.commands.launch import launch_command_parser
+
+    return launch_command_parser()
+
+
+def torchruns_parser():
+    from torch.distributed.run import get_args_parser
+
+    return get_args_parser()
+
+
+@pytest.mark.parametrize(("launcher", "parser"), [(Accelerate(), accelerates_parser), (Torchrun(), torchruns_parser)])
+def test_the_table_of_valueless_options_agrees_with_the_real_parser(launcher, parser):
+    listed = set(map(canonical, launcher.valueless))
+    for action in parser()._actions:
+        for name in action.option_strings:
+            assert action.nargs in (0, None, argparse.REMAINDER)
+            assert (canonical(name) in listed) == (action.nargs == 0), name

@@ -1,0 +1,224 @@
+"""The search against seeded, made-up jobs whose true memory and speed differ from the estimator's arithmetic."""
+
+import dataclasses
+import random
+
+import pytest
+
+from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, ModelFacts, TrainerFacts
+from autofit.core.knobs import Candidate
+from autofit.core.options import Options
+from autofit.core.problem import Problem
+from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
+from autofit.core.units import GiB
+from autofit.search.arithmetic import Arithmetic
+from autofit.search.knowledge import dominated
+from autofit.search.search import search
+from autofit.search.space import Space
+from autofit.search.study import Study
+
+PACKAGES = {"deepspeed": "1", "bitsandbytes": "1"}
+
+
+class World:
+    """Runs requests as the probe would: lightest first, and an out-of-memory error ends the launch."""
+
+    def __init__(self, seed, *, device="cuda", capacity=None, ranks=None, noise=0.0, **options):
+        dice = self.dice = random.Random(seed)
+        hidden, layers = dice.choice([1024, 2048, 4096]), dice.choice([8, 16, 32])
+        count = 12 * hidden**2 * layers
+        model = ModelFacts(
+            parameters=count,
+            trainable=count,
+            largest_layer=count // layers,
+            hidden=hidden,
+            layers=layers,
+            intermediate=3 * hidden,
+            logits=dice.choice([32_000, 128_000]),
+            attentions=("sdpa",),
+        )
+        length = dice.choice([512, 2048, 8192])
+        given = Candidate(
+            micro_batch=dice.choice([4, 12, 16]), accumulation=dice.choice([1, 2]), attention="sdpa", cutoff=length
+        )
+        facts = Facts(
+            model=model,
+            data=DataFacts(rows=1000, scanned=1000, whole=True, longest=length),
+            trainer=TrainerFacts(bf16=True),
+            mixed_precision="bf16",
+            device=DeviceFacts(device=device, world_size=ranks or dice.choice([1, 2, 8])),
+        )
+        self.problem = Problem(
+            given=given, facts=facts, options=Options(**options), packages=PACKAGES, host_bytes=1024 * GiB
+        )
+        self._arithmetic = Arithmetic(self.problem)
+        self._activations, self._states = dice.uniform(0.7, 1.4), dice.uniform(0.95, 1.1)
+        self._best_batch, self._noise = dice.choice([2, 4, 64]), noise
+        self.capacity = int(capacity or self.need(given) * dice.choice([0.03, 0.1, 0.3, 0.6, 2]))
+        device_facts = dataclasses.replace(facts.device, capacity_bytes=self.capacity)
+        self.problem = dataclasses.replace(self.problem, facts=dataclasses.replace(facts, device=device_facts))
+        self.trials = []
+
+    def need(self, candidate):
+        return int(self._arithmetic.parts(candidate).peak(candidate.accumulation > 1, self._activations) * self._states)
+
+    def fits(self, candidate):
+        return self.need(candidate) <= 0.95 * self.capacity
+
+    def speed(self, candidate):
+        past_the_best = max(candidate.micro_batch / self._best_batch, 1)
+        return 100 * self._arithmetic.speed(candidate) / past_the_best**0.2
+
+    def fault(self, candidate):
+        return None
+
+    def norm(self, candidate):
+        return 1.0
+
+    def run(self, request):
+        outcomes = []
+        for candidate in request.candidates:
+            need = self.need(candidate.but(accumulation=request.window))
+            base = Outcome(candidate=candidate, verdict=Verdict.FITS, window=request.window)
+            if fault := self.fault(candidate) or (need > self.capacity and {"verdict": Verdict.DEVICE_OOM}):
+                outcomes.append(dataclasses.replace(base, **fault))
+                break
+            memory = Memory(device_bytes=need, allocated_bytes=need, step_bytes=need, capacity_bytes=self.capacity)
+            rate = self.speed(candidate) * self.dice.gauss(1, self._noise)
+            speed = Speed(samples_per_second=rate, tokens_per_second=None, uncertainty=self._noise)
+            over = {"verdict": Verdict.OVER_LIMIT} if memory.exceeds(0.05) else {"speed": speed}
+            outcomes.append(dataclasses.replace(base, memory=memory, **over))
+        gradient = Gradient(loss=1.0, norm=self.norm(request.launched), weights=()) if outcomes[0].memory else None
+        self.trials.append(
+            Trial(number=len(self.trials) + 1, request=request, outcomes=tuple(outcomes), seconds=1, gradient=gradient)
+        )
+        return True
+
+    def tune(self, **how):
+        given = self.problem.given
+        if not self.trials:
+            self.run(Request(purpose=Purpose.AS_GIVEN, candidates=(given,), window=given.accumulation))
+        self.answer = search(lambda: (self.problem, self.trials), how.pop("run", self.run), **how)
+        return self.answer.confirmed and self.answer.confirmed.request.launched
+
+    def fitting(self, tier):
+        return [candidate for candidate in Space(self.problem).candidates(tier) if self.fits(candidate)]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_answer_fits_keeps_the_batch_and_is_near_the_best(seed):
+    world = World(seed, device="cpu" if seed % 4 == 0 else "cuda")
+    winner, tiers = world.tune(), Space(world.problem).tiers
+    harmless = world.fitting(tiers[0])
+    assert len(world.trials) <= 14
+    if harmless:
+        assert world.answer.permitted
+        assert world.speed(winner) >= 0.85 * max(map(world.speed, harmless))
+    else:
+        assert (winner is not None) == any(map(world.fitting, tiers))
+        assert winner is None or not world.answer.permitted
+    if winner:
+        assert world.fits(winner)
+        assert world.answer.confirmed.request.purpose is Purpose.CONFIRM
+        assert winner.micro_batch * winner.accumulation * world.problem.world_size == world.problem.global_batch
+
+    failures = []
+    for trial in world.trials:
+        assert not any(dominated(candidate, failure) for candidate in trial.request.candidates for failure in failures)
+        failures += [outcome for outcome in trial.outcomes if outcome.verdict.lacks_device_memory]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_search_goes_on_from_any_of_its_trials_to_the_same_end(seed):
+    world = World(seed)
+    winner, requests = world.tune(), [trial.request for trial in world.trials]
+    for kept in (2, len(requests)):
+        del world.trials[kept:]
+        assert world.tune() == winner
+        assert [trial.request for trial in world.trials] == requests
+
+
+def roomy(**more):
+    return World(1, capacity=10_000 * GiB, ranks=2, **more)
+
+
+def test_the_fastest_wins_not_the_largest():
+    world = roomy()
+    world.speed = lambda candidate: (
+        {2: 100}.get(candidate.micro_batch, 50) / (1 + (candidate.layout != world.problem.given.layout))
+    )
+    assert world.tune().micro_batch == 2
+
+
+def test_a_tie_goes_to_the_one_with_more_free_memory():
+    world = roomy(device="cpu")
+    world.speed = lambda candidate: 100 + 0.01 * candidate.micro_batch if candidate.micro_batch > 1 else 50
+    world.need = lambda candidate: candidate.micro_batch * GiB
+    assert world.tune().micro_batch == 2
+    assert world.answer.ties > 0
+
+
+def test_a_cutoff_is_lowered_only_as_far_as_needed():
+    world = World(3, device="cpu", capacity=GiB, allowed=("cutoff",))
+    world.need = lambda c: int(0.94 * GiB * c.micro_batch * c.cutoff / (0.4 * world.problem.given.cutoff))
+    world.problem = dataclasses.replace(world.problem, facts=dataclasses.replace(world.problem.facts, model=None))
+    assert world.tune().cutoff == world.problem.given.cutoff * 3 // 8
+    assert world.answer.permitted
+
+
+def test_an_engine_that_always_crashes_is_given_up_and_the_rest_is_kept():
+    world = World(1, ranks=8, pins={"sharding": ("zero1", "zero2", "zero3", "fsdp_full")}, capacity=10_000 * GiB)
+    world.fault = lambda c: (
+        c.engine == "deepspeed" and {"verdict": Verdict.CRASHED, "phase": "load", "reason": "no nvcc"}
+    )
+    assert world.tune().sharding == "fsdp_full"
+    assert sum(trial.request.launched.engine == "deepspeed" for trial in world.trials) <= 3
+
+
+def test_a_layout_whose_gradients_differ_is_rejected():
+    world = roomy(pins={"sharding": ("zero2", "fsdp_full")})
+    world.norm = lambda candidate: 0.34 if candidate.sharding == "zero2" else 1.0
+    world.speed = lambda candidate: 200 if candidate.sharding == "zero2" else 1
+    assert world.tune().sharding == "fsdp_full"
+    assert "gradient norm was 0.34 against 1" in world.answer.left_out["sharding=zero2"]
+
+
+def test_the_eval_batch_is_lowered_when_evaluation_does_not_fit():
+    world = roomy(device="cpu")
+    world.problem = dataclasses.replace(world.problem, given=world.problem.given.but(eval_batch=8))
+    too_large = {"verdict": Verdict.DEVICE_OOM, "phase": "eval"}
+    run = world.run
+
+    def with_evaluation(request):
+        evaluates = request.purpose in (Purpose.AS_GIVEN, Purpose.CONFIRM)
+        world.fault = lambda candidate: evaluates and candidate.eval_batch > 1 and too_large
+        return run(request)
+
+    world.run = with_evaluation
+    assert world.tune().eval_batch == 1
+
+
+def test_checkpoints_keep_the_split_and_the_layout():
+    world = roomy()
+    world.problem = dataclasses.replace(world.problem, resumed=world.problem.given)
+    world.speed = lambda candidate: 100 / candidate.micro_batch
+    assert world.tune().micro_batch == world.problem.given.micro_batch
+    assert "checkpoints" in world.answer.left_out["micro_batch"]
+
+
+def test_when_time_is_short_it_confirms_what_it_has_and_when_it_is_up_it_claims_nothing():
+    world = roomy()
+    assert world.tune(hurried=lambda: True) == world.problem.given
+    assert len(world.trials) == 2
+    world = roomy()
+    assert world.tune(run=lambda request: False) is None
+    assert world.answer.unfinished
+
+
+def test_the_study_leans_to_what_was_fast_and_fitted():
+    base = Candidate(micro_batch=1, accumulation=1)
+    fast = Speed(samples_per_second=10, tokens_per_second=None, uncertainty=0)
+    for good, bad in (("zero2", "fsdp_grad"), ("fsdp_grad", "zero2")):
+        seen = [Outcome(candidate=base.but(sharding=good), verdict=Verdict.FITS, speed=fast)] * 3
+        seen += [Outcome(candidate=base.but(sharding=bad), verdict=Verdict.DEVICE_OOM)] * 3
+        assert Study(seen).ask([base.but(sharding=bad), base.but(sharding=good)]).sharding == good

@@ -1,0 +1,89 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from autofit.core.options import Options
+from autofit.core.secrets import Secrets
+from autofit.job.draft import Written
+from autofit.store import fingerprint, run_script
+from autofit.store.folder import ResultFolder
+from autofit.tuning.context import Context
+
+CONFIG = "data: rows.txt\nmax_length: 8\nlearning_rate: 1\nrun_name: a\nseed: 1\nmax_steps: 5\noutput_dir: one\n"
+
+
+def parts(desk, line="python t.py x.yaml", **options):
+    return Context(desk.job(line), Options(**options)).fingerprint(())
+
+
+@pytest.fixture
+def before(desk):
+    desk.file("x.yaml", CONFIG)
+    desk.file("rows.txt", "rows")
+    return parts(desk)
+
+
+def test_what_cannot_change_memory_or_speed_is_left_out(desk, before):
+    desk.file(
+        "x.yaml", "# new\n" + CONFIG.replace("1", "2").replace(": a", ": b").replace("5", "6").replace("one", "two")
+    )
+    desk.file("two/checkpoint-1/x", "")
+    assert (
+        parts(desk, "python t.py x.yaml --resume_from_checkpoint two", pins={"micro_batch": (1,)}, headroom=0.1)
+        == before
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "told"),
+    [
+        ("x.yaml", CONFIG.replace("8", "9"), "x.yaml: max_length (8 → 9)"),
+        ("rows.txt", "ROWS", "the contents of rows.txt"),
+        ("t.py", "# edited", "the contents of t.py"),
+    ],
+)
+def test_a_change_is_told_in_words(desk, before, name, text, told):
+    desk.file(name, text)
+    assert fingerprint.changes(before, parts(desk)) == [told]
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.text("a $`'\"\\\n;*#!é-", max_size=8), min_size=1, max_size=4))
+def test_users_text_stays_text_in_run_sh(desk, words):
+    show = [sys.executable, "-Sc", "import os, sys; print(ascii([os.environ['X'], *sys.argv[1:]]))"]
+    written = Written(command=show + words, environment={"X": words[0]})
+    desk.file("a b/run.sh", run_script.render(written, {}, desk.path / "a b", Secrets([], {}), "Title"))
+    shown = subprocess.run(["sh", desk.path / "a b/run.sh"], cwd="/", capture_output=True, text=True).stdout
+    assert shown.strip() == ascii([words[0], *words])
+
+
+def test_secrets_become_references_that_run_sh_fills_in(desk):
+    command = ["echo", "--hf_token", "from-the-env", "--api-key=typed-here", "--eos_token", "<|end|>"]
+    secrets = Secrets(command, {"HF_TOKEN": "from-the-env", "TOKENIZERS_PARALLELISM": "falsely"})
+    assert secrets.hide("from-the-env falsely") == "${HF_TOKEN} falsely"
+    script = run_script.render(Written(command=command, environment={}), {}, desk.path, secrets, "Title")
+    assert "from-the-env" not in script
+    assert "typed-here" not in script
+    desk.file("run.sh", script)
+    env = {"HF_TOKEN": "one", "AUTOFIT_SECRET_API_KEY": "two", "PATH": "/usr/bin:/bin"}
+    shown = subprocess.run(["sh", "run.sh"], env=env, capture_output=True, text=True).stdout
+    assert shown == "--hf_token one --api-key=two --eos_token <|end|>\n"
+
+
+def test_files_that_a_training_uses_are_not_overwritten(desk):
+    folder = ResultFolder(Path("result"))
+    folder.lock(on_wait=pytest.fail)
+
+    def place(text):
+        return folder.place_config(
+            lambda home: Written(command=[], environment={}, folder=home, files={"x.yaml": text})
+        )
+
+    assert place("unused").folder == place("lr: 1").folder == folder.path / "config"
+    folder.hold_config(place("lr: 1"))
+    assert place("lr: 2").folder == folder.path / "config-2"
+    assert (folder.path / "config/x.yaml").read_text() == "lr: 1"
