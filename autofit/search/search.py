@@ -197,7 +197,11 @@ class Search:
         likely = [tier for tier, candidate in leanest.items() if tier is tiers[0] or estimator.likely(candidate)]
         possible = [tier for tier, candidate in leanest.items() if estimator.possible(candidate)]
         # Nor does it settle how far the training must be changed, unless the next step up is far out of reach.
-        near = [t for t, c in leanest.items() if reached is None or estimator.device_bytes(c) < FAR * self._problem.budget_bytes]
+        near = [
+            t
+            for t, c in leanest.items()
+            if reached is None or estimator.device_bytes(c) < FAR * self._problem.budget_bytes
+        ]
         if not (likely or possible or near):
             return None
         tier = likely[0] if likely else (possible or near)[-1]
@@ -295,9 +299,13 @@ class Search:
     def _witness(self, confirmed: Trial, tier: Tier) -> Request | None:
         """One update in another configuration, to compare the winner's with."""
         winner, given = confirmed.request.launched, self._problem.given
-references = [t for t in self._trials if t.request.purpose is Purpose.REFERENCE and t.number > confirmed.number]
+        references = [t for t in self._trials if t.request.purpose is Purpose.REFERENCE and t.number > confirmed.number]
         asked = [trial.request.launched for trial in references]
-        mute = any(trial.gradient is None and trial.outcomes[0].verdict is Verdict.FITS for trial in references if trial.outcomes)
+        mute = any(
+            trial.gradient is None and trial.outcomes[0].verdict is Verdict.FITS
+            for trial in references
+            if trial.outcomes
+        )
         if mute or len(asked) >= MOST_REFERENCES or self._known.key(winner) == self._known.key(given):
             return None
         # One of these has already spoken, or started from other weights.

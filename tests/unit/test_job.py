@@ -126,7 +126,8 @@ def test_a_bare_json_of_data_is_not_a_config(desk):
 
 
 def test_knobs_that_trainer_lacks(desk):
-    typed = "--max_seq_length 4096 --attn_implementation sdpa --load_in_8bit true --load_in_4bit false --optim paged_adamw_32bit"
+    typed = "--max_seq_length 4096 --attn_implementation sdpa --load_in_8bit true --load_in_4bit false"
+    typed += " --optim paged_adamw_32bit"
     job = desk.job(f"python t.py {typed}")
     changes = {"cutoff": 2048, "attention": "flash", "quantization": "4bit", "optimizer": "8bit"}
     assert arguments(desk.write(job, **changes)) == (
