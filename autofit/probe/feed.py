@@ -127,7 +127,7 @@ class Feed:
 
     def is_random(self) -> bool:
         """Whether loading or collating draws random numbers, as masking and augmentation do."""
-        one, other = (list(scan.tensors(batch)) for batch in itertools.islice(self.uniform(2), 2))
+        one, other = (list(scan.tensors(batch)) for batch in itertools.islice(self.uniform(self.micro_batch or 1), 2))
         return not all(a.shape == b.shape and torch.equal(a, b) for a, b in zip(one, other, strict=False))
 
     def typical(self, micro_batch: int, window: int, steps: int) -> Iterator[Any]:

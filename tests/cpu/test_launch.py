@@ -51,7 +51,7 @@ def test_a_job_with_a_config_is_tuned_trained_and_reused(project):
     state = json.loads(project.read("runs/one/trainer_state.json"))
     assert (state["global_step"], state["epoch"]) == (3, 3 * 16 / 64)
 
-    project.write("job.yaml", CONFIG.replace("1.0e-3", "2.0e-3").replace("first", "second").replace("one", "two"))
+    project.write("job.yaml", CONFIG.replace("1.0e-3", "2.0e-3").replace("first", "second").replace("/one", "/two"))
     again = project.autofit(f"launch {job}")
     assert "reusing" in again.err
     assert len(project.trials()) == result["launches"]

@@ -35,7 +35,8 @@ def test_a_long_last_sample_and_long_evaluation_samples_are_both_allowed_for(pro
 
 
 def test_a_stream_is_stretched_to_the_cutoff_and_the_result_says_so(project):
-    ran = project.autofit(f"tune --memory-limit 6MiB --pin checkpointing=off {JOB} --usual_length 8 --quirk streams")
+    job = f"{JOB} --usual_length 8 --max_length 64 --quirk streams"
+    ran = project.autofit(f"tune --memory-limit 6MiB --pin checkpointing=off {job}")
     assert ran.result["as_given"]["verdict"] == "over_limit"
     assert "stretched to the cutoff" in ran.result["unchecked"]["worst_batch"]
 
@@ -45,7 +46,7 @@ def test_a_job_with_checkpoints_keeps_its_split_and_they_are_not_touched(project
     project.run(f"{job} --max_steps 1")
     before = project.files()
     resume = f"-- {job} --max_steps 2 --resume_from_checkpoint output/checkpoint-1"
-    result = project.autofit(f"tune --memory-limit 8MiB {resume}").result
+    result = project.autofit(f"tune --memory-limit 6MiB {resume}").result
     assert project.files() == before
     assert (result["knobs"]["micro_batch"], result["knobs"]["checkpointing"]) == (8, "on")
     assert "checkpoints" in result["left_out"]["micro_batch"]

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+export PYTHON
+# Without bytecode, every launch compiles parts of torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+CPU := .venv
+CUDA := .venv-cuda
+GPU := .venv-gpu
+IN_CPU := PATH="$(CURDIR)/$(CPU)/bin:$$PATH"
+IN_CUDA := PATH="$(CURDIR)/$(CUDA)/bin:$$PATH"
+ENGINES := dev,transformers,deepspeed,bitsandbytes
+
+.PHONY: demo test test-cuda test-slow gpu-check lint bench clean
+
+demo: $(CPU)/ready
+	$(IN_CPU) python examples/demo.py
+
+test: $(CPU)/ready
+	$(IN_CPU) pytest -n 2 -m "not slow"
+
+test-cuda: $(CUDA)/ready
+	$(IN_CUDA) pytest tests/cuda -n 2 -m "not slow"
+
+test-slow: $(CPU)/ready $(CUDA)/ready
+	$(IN_CPU) pytest -m slow
+	$(IN_CUDA) pytest tests/cuda -m slow
+
+gpu-check: $(GPU)/ready
+	PATH="$(CURDIR)/$(GPU)/bin:$$PATH" pytest tests/cuda --real-gpus
+
+lint: $(CPU)/ready
+	$(IN_CPU) ruff check .
+	$(IN_CPU) ruff format --check .
+	$(IN_CPU) mypy
+	$(IN_CPU) lint-imports
+
+bench: $(CPU)/ready
+	$(IN_CPU) python benchmarks/overheads.py
+
+clean:
+	rm -rf $(CPU) $(CUDA) $(GPU) build
+
+$(CPU)/ready: pyproject.toml
+	REUSE_TORCH=1 scripts/make-env $(CPU) 2.13.0 dev,transformers
+	touch $@
+
+# The emulator is built against this torch.
+$(CUDA)/ready: pyproject.toml
+	scripts/make-env $(CUDA) 2.14.1 $(ENGINES) liger-kernel "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
+	$(IN_CUDA) PYTHON=python tests/emulator/build.sh
+	touch $@
+
+$(GPU)/ready: pyproject.toml
+	REUSE_TORCH=1 scripts/make-env $(GPU) 2.14.1 $(ENGINES) liger-kernel
+	touch $@

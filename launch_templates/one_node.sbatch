@@ -1,0 +1,15 @@
+#!/bin/bash
+#SBATCH --job-name=finetune
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+#SBATCH --gres=gpu:4
+#SBATCH --cpus-per-task=32
+#SBATCH --mem=256G
+#SBATCH --time=08:00:00
+#
+# sbatch one_node.sbatch train.py --config x.yaml
+#
+# autofit spends at most 15% of the time limit on tuning, longer only while nothing fits, and then trains.
+# A job that is submitted again reuses the result. Activate the job's environment before sbatch, or here.
+
+exec autofit launch "$@"
