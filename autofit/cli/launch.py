@@ -10,7 +10,6 @@ from autofit.cli.tune import tuned
 def run(words: list[str]) -> int:
     finished = tuned("launch", words)
 
-    from autofit.core.result import Status
     from autofit.report.progress import say
     from autofit.tuning.handover import become
 
@@ -19,8 +18,7 @@ def run(words: list[str]) -> int:
         finished.folder.hold_config(written)
         say("starting the training")
         become(written.command, written.environment)
-    known_not_to_fit = result.as_given is not None and result.as_given.verdict.lacks_memory
-    if result.status in (Status.UNVETTED, Status.OUT_OF_TIME) and not known_not_to_fit:
+    if finished.tuned.runs_as_given:
         say("starting the job as given, UNVETTED")
         become(finished.command, os.environ)
     return result.status.exit

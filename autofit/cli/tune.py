@@ -41,7 +41,9 @@ def tuned(name: str, words: list[str]) -> Run:
         if slurm.has_sibling_tasks(os.environ):
             raise OutOfScopeError("srun started it as one of several tasks, and autofit tunes from one")
     except OutOfScopeError as error:
-        run = Run(command, Tuned(Result(status=Status.UNVETTED, reason=str(error)), None, reused=False), None)
+        run = Run(
+            command, Tuned(Result(status=Status.UNVETTED, reason=str(error)), None, False, runs_as_given=True), None
+        )
         say(f"this job cannot be tuned: {error}")
     else:
         for word in job.arguments:

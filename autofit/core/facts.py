@@ -138,6 +138,8 @@ class Facts:
     model: ModelFacts | None = None
     data: DataFacts | None = None
     mixed_precision: str | None = None
+    accelerator_accumulation: int | None = None
+    engine_clipping: float | str | None = None  # in the DeepSpeed config, if there is one
     fsdp_version: int | None = None
     own_optimizer: OptimizerFacts | None = None  # as the script made it, before an engine could replace it
     training: TrainingFacts | None = None
@@ -161,11 +163,17 @@ class Facts:
         )
 
     @property
-    def clipping(self) -> float:
-        """The job's own limit on the gradient norm; 0 for none."""
-        if self.training and (self.training.optimizer or not self.trainer):
+    def clipping(self) -> float | None:
+        """The job's own limit on the gradient norm: 0 for none, and None while no launch has shown it."""
+        if self.training and self.training.optimizer:
             return self.training.clipping
-        return (self.trainer.max_grad_norm or 0.0) if self.trainer else 0.0
+        if isinstance(self.engine_clipping, (int, float)):
+            return self.engine_clipping
+        if self.trainer:
+            return self.trainer.max_grad_norm or 0.0
+        if self.engine_clipping == "auto":
+            return 1.0  # accelerate's default
+        return self.training.clipping if self.training else None
 
     @property
     def compute_bits(self) -> int:

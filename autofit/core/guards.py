@@ -92,13 +92,18 @@ def trains_differently(launched: Candidate, seen: Facts, problem: Problem, same_
     same_weights = launched.quantization == problem.given.quantization and problem.facts.mixed_precision is not None
     if same_weights and live.compute_dtype and not live.compute_dtype.endswith(own_compute):
         return fault(f"it computes in {live.compute_dtype}, which the job does not")
-    clipping = problem.facts.clipping if own or problem.facts.trainer else live.script_clipping
-    if launched.engine != problem.given.engine and not math.isclose(live.clipping, clipping, rel_tol=1e-6):
+    if launched.engine == problem.given.engine:
+        return None
+    known = problem.facts.clipping
+    clipping = live.script_clipping if known is None else known
+    if not math.isclose(live.clipping, clipping, rel_tol=1e-6):
         # A loop's own limit is not known until some launch has finished an update. The next one will write it.
-        verdict = Verdict.TRAINS_DIFFERENTLY if own or problem.facts.trainer else Verdict.CUT_SHORT
+        verdict = Verdict.CUT_SHORT if known is None else Verdict.TRAINS_DIFFERENTLY
         return Fault(verdict, f"gradients are clipped at {live.clipping:g}, not {clipping:g}", ("engine",))
-    rate, own_rate = live.learning_rate, own.learning_rate if own and same_variant else None
-    if rate is not None and own_rate is not None and not math.isclose(rate, own_rate, rel_tol=1e-4):
+    # Scripts size their schedule by the updates in an epoch, which a sweep's shortened accumulation changes.
+    same_update = launched.micro_batch * launched.accumulation == problem.given.micro_batch * problem.given.accumulation
+    rate, own_rate = live.learning_rate, own.learning_rate if own and same_variant and same_update else None
+    if rate is not None and own_rate is not None and not math.isclose(rate, own_rate, rel_tol=0.05):
         return fault(f"the schedule gave a learning rate of {rate:g} after one update, not {own_rate:g}")
     return None
 

@@ -17,6 +17,7 @@ class Traits:
     fixed: dict[str, str] = field(default_factory=dict)  # "knob" or "knob=value" that cannot be written, and why
     engine_owns_optimizer: bool = False  # a DeepSpeed config has an optimizer or scheduler block
     sets_quantized_storage: bool = False
+    saves_whole_weights_at: str | None = None  # file and line of saving code that sharded weights would break
 
 
 @dataclass(frozen=True, kw_only=True)

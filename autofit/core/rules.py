@@ -197,6 +197,13 @@ RULES = (
         lambda c, p: c.engine != "deepspeed" and p.traits.engine_owns_optimizer,
         "the optimizer or schedule comes from the DeepSpeed config",
     ),
+    Rule(
+        _SHARDING,
+        lambda c, p: c.shards_weights and not p.given.shards_weights and p.traits.saves_whole_weights_at,
+        "{traits.saves_whole_weights_at} would save shards or hang; call trainer.save_model or "
+        "accelerator.get_state_dict there, on every rank, to bring it in",
+        advisory=True,
+    ),
     # Refused by Trainer.
     Rule(
         _SHARDING,
@@ -227,7 +234,7 @@ def objection(candidate: Candidate, problem: Problem) -> str | None:
         candidate[knob] != problem.resumed[knob] and not _pinned(knob, problem) for knob in KEPT_ON_RESUME
     ):
         return "the output folder holds checkpoints, which must still load; move them away to tune this"
-    return next((rule.reason for rule in RULES if rule.applies(candidate, problem)), None)
+    return next((rule.reason.format(traits=problem.traits) for rule in RULES if rule.applies(candidate, problem)), None)
 
 
 def _pinned(knob: str, problem: Problem) -> bool:

@@ -117,15 +117,21 @@ def strings(value: Any) -> Iterator[str]:
             yield from strings(item)
 
 
+def mentioned_paths(value: Any) -> set[str]:
+    """What settings might name on disk. Hydra's `defaults` name files without their suffix, and folders by a key."""
+    found = {text for text in strings(value) if 0 < len(text) < 1000 and "\0" not in text}
+    defaults = value.get("defaults") if isinstance(value, dict) else value
+    groups = [item for item in defaults if isinstance(item, dict)] if isinstance(defaults, list) else []
+    return found | {f"{text}.yaml" for text in found} | {str(key) for group in groups for key in group}
+
+
 def _placement(document: Document) -> tuple[str, dict[str, Path]]:
     """The copy's name, and links beside it for a script that takes relative paths from its config's folder."""
     if not document.original:
         return document.path.name, {}
     home = Path(os.path.abspath(document.path)).parent
-    relative = [Path(os.path.normpath(text)) for text in set(strings(document.data)) if 0 < len(text) < 1000]
-    relative = [
-        path for path in relative if not path.is_absolute() and "\0" not in str(path) and os.path.exists(home / path)
-    ]
+    relative = [Path(os.path.normpath(text)) for text in mentioned_paths(document.data)]
+    relative = [path for path in relative if not path.is_absolute() and os.path.exists(home / path)]
     depth = min(max((path.parts.count("..") for path in relative), default=0), len(home.parts) - 1)
     top = home.parents[depth - 1] if depth else home
     links = {}

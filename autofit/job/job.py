@@ -23,13 +23,16 @@ from autofit.job.frameworks import Framework
 from autofit.job.frameworks.own_script import OwnScript
 from autofit.job.launchers.base import is_python
 from autofit.job.places import KeyPlace, Place
+from autofit.job.saving import needs_whole_weights
 from autofit.job.script import Script
 from autofit.job.words import Words, canonical
 
 _OUTPUT = re.compile(
-    r"out|outdir|output|logdir|(output|out|save|log|logging|checkpoint|ckpt|run|results?|work|project)_(dir|folder)|"
-    r"(output|out|save)_path"
+    r"o|out|outdir|output|logdir|save_to|(out|output|save|log|logging|results?|exp|experiment|run|work|project)"
+    r"(_\w+)?_(dir|folder|path|file)"
 )
+# People use these for the model to load and for the one to save alike.
+_MAYBE_OUTPUT = re.compile(r"(model|checkpoints?|ckpt)_(dir|folder|path)")
 # What can change neither memory nor speed.
 _VOLATILE = re.compile(
     r"(run|exp|experiment|project|job)_name|project|(\w+_)?seed|lr|(\w+_)?learning_rate|min_lr|lr_scheduler\w*|"
@@ -57,6 +60,17 @@ class Setting:
     @property
     def is_output(self) -> bool:
         return bool(_OUTPUT.fullmatch(self.name)) and isinstance(self.value, str) and bool(self.value)
+
+    @property
+    def may_be_output(self) -> bool:
+        return self.is_output or (
+            bool(_MAYBE_OUTPUT.fullmatch(self.name)) and isinstance(self.value, str) and bool(self.value)
+        )
+
+    @property
+    def is_input(self) -> bool:
+        """Whether what it names on disk is part of the job."""
+        return not self.is_volatile and not re.search("cache|tmp|temp_|^(checkpoints?|ckpt)_(dir|folder)$", self.name)
 
     @property
     def is_volatile(self) -> bool:
@@ -153,7 +167,7 @@ class Job:
         script, _ = self._open(folder, Facts())
         homes = [Path.cwd(), *(path.absolute().parent for path in self.config_paths)]
         homes += [(folder / name).parent for name in script.draft.finish().files] if folder else []
-        values = [os.path.expandvars(os.path.expanduser(s.value)) for s in self.settings() if s.is_output]
+        values = [os.path.expandvars(os.path.expanduser(s.value)) for s in self.settings() if s.may_be_output]
         return list(dict.fromkeys(Path(os.path.normpath(home / value)) for value in values for home in homes))
 
     def given(self, facts: Facts) -> Candidate:
@@ -161,6 +175,9 @@ class Job:
         _, framework = self._open(None, facts)
         values: dict[str, Any] = {"micro_batch": 8 if facts.trainer or not facts.model else 1, "accumulation": 1}
         values.update(framework.stated(), allocator=allocator.read(self.environment))
+        if (facts.accelerator_accumulation or 1) > 1:
+            values["accumulation"] = facts.accelerator_accumulation
+        values["accumulation"] = DeepSpeed(self._script, self._launcher).accumulation() or values["accumulation"]
         if trainer := facts.trainer:
             values.update(
                 micro_batch=trainer.per_device_train_batch_size,
@@ -177,7 +194,8 @@ class Job:
     def traits(self, facts: Facts, given: Candidate) -> Traits:
         script, framework = self._open(None, facts)
         owns = DeepSpeed(script, self._launcher).owns_optimizer()
-        return dataclasses.replace(framework.traits(given), engine_owns_optimizer=owns)
+        saves = needs_whole_weights([*filter(None, [self.script]), *facts.sources])
+        return dataclasses.replace(framework.traits(given), engine_owns_optimizer=owns, saves_whole_weights_at=saves)
 
     def as_given(self, port: int | None = None) -> Written:
         return self._finish(self._open(None, Facts())[0].draft, port)
@@ -194,6 +212,8 @@ class Job:
             changes["checkpointing"] = candidate.checkpointing
         framework.write(changes, candidate, problem)
         engines.write(script, self._launcher, candidate, problem)
+        if problem.on_cuda:
+            self._launcher.hold_world_size(script.draft, problem.world_size)
         if problem.facts.output_follows_config:
             for setting in _keys(script.draft):
                 if setting.is_output and isinstance(setting.place, KeyPlace) and setting.value[0] not in "/~$":

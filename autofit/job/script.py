@@ -59,7 +59,7 @@ class Script:
             spelled = [typed for typed in flag.names if canonical(typed) == name]
             if spelled:
                 siblings = [other for other in self._facts.flags if other.dest == flag.dest and other is not flag]
-                typed = next((other for other in flag.names if self._words.find(other)), spelled[0])
+                typed = next((other for other in spelled if self._words.find(other)), spelled[0])
                 return FlagPlace(self._words, typed, [flag, *siblings])
         return None
 

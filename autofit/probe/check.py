@@ -50,9 +50,11 @@ def _without_dropout(model: Any) -> Iterator[None]:
     ]
     for module, name, _ in rates:
         setattr(module, name, 0.0)
-    yield
-    for module, name, value in rates:
-        setattr(module, name, value)
+    try:
+        yield
+    finally:
+        for module, name, value in rates:
+            setattr(module, name, value)
 
 
 class FirstUpdate:
@@ -86,12 +88,14 @@ class FirstUpdate:
         handles += [module.register_forward_pre_hook(self._forward) for module in products]
         handles.append(register_optimizer_step_pre_hook(self._step))
         before = _random_state(session.meter.device)
-        with _without_dropout(session.model):
-            yield
+        try:
+            with _without_dropout(session.model):
+                yield
+        finally:  # also when a loop that only peeked at a batch drops the generator
+            session.after_backward = session.on_clip = session.before_update = None
+            for handle in handles:
+                handle.remove()
         self._drew_random_numbers = not all(map(torch.equal, before, _random_state(session.meter.device)))
-        session.after_backward = session.on_clip = session.before_update = None
-        for handle in handles:
-            handle.remove()
 
     def _forward(self, *_: Any) -> None:
         self.recomputed |= self._session.in_backward

@@ -41,6 +41,8 @@ class Feed:
         self.whole = len(self._scanned) == len(self.rows) and not (self.streams and not self._stream_ended)
         self._order: list[int] = []
         self._ranked: list[int] = []
+        (own_targets,) = ranks.largest(session, scan.has_own_targets(self._batch(self._largest(1))))
+        self._target_sizes = self._scan(f"{cache}.targets", targets=True) if own_targets else None
 
     def _own_micro_batch(self) -> int | None:
         sampler = self._base.batch_sampler
@@ -61,11 +63,11 @@ class Feed:
         self._stream_ended = True
         return rows
 
-    def _scan(self, cache: str) -> array.array[int]:
+    def _scan(self, cache: str, targets: bool = False) -> array.array[int]:
         if self.streams:
-            return scan.scan(self.rows, self._collate, self._tick)
+            return scan.scan(self.rows, self._collate, self._tick, targets)
         if self._rank == 0 and scan.load(cache, len(self.rows)) is None:
-            scan.store(cache, scan.scan(self.rows, self._collate, self._tick))
+            scan.store(cache, scan.scan(self.rows, self._collate, self._tick, targets))
         ranks.barrier(self._session)
         sizes = scan.load(cache, len(self.rows))
         assert sizes is not None, "the ranks' data sets differ in length"
@@ -113,6 +115,10 @@ class Feed:
             padded = [*indices[:-1], max(shorter, key=self._sizes.__getitem__, default=indices[-1])]
             if scan.elements(self._batch(padded)) >= scan.elements(self._batch(indices)):
                 indices = padded
+        if targets := self._target_sizes:
+            # Inputs and targets are each padded to their longest. One sample alone is worst by both together.
+            weight = 1 if micro_batch == 1 else 0
+            indices[-1] = max(self._scanned, key=lambda index: targets[index] + weight * self._sizes[index])
         while True:
             batch = self._batch(indices)
             cutoff = self._session.plan.cutoff

@@ -119,7 +119,7 @@ def _accelerator(session: Session, module: Any) -> None:
     def backward(original: Any, accelerator: Any, loss: Any, **kwargs: Any) -> None:
         session.in_backward = True
         original(accelerator, loss, **kwargs)
-        session.in_backward = False
+        session.in_backward, session.trained = False, session.feeding
         session.pulse.progress += 1
         if session.after_backward:
             session.after_backward(loss, kwargs)
@@ -156,15 +156,24 @@ def _loaders(session: Session, module: Any) -> None:
         if session.evaluating:
             yield from session.evaluating(loader)
             return
-        if session.feeding or not _trains_on(session, loader):
+        # A loop that only peeks at a loader leaves it before any backward pass.
+        undecided = not session.trained and session.trainer is None
+        if loader is not session.fed_loader and (
+            (session.feeding and not undecided) or not _trains_on(session, loader)
+        ):
             for batch in _pass_through(session, original, loader):
                 updates = session.updates()
                 yield batch
-                if not session.feeding and session.updates() != updates:
+                if session.updates() != updates:
                     break  # a loop that trains without calling model.train()
             else:
                 return
-        yield from _late("program").Program(session, loader).run()
+            if session.trained and session.feeding:
+                session.give_up("it trains from more than one data loader")
+        if loader is not session.fed_loader or not session.trained:
+            session.fed_loader, session.batches = loader, _late("program").Program(session, loader).run()
+        for batch in session.batches:
+            yield batch
 
     def length(original: Any, loader: Any) -> Any:
         # Trainer counts the updates of an epoch beforehand, and would end a trial at the last one.

@@ -16,7 +16,9 @@ def planned(accelerator: Any) -> dict[str, Any]:
     knobs = {"sharding": "none", "offload": "none"}
     deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
     fsdp = getattr(accelerator.state, "fsdp_plugin", None)
+    clipping = None
     if deepspeed is not None:
+        clipping = deepspeed.deepspeed_config.get("gradient_clipping", "auto")
         knobs = _zero(deepspeed.deepspeed_config.get("zero_optimization", {}))
     elif fsdp is not None:
         strategy = fsdp.sharding_strategy or getattr(fsdp, "reshard_after_forward", True)
@@ -25,6 +27,8 @@ def planned(accelerator: Any) -> dict[str, Any]:
         knobs["offload"] = "full" if getattr(offload, "offload_params", hasattr(offload, "pin_memory")) else "none"
     return {
         "knobs": knobs,
+        "accumulation": accelerator.gradient_accumulation_steps,
+        "engine_clipping": clipping,
         "mixed_precision": accelerator.mixed_precision,
         "fsdp_version": getattr(fsdp, "fsdp_version", 1) if fsdp is not None else None,
     }

@@ -1,18 +1,22 @@
-"""Sends writes under the job's output folders to scratch, and reports writes anywhere else."""
+"""Sends the job's writes to scratch: those under its output folders, and those that would change its project.
+
+A new file that it makes elsewhere before it trains may be a data cache, so that write goes through and is reported.
+"""
 
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import io
 import os
+import shutil
 import sys
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .patching import after_import
-from .records import Plan, Writer
+from .records import PLAN_VARIABLE, Plan, Writer
 
 _stat, _mkdir, _open = os.stat, os.mkdir, io.open
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -39,6 +43,10 @@ def _make_folders(path: str) -> None:
             return
 
 
+def _is_cache(path: str) -> bool:
+    return path.endswith(_CACHE_ENDINGS) or "__pycache__" in path
+
+
 def _within(path: str, roots: list[str]) -> bool:
     return any(path == root or path.startswith(root.rstrip(os.sep) + os.sep) for root in roots)
 
@@ -57,6 +65,25 @@ class _Function:
         return str(self.__name__)  # type: ignore[attr-defined]
 
 
+class _Entries(contextlib.AbstractContextManager[Any]):
+    """What os.scandir returns."""
+
+    def __init__(self, entries: Iterable[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> _Entries:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())
+
+
 class Overlay:
     """Reads see scratch first and then the real folder, so inputs that are kept beside the outputs still load."""
 
@@ -70,6 +97,9 @@ class Overlay:
         ours = (plan.scratch, plan.records, os.path.dirname(plan.scan_cache))
         self._shared = [os.path.abspath(path) for path in (*caches, *ours, sys.prefix, "/dev", "/proc") if path]
         self._project = os.getcwd()
+        self._temporary = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+        self._started = _stat(os.environ[PLAN_VARIABLE]).st_mtime
+        self._covers_project = False
 
     def add(self, output: str) -> str:
         """Redirects one more folder, and gives the place that takes its writes."""
@@ -79,10 +109,27 @@ class Overlay:
         self._roots.append(path)
         return self._shadow + path
 
+    def cover_project(self) -> None:
+        """Once training has begun, what the job writes is no longer data that it prepares."""
+        self._covers_project = True
+
     def _is_output(self, path: str) -> bool:
         """The nearer folder decides, since a cache may lie in an output folder or the other way round."""
         output = max((len(root) for root in self._roots if _within(path, [root])), default=0)
+        if not output and self._is_in_project(path) and not _is_cache(path) and self._guards(path):
+            output = len(self._project)
         return output > 0 and not any(len(root) > output and _within(path, [root]) for root in self._shared)
+
+    def _is_in_project(self, path: str) -> bool:
+        """A job that runs in / has the temporary folder under it, where compilers write and read by themselves."""
+        in_temporary = _within(self._temporary, [self._project]) and _within(path, [self._temporary])
+        return _within(path, [self._project]) and not in_temporary
+
+    def _guards(self, path: str) -> bool:
+        try:
+            return self._covers_project or _stat(path).st_mtime < self._started
+        except (OSError, ValueError):
+            return False
 
     def place(self, path: Any, writing: bool, folder: bool = False) -> Any:
         if not isinstance(path, (str, os.PathLike)) or not isinstance(name := os.fspath(path), str) or not name:
@@ -97,6 +144,8 @@ class Overlay:
                 self._report(full)
             return path
         shadow = self._shadow + full
+        if folder and _exists(full):
+            return path  # so that mkdir finds it there
         if writing:
             _make_folders(os.path.dirname(shadow))
         return shadow if writing or _exists(shadow) else path
@@ -104,9 +153,7 @@ class Overlay:
     def _report(self, path: str) -> None:
         if path in self._reported or len(self._reported) > 20 or _within(path, self._shared):
             return
-        temporary = _within(path, [tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp"])
-        cache = path.endswith(_CACHE_ENDINGS) or "__pycache__" in path
-        if not cache and (_within(path, [self._project]) or not temporary):
+        if not _is_cache(path) and (self._is_in_project(path) or not _within(path, [self._temporary])):
             self._reported.add(path)
             self._emit("stray", path=path)
 
@@ -115,7 +162,7 @@ class Overlay:
             if kwargs.get("opener"):  # it decides what is opened, and goes through os.open
                 return _open(file, mode, *args, **kwargs)
             place = self.place(file, writing=any(letter in mode for letter in "wax+"))
-            if place is not file and "+" in mode and "r" in mode and not _exists(place):
+            if place is not file and "+" in mode and "r" in mode and not _exists(place) and _exists(os.fspath(file)):
                 with _open(file, "rb") as source, _open(place, "wb") as copy:
                     copy.write(source.read())
             return _open(place, mode, *args, **kwargs)
@@ -123,8 +170,9 @@ class Overlay:
         builtins.open = io.open = _Function(_open, open_file)
         self._redirect(os, "open", lambda flags=0, *_, **__: bool(flags & _WRITING))
         self._redirect(os, "mkdir", True, folder=True)
-        for name in ("stat", "lstat", "listdir", "scandir", "access"):
+        for name in ("stat", "lstat", "access"):
             self._redirect(os, name, False)
+        self._merge_listings()
         for name in ("remove", "unlink", "rmdir", "chmod", "utime"):
             self._protect(name)
         for name in ("rename", "replace", "symlink", "link"):
@@ -159,6 +207,23 @@ class Overlay:
 
         setattr(owner, name, _Function(original, call))
 
+    def _merge_listings(self) -> None:
+        listdir, scandir = os.listdir, os.scandir
+
+        def sides(path: Any) -> list[Any]:
+            shadow = self.place(path, writing=False)
+            return [path] if shadow is path else [side for side in (path, shadow) if _exists(os.fspath(side))]
+
+        def names(path: Any = ".") -> list[Any]:
+            return list(dict.fromkeys(name for side in sides(path) for name in listdir(side)))
+
+        def entries(path: Any = ".") -> Any:
+            if len(folders := sides(path)) == 1:
+                return scandir(folders[0])
+            return _Entries({entry.name: entry for folder in folders for entry in scandir(folder)}.values())
+
+        os.listdir, os.scandir = _Function(listdir, names), _Function(scandir, entries)
+
     def _is_users(self, path: Any) -> bool:
         """Whether this is a real file under an output folder, which a trial must leave as it is."""
         if not isinstance(path, (str, os.PathLike)) or not isinstance(name := os.fspath(path), str):
@@ -187,6 +252,9 @@ class Overlay:
             target = self.place(dst, writing=True)
             if name in ("rename", "replace") and self._is_users(src):
                 return None
-            return original(self.place(src, writing=False), target, *args, **kwargs)
+            source = self.place(src, writing=False)
+            if name in ("rename", "replace") and source is src and target is not dst:
+                return shutil.move(os.fspath(source), target)  # scratch may be on another file system
+            return original(source, target, *args, **kwargs)
 
         setattr(os, name, _Function(original, call))

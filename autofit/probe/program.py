@@ -45,7 +45,6 @@ class Program:
 
     def run(self) -> Steps:
         session = self._session
-        session.feeding = True
         self._begin()
         if self._measure("load") <= 1:
             yield from self._first_update()
@@ -78,6 +77,7 @@ class Program:
         session.fact("data", **self._feed.describe())
         session.fact("live", knobs={**knobs, "micro_batch": self._feed.micro_batch})
         self._loader.begin()
+        session.overlay.cover_project()
 
     @property
     def _micro_batch(self) -> int:

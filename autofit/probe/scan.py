@@ -77,21 +77,32 @@ def size_of(sample: Any, collate: Callable[[list[Any]], Any]) -> int:
     return max((int(tensor.shape[-1]) for tensor in token_tensors(batch)), default=0) or elements(batch)
 
 
-def _from_arrow(dataset: Any) -> array.array[int] | None:
+def target_size_of(sample: Any, collate: Callable[[list[Any]], Any]) -> int:
+    stored = sample.get("labels") if isinstance(sample, Mapping) else None
+    return len(stored) if stored is not None else int(collate([sample])["labels"].shape[-1])
+
+
+def has_own_targets(batch: Any) -> bool:
+    """Whether the labels are a sequence of their own, as an encoder-decoder's are."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    sequences = isinstance(labels, torch.Tensor) and getattr(labels, "ndim", 0) == 2 and not labels.is_floating_point()
+    return sequences and all(tensor.shape != getattr(labels, "shape", ()) for tensor in token_tensors(batch))
+
+
+def _from_arrow(dataset: Any, targets: bool) -> array.array[int] | None:
     """Lengths of a `datasets` table come from its offsets, without reading a token."""
     table, names = getattr(dataset, "_data", None), getattr(dataset, "column_names", None)
     if table is None or not isinstance(names, list) or getattr(dataset, "_format_type", None) == "custom":
         return None
-    if not any(map(_is_token_key, names)) or any(map(_is_media_key, names)):
+    names = [name for name in names if (name == "labels" if targets else _is_token_key(name) or _is_media_key(name))]
+    if not names or any(map(_is_media_key, names)):
         return None
     import numpy
     import pyarrow.compute
 
     try:
         lengths = {
-            name: pyarrow.compute.list_value_length(table.column(name)).fill_null(0).to_numpy()
-            for name in names
-            if _is_token_key(name)
+            name: pyarrow.compute.list_value_length(table.column(name)).fill_null(0).to_numpy() for name in names
         }
     except NotImplementedError:  # not a list column
         return None
@@ -109,14 +120,16 @@ def _spread(count: int) -> Iterator[int]:
     return (step * stride % count for step in range(count))
 
 
-def scan(dataset: Any, collate: Callable[[list[Any]], Any], tick: Callable[[], None]) -> array.array[int]:
+def scan(
+    dataset: Any, collate: Callable[[list[Any]], Any], tick: Callable[[], None], targets: bool
+) -> array.array[int]:
     """Each sample's size. Those that the time did not reach are UNSCANNED."""
-    if (sizes := _from_arrow(dataset)) is not None:
+    if (sizes := _from_arrow(dataset, targets)) is not None:
         return sizes
     sizes = array.array("q", [UNSCANNED]) * len(dataset)
     deadline = time.monotonic() + SCAN_SECONDS
     for index in _spread(len(sizes)):
-        sizes[index] = size_of(dataset[index], collate)
+        sizes[index] = (target_size_of if targets else size_of)(dataset[index], collate)
         tick()
         if time.monotonic() > deadline:
             break

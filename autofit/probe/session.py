@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from .overlay import Overlay
@@ -29,7 +29,9 @@ class Session:
         self.train_loader: Any = None
         self.asked: dict[str, Any] = {}  # the job's TrainingArguments, before the probe changed any
 
-        self.feeding = False
+        self.fed_loader: Any = None
+        self.batches: Iterator[Any] = iter(())
+        self.trained = False  # on the probe's batches
         self.evaluating: Callable[[Any], Any] | None = None  # gives the batches for an evaluation loader
         self.in_backward = False
         self.wrapper_steps = 0
@@ -42,6 +44,10 @@ class Session:
         """Reports something that is the same on every rank."""
         if self.emit.rank == 0:
             self.emit(kind, **values)
+
+    @property
+    def feeding(self) -> bool:
+        return self.fed_loader is not None
 
     @property
     def engine(self) -> Any:

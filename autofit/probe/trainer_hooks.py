@@ -101,8 +101,13 @@ def _trainer(session: Session, module: Any) -> None:
         _redirect(session, args)
         _report(session, args, sums_tokens=bool(getattr(trainer, "model_accepts_loss_kwargs", False)))
         args.max_steps = ENDLESS_STEPS
-        args.eval_strategy, args.save_strategy = type(args.eval_strategy)("no"), type(args.save_strategy)("no")
-        args.eval_on_start = args.load_best_model_at_end = args.auto_find_batch_size = False
+        args.eval_on_start = args.auto_find_batch_size = False
+
+        # The strategies stay as they are, since EarlyStoppingCallback asserts on them.
+        @around(trainer, "_maybe_log_save_evaluate")
+        def only_log(original: Any, *args: Any, **kwargs: Any) -> Any:
+            trainer.control.should_evaluate = trainer.control.should_save = False
+            return original(*args, **kwargs)
 
         @around(trainer, "get_train_dataloader")
         def get_loader(original: Any) -> Any:

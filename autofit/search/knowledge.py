@@ -116,6 +116,14 @@ class Knowledge:
                 fits.setdefault(self.key(outcome.candidate), outcome)
         return fits
 
+    def copies_fail(self) -> bool:
+        """Whether the written files themselves are what breaks: whatever they say, the same error ends the load."""
+        later = [outcome for trial, outcome in self._found if trial.request.purpose is not Purpose.AS_GIVEN]
+        broken = [o for o in later if o.verdict.is_breakdown and o.phase == "load"]
+        engines = {outcome.candidate.engine for outcome in broken}
+        own_engine = len(engines) > 1 or engines == {self._problem.given.engine}
+        return len(broken) == len(later) >= 3 and len({o.reason for o in broken}) == 1 and own_engine
+
     def confirmation(self, candidate: Candidate) -> Trial | None:
         for trial, outcome in self._found:
             if (
@@ -161,6 +169,8 @@ class Knowledge:
     def _rules_out(self, failure: Outcome, candidate: Candidate, resident_bytes: Callable[[Candidate], float]) -> bool:
         failed, given = failure.candidate, self._problem.given
         if failure.blame:
+            if self.key(failed) == self.key(candidate) != self.key(given) and failure.blame != ("eval_batch",):
+                return True
             if failure.blame[0] in SPLIT:
                 return (candidate.micro_batch, candidate.accumulation) != (given.micro_batch, given.accumulation)
             if failure.blame[0] in KNOBS and not KNOBS[failure.blame[0]].values:

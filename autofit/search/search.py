@@ -45,16 +45,19 @@ def search(
     make_estimator: MakeEstimator = SimpleEstimator,
 ) -> Answer:
     """`run` adds one trial to the state, or says False when there is no time for it."""
-    launches, space = 0, None
+    asked: list[Request] = []
+    space = None
     while True:
         problem, trials = state()
         space = space if space and space.problem == problem else Space(problem)
-        step = Search(space, trials, make_estimator).next(hurried() or launches >= MOST_LAUNCHES)
+        step = Search(space, trials, make_estimator).next(hurried() or len(asked) >= MOST_LAUNCHES)
         if isinstance(step, Answer):
             return step
-        if launches >= MOST_LAUNCHES + 5 or not run(step):
-            return Search(space, trials, make_estimator).best_confirmed()
-        launches += 1
+        # A launch that has twice taught nothing will not teach anything a third time.
+        stuck = asked.count(step) > 1 or len(asked) >= MOST_LAUNCHES + 5
+        if stuck or not run(step):
+            return dataclasses.replace(Search(space, trials, make_estimator).best_confirmed(), unfinished=not stuck)
+        asked.append(step)
 
 
 def _rate(outcome: Outcome) -> float:
@@ -80,6 +83,8 @@ class Search:
         self._frontiers: dict[int, list[Candidate]] = {}
 
     def next(self, hurried: bool = False) -> Request | Answer:
+        if self._known.copies_fail():
+            return Answer(left_out=self._left_out())
         tier, fits = self._best_tier()
         if not (hurried and fits) and (request := self._less_harmful(tier)):
             return request
@@ -100,17 +105,15 @@ class Search:
         return self._answer(confirmed, tier, fits, comparison.agrees)
 
     def best_confirmed(self) -> Answer:
-        """When the time is up."""
+        """When there will be no more launches."""
         for tier in self._space.tiers:
             fits = self._fits_in(tier)
             for candidate in sorted(fits, key=lambda candidate: -_rate(fits[candidate])):
                 if confirmed := self._known.confirmation(self._known.with_eval_batch(candidate)):
                     comparison = gradients.compare(confirmed, self._trials, self._problem)
                     if comparison.objection is None:
-                        return dataclasses.replace(
-                            self._answer(confirmed, tier, fits, comparison.agrees), unfinished=True
-                        )
-        return Answer(left_out=self._left_out(), unfinished=True)
+                        return self._answer(confirmed, tier, fits, comparison.agrees)
+        return Answer(left_out=self._left_out())
 
     def _reject(self, objection: Outcome | None) -> bool:
         if objection is None or objection in self._rejected:

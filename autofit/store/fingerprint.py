@@ -14,7 +14,7 @@ from typing import Any
 from autofit.core.secrets import Secrets, is_secret_name
 from autofit.core.units import GiB, MiB, size
 from autofit.hardware.gpus import Gpu
-from autofit.job.draft import strings
+from autofit.job.draft import mentioned_paths
 from autofit.job.environment import is_carried
 from autofit.job.job import Job
 from autofit.store.folder import RUNS
@@ -62,11 +62,12 @@ def _listing(root: Path, skipped: set[Path]) -> Iterator[tuple[str, int | str]]:
 def inputs(job: Job, result_folder: Path) -> Parts:
     """The model and the data: whatever the settings name that is on disk."""
     homes = dict.fromkeys([Path.cwd(), *(path.absolute().parent for path in job.config_paths)])
-    skipped = {*job.outputs(), result_folder, RUNS.absolute(), *job.files}
-    named = (s for s in job.settings() if not s.is_volatile and not re.search("cache|tmp|temp_", s.name))
+    outputs = (home / s.value for s in job.settings() if s.is_output for home in homes)
+    skipped = {*(Path(os.path.normpath(path)) for path in outputs), result_folder, RUNS.absolute(), *job.files}
+    named = (s for s in job.settings() if s.is_input)
     parts: Parts = {}
-    for text in {text for setting in named for text in strings(setting.value) if 0 < len(text) < 1000}:
-        for path in (Path(os.path.normpath(home / os.path.expanduser(text))) for home in homes if "\0" not in text):
+    for text in {text for setting in named for text in mentioned_paths(setting.value)}:
+        for path in (Path(os.path.normpath(home / os.path.expanduser(text))) for home in homes):
             if path in skipped or Path.cwd().is_relative_to(path):
                 continue
             if os.path.isfile(path):

@@ -29,4 +29,7 @@ def render(written: Written, original: Mapping[str, str], home: Path, secrets: S
     lines = ["#!/bin/sh", f"# {title}", "set -e", "# The job's relative paths start here.", f"cd -P -- {folder}"]
     lines += [f"unset {name}" for name in sorted(original) if name not in written.environment and name.isidentifier()]
     lines += [f"export {name}={secrets.quote(value)}" for name, value in variables(written, original).items()]
+    if "CUDA_VISIBLE_DEVICES" in original:  # some launchers take every GPU that they see
+        default = f"CUDA_VISIBLE_DEVICES={shlex.quote(original['CUDA_VISIBLE_DEVICES'])}"
+        lines.append(f'[ -n "${{CUDA_VISIBLE_DEVICES+set}}" ] || export {default}')
     return "\n".join([*lines, "exec " + " ".join(map(secrets.quote, written.command)) + ' "$@"', ""])

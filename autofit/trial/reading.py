@@ -110,6 +110,8 @@ class Reading:
             model=built(ModelFacts, models[-1] if models else {}),
             data=built(DataFacts, self.last("data")),
             mixed_precision=self.last("accelerator").get("mixed_precision"),
+            accelerator_accumulation=self.last("accelerator").get("accumulation"),
+            engine_clipping=self.last("accelerator").get("engine_clipping"),
             fsdp_version=self.last("accelerator").get("fsdp_version"),
             own_optimizer=built(OptimizerFacts, self.last("own_optimizer").get("optimizer", {})),
             training=built(TrainingFacts, self.last("training")),

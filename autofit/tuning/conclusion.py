@@ -50,9 +50,12 @@ _MORE_TIME = "run the same command again to go on from the finished trials, or r
 
 def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Result:
     common = {**_common(problem, trials), "left_out": answer.left_out}
+    if answer.confirmed is None and answer.unfinished:
+        return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
+    steered = problem.options.pins or problem.options.global_batch
+    if not (answer.confirmed and answer.permitted) and trials[0].outcomes[0].verdict is Verdict.FITS and not steered:
+        return Result(status=Status.UNVETTED, reason=f"it fits as given, but {_last_straw(trials)}", **common)
     if answer.confirmed is None:
-        if answer.unfinished:
-            return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
         return Result(
             status=Status.NOTHING_FITS, reason=_last_straw(trials), advice=list(_advice(problem, trials)), **common
         )
@@ -129,7 +132,7 @@ def _why_no_gradients(confirmed: Trial, problem: Problem, trials: Sequence[Trial
 def _last_straw(trials: Sequence[Trial]) -> str:
     failures = [outcome for trial in trials for outcome in trial.outcomes if outcome.verdict is not Verdict.FITS]
     if not failures:
-        return "the pins leave no candidate to try"
+        return "the pins or the checkpoints leave no other candidate to try"
     last = failures[-1]
     return f"the last that was tried, {words.split(last.candidate)}, was {words.verdict(last)}"
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 import tempfile
 from pathlib import Path
 
@@ -20,8 +18,7 @@ from autofit.hardware.host import HostMemory
 from autofit.job.job import Job
 from autofit.store import fingerprint
 from autofit.store.folder import ResultFolder
-
-_CHECKPOINT = re.compile(r"(checkpoint|step|epoch|global_step)[-_]?(\d+)")
+from autofit.tuning import checkpoints
 
 
 class Context:
@@ -62,28 +59,21 @@ class Context:
 
     def outputs(self, facts: Facts) -> list[Path]:
         """A script may have its output folder in its code."""
-        stated = self.job.outputs()
-        return stated or ([Path(facts.trainer.output_dir)] if facts.trainer and facts.trainer.output_dir else [])
+        in_code = facts.trainer and facts.trainer.output_dir and not any(s.is_output for s in self.job.settings())
+        return self.job.outputs() + ([Path(str(facts.trainer and facts.trainer.output_dir))] if in_code else [])
 
     def resumed(self, facts: Facts, given: Candidate) -> Candidate | None:
-        """What wrote the checkpoints in the job's output folder, if it holds any."""
-        for output in self.outputs(facts):
-            names = (
-                [name for name in os.listdir(output) if _CHECKPOINT.fullmatch(name)] if os.path.isdir(output) else []
-            )
-            if names:
-                latest = output / max(names, key=lambda name: int(re.sub(r"\D", "", name)))
-                knobs = self.folder.read_state().written_for.get(str(output))
-                ours = build(Candidate, knobs) if knobs else given
-                return given if _micro_batch_of(latest) == given.micro_batch != ours.micro_batch else ours
-        return None
-
-
-def _micro_batch_of(checkpoint: Path) -> int | None:
-    try:
-        return int(json.loads((checkpoint / "trainer_state.json").read_bytes())["train_batch_size"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        """What wrote the checkpoint that the job names, or the latest in its output folder."""
+        named = [s.value for s in self.job.settings() if s.name.startswith("resume") and isinstance(s.value, str)]
+        paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in named if os.path.isdir(path)]
+        found = [path if checkpoints.is_one(path) else checkpoints.latest_in(path) or path for path in paths]
+        checkpoint = next(filter(None, [*found, *map(checkpoints.latest_in, self.outputs(facts))]), None)
+        if checkpoint is None:
+            return None
+        knobs = self.folder.read_state().written_for.get(str(checkpoint.parent))
+        ranks = facts.device.world_size if facts.device else 1
+        update = (self.options.global_batch or 0) // ranks or given.micro_batch * given.accumulation
+        return checkpoints.written_by(checkpoint, given, build(Candidate, knobs) if knobs else None, update)
 
 
 def _check_writable(folder: Path, hint: str) -> None:

@@ -27,6 +27,7 @@ class Tuned:
     result: Result
     written: Written | None  # what to train with, if it is vetted
     reused: bool
+    runs_as_given: bool = False  # it is not vetted, and nothing is known against the job as it is
 
 
 def tune(context: Context) -> Tuned:
@@ -43,7 +44,17 @@ def tune(context: Context) -> Tuned:
     proposals = [_write_out(context, proposal, result)[0] for proposal in result.proposals]
     result = dataclasses.replace(result, proposals=proposals)
     folder.write_result(result)
-    return Tuned(result, written, reused is not None)
+    return Tuned(result, written, reused is not None, _runs_as_given(context, result))
+
+
+def _runs_as_given(context: Context, result: Result) -> bool:
+    if result.status not in (Status.UNVETTED, Status.OUT_OF_TIME):
+        return False
+    if result.as_given is None or result.facts is None:
+        return True
+    given = result.as_given.candidate
+    resumed = context.resumed(result.facts, given)
+    return not result.as_given.verdict.lacks_memory and (resumed is None or resumed.sharding == given.sharding)
 
 
 def _check_split(context: Context) -> None:

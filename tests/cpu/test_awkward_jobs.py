@@ -48,3 +48,13 @@ def test_a_loss_that_depends_on_the_split_keeps_its_split(project):
     result = project.autofit(f"tune --memory-limit 6MiB {JOB} 8 --quirk in_batch_loss").result
     assert (result["knobs"]["micro_batch"], result["knobs"]["checkpointing"]) == (8, "on")
     assert result["changes_training"] == []
+
+
+def test_a_job_that_fits_but_fails_from_any_copy_of_its_config_still_runs(project):
+    project.write("job.yaml", "per_device_train_batch_size: 8\ngradient_accumulation_steps: 1\n")
+    first = "import sys\nassert sys.argv.pop() == 'job.yaml', 'use the config in the repository'\n"
+    project.write("picky.py", first + project.read("tiny.py"))
+    ran = project.autofit(f"launch -- python picky.py {QUIET} --max_steps 2 --use_cpu true job.yaml")
+    assert ran.result["status"] == "unvetted"
+    assert ran.result["launches"] <= 5
+    assert '"finished": 2' in ran.out

@@ -12,7 +12,8 @@ AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin cutoff=64 --pin op
 
 
 def test_outputs_and_secrets_stay_out_and_a_stray_write_is_reported(project):
-    project.write("output/README", "kept")
+    for name in ("output/README", "old/step_100/weights", "diary.txt"):
+        project.write(name, "kept")
     before = project.files()
     job = f"{JOB} --save_strategy steps --save_steps 1 --hf_token typed-secret --quirk writes_early,leaks_token"
     result = project.autofit(f"tune {AS_IT_IS} {job}", MY_API_KEY="exported-secret").result
@@ -27,6 +28,7 @@ def test_outputs_and_secrets_stay_out_and_a_stray_write_is_reported(project):
 def test_a_long_last_sample_and_long_evaluation_samples_are_both_allowed_for(project):
     data = "--usual_length 16 --max_length 128 --rows 32 --eval_rows 16 --eval_length 512 --vocabulary 1024"
     job = f"-- python tiny.py {QUIET} {data} --num_train_epochs 1 --eval_strategy epoch"
+    job += " --metric_for_best_model loss --quirk stops_early"
     result = project.autofit(f"tune --memory-limit 14MiB --pin checkpointing=off {job}").result
     assert result["knobs"]["micro_batch"] < 8
     assert result["knobs"]["eval_batch"] < 8
@@ -75,3 +77,30 @@ def test_after_a_signal_no_rank_lives_on_and_the_search_goes_on(project, number)
     results = [json.loads(process.communicate()[0]) for process in (first, second)]
     assert [(result["status"], result["launches"]) for result in results] == [("vetted", 2)] * 2
     assert len(project.trials()) == 2
+
+
+def test_what_evaluation_keeps_is_projected_to_the_whole_set(project):
+    job = f"{JOB} --eval_rows 4000 --quirk keeps_logits"
+    result = project.autofit(f"tune --memory-limit 100MiB {AS_IT_IS} --pin eval_batch=8 {job}", expect=3).result
+    # Logits of 4,000 × 64 × 128 floats take 125 MiB, and twice that while Trainer joins them.
+    assert result["as_given"]["memory"]["device_bytes"] == pytest.approx(255 * MiB, rel=0.05)
+    assert "eval_accumulation_steps" in result["advice"][0]
+
+
+SEQ2SEQ = """
+import torch, transformers as t
+args = t.HfArgumentParser(t.TrainingArguments).parse_args_into_dataclasses()[0]
+model = t.T5ForConditionalGeneration(t.T5Config(8192, 16, 8, 16, 1, num_heads=1, decoder_start_token_id=0))
+rows = [{"input_ids": [1] * 32, "labels": [1] * 4}] * 200 + [{"input_ids": [1] * 4, "labels": [1] * 256}]
+def pad(samples):
+    columns = {key: [torch.tensor(sample[key]) for sample in samples] for key in samples[0]}
+    return {key: torch.nn.utils.rnn.pad_sequence(column, batch_first=True) for key, column in columns.items()}
+t.Trainer(model, args, train_dataset=rows, data_collator=pad).train()
+"""
+
+
+def test_the_worst_batch_of_an_encoder_decoder_has_the_longest_target(project):
+    project.write("t5.py", SEQ2SEQ)
+    pins = "--pin micro_batch=8 --pin checkpointing=off --pin optimizer=own"
+    result = project.autofit(f"tune --memory-limit 50MiB {pins} -- python t5.py {QUIET}", expect=3).result
+    assert result["as_given"]["memory"]["device_bytes"] > 8 * 256 * 8192 * 4

@@ -63,6 +63,18 @@ def project_on(cards, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Small enough to hold true values. Saved, since ZeRO-3 would draw other random weights than DDP."""
+    import transformers
+
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.set_seed(0)
+    folder = tmp_path_factory.mktemp("tiny")
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128, **shape)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def full_size_model(tmp_path_factory):
     """full_size_model(name, **overrides) gives a folder for `from_pretrained`. Tests share it and must not write."""
     folders = {}

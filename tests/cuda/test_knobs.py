@@ -17,14 +17,14 @@ def confirm(project, job, **knobs):
     return result
 
 
-def test_zero_3_and_fsdp_agree_with_the_jobs_own_gradients_and_save_its_model(project_on):
+def test_zero_3_and_fsdp_agree_with_the_jobs_own_gradients_and_save_its_model(project_on, tiny_model):
     project = project_on(2, 8)
     for knobs in ({"sharding": "zero3", "checkpointing": "on"}, {"sharding": "fsdp_full", "allocator": "expandable"}):
-        assert confirm(project, TWO, micro_batch=2, **knobs)["unchecked"] == {}
+        assert confirm(project, f"{TWO} --model_name_or_path {tiny_model}", micro_batch=2, **knobs)["unchecked"] == {}
 
 
 @pytest.mark.slow
-def test_the_other_layouts(project_on):
+def test_the_other_layouts(project_on, tiny_model):
     project = project_on(2, 8)
     for knobs in (
         {"sharding": "zero1", "attention": "eager"},
@@ -34,7 +34,9 @@ def test_the_other_layouts(project_on):
         {"sharding": "fsdp_full", "offload": "full"},
         {"sharding": "fsdp_hybrid", "checkpointing": "on"},
     ):
-        assert confirm(project, TWO, micro_batch=2, **knobs)["unchecked"] == {}, knobs
+        assert (
+            confirm(project, f"{TWO} --model_name_or_path {tiny_model}", micro_batch=2, **knobs)["unchecked"] == {}
+        ), knobs
 
 
 @pytest.mark.slow

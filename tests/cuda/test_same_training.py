@@ -12,13 +12,10 @@ TWO = "torchrun --nproc_per_node 2"
 UNCHANGED = {"cutoff": 64, "optimizer": "own"}
 
 
-def test_ddp_zero_3_and_fsdp_reach_the_same_loss(project_on, record_property):
+def test_ddp_zero_3_and_fsdp_reach_the_same_loss(project_on, tiny_model, record_property):
     project = project_on(2, 8)
-    saved = "import transformers as t; t.set_seed(0); t.LlamaForCausalLM(t.LlamaConfig(vocab_size=128, hidden_size=64, "
-    saved += "intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)).save_pretrained('model')"
-    project.run(["python", "-c", saved])
-    settings = "--model_name_or_path model --max_steps 20 --logging_steps 1 --learning_rate 1e-2 --max_grad_norm 0.5"
-    job = f"tiny.py {QUIET} {settings} --per_device_train_batch_size 4 --rows 32"
+    settings = "--max_steps 20 --logging_steps 1 --learning_rate 1e-2 --max_grad_norm 0.5"
+    job = f"tiny.py {QUIET} --model_name_or_path {tiny_model} {settings} --per_device_train_batch_size 4 --rows 32"
     losses = {}
     for sharding, size in {"none": 4, "zero3": 2, "fsdp_full": 1}.items():
         project.autofit(f"launch {pins(sharding=sharding, micro_batch=size)} {job}")

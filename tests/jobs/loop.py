@@ -31,6 +31,7 @@ model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.pa
 
 try:
     model.train()
+    print("a batch has", list(next(iter(loader))))
     for _ in range(args.epochs):
         for index, batch in enumerate(loader, 1):
             with contextlib.nullcontext() if args.by_hand else accelerator.accumulate(model):

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -65,8 +66,11 @@ if "writes_early" in quirks:
     with open(f"{output}/logs/args.txt", "w") as file:
         file.write("started")
     torch.save({}, f"{output}/early.pt")
-    with open("notes.txt", "a") as file:
-        file.write("run\n")
+    assert "README" in os.listdir(output)
+    shutil.rmtree("old")
+    for name in ("notes.txt", "diary.txt"):
+        with open(name, "a") as file:
+            file.write("run\n")
 
 options = {"attn_implementation": job.attn_implementation}
 options["dtype" if int(transformers.__version__.split(".")[0]) >= 5 else "torch_dtype"] = getattr(torch, job.dtype)
@@ -160,7 +164,7 @@ trainer = (InBatchTrainer if "in_batch_loss" in quirks else transformers.Trainer
     train_dataset=Stream() if "streams" in quirks else rows,
     eval_dataset=make_rows([job.eval_length or job.max_length] * job.eval_rows) or None,
     data_collator=collate,
-    callbacks=[Misbehave()],
+    callbacks=[Misbehave(), *[transformers.EarlyStoppingCallback()] * ("stops_early" in quirks)],
     compute_metrics=(lambda _: {}) if "keeps_logits" in quirks else None,
 )
 if "in_batch_loss" in quirks:

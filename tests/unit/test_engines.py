@@ -4,6 +4,10 @@ import json
 
 import yaml
 
+from autofit.core.facts import Facts, TrainingFacts
+from autofit.core.guards import trains_differently
+from autofit.core.problem import Problem
+
 ZERO2 = """{
     "train_micro_batch_size_per_gpu": 8,
     "train_batch_size": 16,
@@ -94,3 +98,14 @@ def test_fsdp_in_trainers_own_keys(desk):
     }
     hybrid = yaml.safe_load(desk.write(job, **own, sharding="fsdp_hybrid").files["x.yaml"])
     assert hybrid == {"fsdp": "hybrid_shard auto_wrap", "fsdp_config": {"version": 1}}
+
+
+def test_a_loops_accumulation_and_clipping_may_live_in_its_deepspeed_json(desk):
+    desk.file("ds.json", '{"gradient_accumulation_steps": 8, "zero_optimization": {"stage": 2}}')
+    job = desk.job("accelerate launch --use_deepspeed --deepspeed_config_file ds.json t.py --batch_size 8")
+    facts = Facts(knobs={"sharding": "zero2"}, engine_clipping=0.5)
+    assert job.given(facts).accumulation == 8
+    problem = Problem(given=job.given(facts), facts=facts)
+    unclipped = Facts(training=TrainingFacts(master_bits=32))
+    fault = trains_differently(problem.given.but(sharding="fsdp_full"), unclipped, problem, same_variant=True)
+    assert fault.reason == "gradients are clipped at 0, not 0.5"

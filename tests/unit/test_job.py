@@ -7,6 +7,7 @@ import pytest
 
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts, Flag
+from autofit.core.rules import objection
 from autofit.job.job import OutOfScopeError
 
 SPLIT = {"micro_batch": 2, "accumulation": 4}
@@ -168,3 +169,39 @@ def test_accelerates_default_yaml_applies_and_is_written_out(desk):
     job = desk.job("accelerate launch t.py")
     assert job.world_size(8) == 4
     assert desk.write(job).command[2:4] == ["--config_file", "out/default_config.yaml"]
+
+
+def test_a_negated_switch_is_turned_on(desk):
+    flags = (Flag(names=("--grad-ckpt", "--no-grad-ckpt"), dest="c", takes_value=False),)
+    assert (
+        arguments(desk.write(desk.job("python t.py --no-grad-ckpt"), flags=flags, checkpointing="on")) == "--grad-ckpt"
+    )
+
+
+def test_a_config_that_includes_another_by_its_stem_finds_it_beside_the_copy(desk):
+    desk.file("base.yaml", "a: 1")
+    desk.file("x.yaml", "defaults: [base]\n")
+    desk.write(desk.job("python t.py x.yaml"))
+    assert (desk.path / "out/base.yaml").read_text() == "a: 1"
+
+
+@pytest.mark.parametrize("line", ["accelerate launch t.py", "torchrun --nproc_per_node gpu t.py"])
+def test_a_rank_count_that_was_left_to_the_machine_is_written_down(desk, line):
+    assert desk.write(desk.job(line), ranks=3).command[-2:] == ["3", "t.py"]
+
+
+@pytest.mark.parametrize(
+    ("code", "line"),
+    [
+        ("trainer.save_model()\ntokenizer.save_pretrained(out)\nmodel.config.save_pretrained(out)", None),
+        ("model.save_pretrained(out, state_dict=accelerator.get_state_dict(model))", None),
+        ("train()\ntrainer.model.save_pretrained(out)", "t.py:2"),
+        ("torch.save(model.state_dict(), out)", "t.py:1"),
+        ("if accelerator.is_main_process:\n    accelerator.save_state(out)", "t.py:2"),
+    ],
+)
+def test_saving_code_that_needs_whole_weights_bars_sharding_them(desk, code, line):
+    desk.file("t.py", code)
+    desk.write(desk.job("torchrun t.py"))
+    reason = objection(desk.problem.given.but(sharding="fsdp_full"), desk.problem)
+    assert (reason and reason.split()[0]) == line

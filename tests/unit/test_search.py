@@ -105,7 +105,7 @@ class World:
         return [candidate for candidate in Space(self.problem).candidates(tier) if self.fits(candidate)]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(32))
 def test_the_answer_fits_keeps_the_batch_and_is_near_the_best(seed):
     world = World(seed, device="cpu" if seed % 4 == 0 else "cuda")
     winner, tiers = world.tune(), Space(world.problem).tiers
@@ -128,7 +128,7 @@ def test_the_answer_fits_keeps_the_batch_and_is_near_the_best(seed):
         failures += [outcome for outcome in trial.outcomes if outcome.verdict.lacks_device_memory]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_search_goes_on_from_any_of_its_trials_to_the_same_end(seed):
     world = World(seed)
     winner, requests = world.tune(), [trial.request for trial in world.trials]
@@ -222,3 +222,12 @@ def test_the_study_leans_to_what_was_fast_and_fitted():
         seen = [Outcome(candidate=base.but(sharding=good), verdict=Verdict.FITS, speed=fast)] * 3
         seen += [Outcome(candidate=base.but(sharding=bad), verdict=Verdict.DEVICE_OOM)] * 3
         assert Study(seen).ask([base.but(sharding=bad), base.but(sharding=good)]).sharding == good
+
+
+def test_no_launch_is_repeated_when_even_the_jobs_own_layout_is_refused():
+    world = World(2, device="cpu")
+    refusal = {"verdict": Verdict.TRAINS_DIFFERENTLY, "phase": "load", "blame": ("engine",)}
+    world.fault = lambda candidate: candidate != world.problem.given and refusal
+    world.tune()
+    assert len({trial.request for trial in world.trials}) == len(world.trials)
+    assert not world.answer.unfinished

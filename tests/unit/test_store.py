@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from autofit.core.facts import Facts
+from autofit.core.knobs import Candidate
 from autofit.core.options import Options
 from autofit.core.secrets import Secrets
 from autofit.job.draft import Written
@@ -87,3 +89,28 @@ def test_files_that_a_training_uses_are_not_overwritten(desk):
     folder.hold_config(place("lr: 1"))
     assert place("lr: 2").folder == folder.path / "config-2"
     assert (folder.path / "config/x.yaml").read_text() == "lr: 1"
+
+
+@pytest.mark.parametrize(
+    ("files", "size", "expected"),
+    [
+        (["optimizer.pt"], 2, (2, 4, "none")),
+        (["global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt"], 4, (4, 2, "zero3")),
+        (["optimizer.pt"], 16, (8, 1, "none")),
+    ],
+)
+def test_a_named_checkpoint_tells_the_split_and_engine_that_wrote_it(desk, files, size, expected):
+    for name in files:
+        desk.file(f"old/checkpoint-5/{name}", "")
+    desk.file("old/checkpoint-5/trainer_state.json", f'{{"train_batch_size": {size}}}')
+    context = Context(desk.job("python t.py --output_dir new --resume_from_checkpoint old/checkpoint-5"), Options())
+    resumed = context.resumed(Facts(), Candidate(micro_batch=8, accumulation=1))
+    assert (resumed.micro_batch, resumed.accumulation, resumed.sharding) == expected
+
+
+def test_a_checkpoint_folder_may_be_the_model_and_a_log_file_is_no_input(desk):
+    desk.file("train.log", "one")
+    before = parts(desk, "python t.py --ckpt_dir 1b --log_file train.log")
+    desk.file("train.log", "two")
+    after = parts(desk, "python t.py --ckpt_dir 70b --log_file train.log")
+    assert fingerprint.changes(before, after) == ["--ckpt_dir (1b → 70b)"]

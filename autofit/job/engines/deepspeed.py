@@ -63,6 +63,10 @@ class DeepSpeed:
     def owns_optimizer(self) -> bool:
         return self.in_use() and bool(self._get("optimizer") or self._get("scheduler"))
 
+    def accumulation(self) -> int | None:
+        """A literal one, which accelerate takes over the script's."""
+        return whole_number(self._get("gradient_accumulation_steps")) if self.in_use() else None
+
     def clear(self) -> None:
         if place := self._in_script():
             place.clear()
@@ -133,7 +137,7 @@ def _generated(candidate: Candidate, problem: Problem) -> dict[str, Any]:
         # accelerate can fill this in only if the loop prepares its loader in the same call as its model.
         "train_micro_batch_size_per_gpu": "auto" if problem.facts.trainer else candidate.micro_batch,
         "gradient_accumulation_steps": "auto",
-        "gradient_clipping": problem.facts.clipping,  # left out or "auto", it can mean 1.0
+        "gradient_clipping": problem.facts.clipping or 0.0,  # left out or "auto", it can mean 1.0
         "bf16": {"enabled": "auto"},
         "fp16": {"enabled": "auto"},
         _ZERO: zero,

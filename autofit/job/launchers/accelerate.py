@@ -77,6 +77,10 @@ class Accelerate(Launcher):
             return count or (None if gpus is None else max(gpus, 1))
         return 1 if kind in ("NO", "FALSE") else None  # YAML reads a bare NO as false
 
+    def hold_world_size(self, draft: Draft, ranks: int) -> None:
+        if self._value(draft, "num_processes") is None:
+            draft.options.set("--num_processes", str(ranks))
+
     def spans_nodes(self, draft: Draft) -> bool:
         return (whole_number(self._value(draft, "num_machines")) or 1) > 1
 

@@ -67,6 +67,9 @@ class Launcher(ABC):
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
         """The ranks that it will start, if that can be told without starting them."""
 
+    def hold_world_size(self, draft: Draft, ranks: int) -> None:  # noqa: B027
+        """States a count that was left to the machine: on one with more GPUs, the global batch would grow."""
+
     @abstractmethod
     def spans_nodes(self, draft: Draft) -> bool: ...
 

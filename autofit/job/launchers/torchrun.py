@@ -19,6 +19,10 @@ class Torchrun(Launcher):
         count = draft.options.get("--nproc_per_node") or draft.environment.get("PET_NPROC_PER_NODE", "1")
         return (gpus or None) if count in ("gpu", "auto") else whole_number(count) or None
 
+    def hold_world_size(self, draft: Draft, ranks: int) -> None:
+        if draft.options.get("--nproc_per_node") in ("gpu", "auto"):
+            draft.options.set("--nproc_per_node", str(ranks))
+
     def spans_nodes(self, draft: Draft) -> bool:
         nodes = draft.options.get("--nnodes") or draft.environment.get("PET_NNODES", "1")
         return nodes not in ("1", "1:1")
