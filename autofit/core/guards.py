@@ -116,8 +116,10 @@ def comparable(one: Gradient, other: Gradient) -> bool:
     )
 
 
-def disagreement(one: Gradient, other: Gradient, compute_bits: int) -> str | None:
+def disagreement(one: Gradient, other: Gradient, compute_bits: int, accumulation: int) -> str | None:
+    # A long sum of equal gradients in 16 bits loses more with each term.
+    tolerance = TOLERANCE[32] if compute_bits >= 32 else max(TOLERANCE[16], accumulation / 1024)
     for name, mine, theirs in (("loss", one.loss, other.loss), ("gradient norm", one.norm, other.norm)):
-        if not math.isclose(mine, theirs, rel_tol=TOLERANCE[32 if compute_bits >= 32 else 16], abs_tol=1e-6):
+        if not math.isclose(mine, theirs, rel_tol=tolerance, abs_tol=1e-6):
             return f"the first update's {name} was {mine:.4g} against {theirs:.4g} on the same samples"
     return None

@@ -52,7 +52,8 @@ def compare(confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> Comp
             continue
         if not guards.comparable(mine, trial.gradient):
             continue
-        difference = guards.disagreement(mine, trial.gradient, problem.facts.compute_bits)
+        terms = max(winner.accumulation, other.accumulation)
+        difference = guards.disagreement(mine, trial.gradient, problem.facts.compute_bits, terms)
         agrees |= difference is None
         # A loss that is summed, not averaged, differs with the size of the update, which a sweep shortens.
         if difference and other.micro_batch * other.accumulation == winner.micro_batch * winner.accumulation:

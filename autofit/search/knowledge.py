@@ -169,12 +169,14 @@ class Knowledge:
     def _rules_out(self, failure: Outcome, candidate: Candidate, resident_bytes: Callable[[Candidate], float]) -> bool:
         failed, given = failure.candidate, self._problem.given
         if failure.blame:
-            if self.key(failed) == self.key(candidate) != self.key(given) and failure.blame != ("eval_batch",):
+            if failure.blame == ("eval_batch",):  # unless it is pinned, the job's own is used from now on
+                return self._eval_batch != given.eval_batch
+            if self.key(failed) == self.key(candidate) != self.key(given):
                 return True
             if failure.blame[0] in SPLIT:
                 return (candidate.micro_batch, candidate.accumulation) != (given.micro_batch, given.accumulation)
             if failure.blame[0] in KNOBS and not KNOBS[failure.blame[0]].values:
-                return failure.blame[0] != "eval_batch" and candidate[failure.blame[0]] != given[failure.blame[0]]
+                return candidate[failure.blame[0]] != given[failure.blame[0]]
             # The job's own settings train as the job does, by definition.
             own = candidate.layout == given.layout and candidate.checkpointing == given.checkpointing
             return not own and all(candidate[knob] == failed[knob] for knob in failure.blame)

@@ -139,3 +139,32 @@ def test_a_pretrained_model_on_real_text(project):
     assert "gradients" in result["checked"]
     project.run_counting_tensors(["result/run.sh"], 1900 * MiB)
     assert json.loads(project.read("output/trainer_state.json"))["global_step"] == 4
+
+
+ARROW = """
+import datasets, json, sys, torch, transformers as t, pathlib
+config_file = pathlib.Path(sys.argv[1])
+config = json.loads(config_file.read_text())
+config["output_dir"] = str(config_file.parent / config["output_dir"])
+lengths = json.loads((config_file.parent / config.pop("lengths")).read_text())
+rows = datasets.Dataset.from_dict({"input_ids": [[1] * n for n in lengths]})
+rows = rows.filter(lambda row: len(row["input_ids"]) < 500).shuffle(seed=0)
+def pad(samples):
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(s["input_ids"]) for s in samples], batch_first=True)
+    return {"input_ids": ids, "labels": ids}
+shape = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2)
+model = t.LlamaForCausalLM(t.LlamaConfig(vocab_size=128, **shape))
+trainer = t.Trainer(model, t.TrainingArguments(**config), train_dataset=rows, data_collator=pad)
+trainer.train()
+trainer.save_model()
+"""
+
+
+def test_an_arrow_data_set_with_workers_and_paths_taken_from_the_configs_folder(project):
+    project.write("arrow.py", ARROW)
+    project.write("configs/lengths.json", json.dumps([8] * 3000 + [900, 128]))
+    settings = {"lengths": "lengths.json", "output_dir": "model", "max_steps": 2, "dataloader_num_workers": 1}
+    project.write("configs/job.json", json.dumps({**settings, "report_to": "none"}))
+    result = project.autofit("launch --memory-limit 8MiB -- python arrow.py configs/job.json").result
+    assert (result["facts"]["data"]["longest"], result["as_given"]["verdict"]) == (128, "over_limit")
+    assert (project.path / "configs/model/model.safetensors").exists()

@@ -231,3 +231,11 @@ def test_no_launch_is_repeated_when_even_the_jobs_own_layout_is_refused():
     world.tune()
     assert len({trial.request for trial in world.trials}) == len(world.trials)
     assert not world.answer.unfinished
+
+
+def test_a_pinned_eval_batch_that_the_script_ignores_ends_the_search():
+    world = roomy(device="cpu", pins={"eval_batch": (2,)})
+    ignored = {"verdict": Verdict.NOT_APPLIED, "phase": "load", "blame": ("eval_batch",)}
+    world.fault = lambda candidate: candidate.eval_batch == 2 and ignored
+    assert world.tune() is None
+    assert len(world.trials) == 2
