@@ -45,6 +45,12 @@ def _syntax_error(path: Path, text: str, line: int, problem: str) -> UsageError:
     source = lines[line - 1] if line <= len(lines) else ""
     if re.search("[“”‘’]", source):
         hint = "replace the curly quote with a straight one."
+    elif "\xa0" in "".join(lines[max(line - 2, 0) : line]):
+        hint = "replace the non-breaking space on that line, or the one before it, with a plain one."
+    elif source.lstrip().startswith(("```", "//", "#")):
+        hint = "remove that line; it is not part of the format."
+    elif path.suffix.lower() == ".json" and source.strip()[:1] in ("}", "]"):
+        hint = "JSON takes no comma after the last entry."
     elif "\t" in source and path.suffix.lower() != ".json":
         hint = "YAML takes no tabs there; use spaces."
     else:

@@ -21,7 +21,7 @@ def truth(value: Any) -> bool:
 
 
 def whole_number(value: Any) -> int | None:
-    text = str(value).strip()
+    text = str(value).strip().removesuffix(".0")
     return int(text) if text.isascii() and text.isdigit() and len(text) < 16 else None
 
 

@@ -133,6 +133,8 @@ def _last_straw(trials: Sequence[Trial]) -> str:
     failures = [outcome for trial in trials for outcome in trial.outcomes if outcome.verdict is not Verdict.FITS]
     if not failures:
         return "the pins or the checkpoints leave no other candidate to try"
+    if len(trials) == 1:
+        return "every config but the job's own is left out, or has no room for the weights and optimizer (predicted)"
     last = failures[-1]
     return f"the last that was tried, {words.split(last.candidate)}, was {words.verdict(last)}"
 

@@ -57,6 +57,8 @@ def test_json_keeps_its_layout_and_its_numbers_as_typed():
         ("x.yaml", "a: 1".encode("utf-16"), "UTF-8"),
         ("x.yaml", b"a: 1\nb: \xe9", "line 2"),
         ("x.yaml", b"- a\n", "mapping"),
+        ("x.yaml", "a:\xa01\nb: 2\n".encode(), "non-breaking"),
+        ("x.json", b'{"a": 1,\n}', "no comma"),
         ("x.yaml", b"a: 2024-13-45\n", "month"),
         ("x.yaml", b"a: &a [*a]", "contains itself"),
         ("x.yaml", b"a: " + b"[" * 5000, "nested"),

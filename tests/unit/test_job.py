@@ -121,6 +121,11 @@ def test_paths_taken_from_the_configs_folder_still_resolve(desk):
     assert f"output_dir: {desk.path / 'configs/runs'}\n" in copy.read_text()
 
 
+def test_a_whole_number_may_be_written_with_a_point(desk):
+    desk.file("x.json", '{"gradient_accumulation_steps": 2.0}')
+    assert desk.job("python t.py x.json").given(Facts()).accumulation == 2
+
+
 def test_a_bare_json_of_data_is_not_a_config(desk):
     desk.file("rows.json", '{"text": "a"}\n{"text": "b"}\n')
     assert desk.job("python t.py rows.json").config_paths == []
