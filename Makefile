@@ -41,7 +41,7 @@ clean:
 	rm -rf $(CPU) $(CUDA) $(GPU) build
 
 $(CPU)/ready: pyproject.toml
-	REUSE_TORCH=1 scripts/make-env $(CPU) 2.13.0 dev,transformers
+	REUSE_TORCH=1 scripts/make-env $(CPU) 2.13.0 dev,test-trackers,transformers
 	touch $@
 
 # The emulator is built against this torch.

@@ -104,3 +104,27 @@ def test_the_worst_batch_of_an_encoder_decoder_has_the_longest_target(project):
     pins = "--pin micro_batch=8 --pin checkpointing=off --pin optimizer=own"
     result = project.autofit(f"tune --memory-limit 50MiB {pins} -- python t5.py {QUIET}", expect=3).result
     assert result["as_given"]["memory"]["device_bytes"] > 8 * 256 * 8192 * 4
+
+
+TRACKED = """
+import huggingface_hub, mlflow, wandb
+from torch.utils.tensorboard import SummaryWriter
+with SummaryWriter("board") as writer:
+    writer.add_scalar("loss", 1)
+wandb.init(project="mine", mode="offline", dir=".").log({"loss": 1})
+mlflow.set_tracking_uri("sqlite:///mine.db")
+mlflow.set_experiment("mine")
+mlflow.log_metric("loss", 1)
+name = huggingface_hub.create_repo("me/model").repo_id
+huggingface_hub.HfApi().upload_folder(repo_id=name, folder_path=".")
+print("reached the end with", name)
+"""
+
+
+def test_trackers_and_the_hub_that_the_script_calls_itself_get_nothing(project):
+    project.write("tracked.py", TRACKED)
+    before = project.files()
+    quiet = {"HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+    project.autofit("tune -- python tracked.py", expect=2, **quiet)  # offline, a real upload would raise
+    assert "reached the end with me/model" in project.read("result/trials/1/log.txt")
+    assert project.files() == before

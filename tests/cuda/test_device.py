@@ -104,3 +104,11 @@ def test_a_step_is_timed_until_the_device_has_finished_it(project_on):
     result = project.autofit(f"tune {pins()} -- python unhurried.py").result
     # Two products at the A100's data-sheet rate. A slow host can only lower the speed, so this is no race.
     assert 0 < result["samples_per_second"] <= 312e12 / (2 * 2 * 2**16 * 8192**2)
+
+
+def test_memory_that_climbs_with_each_step_is_too_tight_for_a_long_job(project_on):
+    job = f"python tiny.py {QUIET} --max_steps 1000 --quirk leaks"
+    options = pins(micro_batch=8, cutoff=64, optimizer="own")
+    result = project_on(1, 8).autofit(f"tune {options} -- {job}", expect=3).result
+    assert result["as_given"]["verdict"] == "too_tight"
+    assert "grows by 32 MiB" in result["as_given"]["reason"]
