@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from autofit.core.knobs import KNOBS, SPLIT, Candidate, Value
+from autofit.core.knobs import KNOBS, Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Trial, Verdict
 
@@ -173,8 +173,6 @@ class Knowledge:
                 return self._eval_batch != given.eval_batch
             if self.key(failed) == self.key(candidate) != self.key(given):
                 return True
-            if failure.blame[0] in SPLIT:
-                return (candidate.micro_batch, candidate.accumulation) != (given.micro_batch, given.accumulation)
             if failure.blame[0] in KNOBS and not KNOBS[failure.blame[0]].values:
                 return candidate[failure.blame[0]] != given[failure.blame[0]]
             # The job's own settings train as the job does, by definition.

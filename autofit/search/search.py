@@ -18,6 +18,7 @@ from autofit.search.study import Study
 
 SWEEP_WINDOW = 3  # a first, a middle and a last micro-batch
 WORTH_A_LAUNCH = 1.03
+PER_MISS = 0.04  # what each launch in vain adds to that
 TIE_SHARES = (0.015, 0.10)  # a tie is two standard errors wide, within these bounds
 FAR = 1.3  # times the budget
 MOST_REFERENCES = 2
@@ -220,7 +221,10 @@ class Search:
         ]
         # The largest batch is not always the fastest, so the leading layout is swept whatever the estimate.
         beside = [c for c in untried if c.layout == best.layout and c.layout not in self._known.swept]
-        hopeful = [c for c in untried if self._estimator.speed(c, hopeful=True) > _rate(fits[best]) * WORTH_A_LAUNCH]
+        fitted = [any(o.verdict is Verdict.FITS for o in trial.outcomes) for trial in self._trials]
+        misses = fitted[fitted.index(True) :].count(False) if any(fitted) else 0
+        bar = _rate(fits[best]) * (WORTH_A_LAUNCH + PER_MISS * misses)
+        hopeful = [c for c in untried if self._estimator.speed(c, hopeful=True) > bar]
         first = (
             self._pick([c for c in hopeful if self._estimator.likely(c)]) or self._pick(hopeful) or self._pick(beside)
         )
