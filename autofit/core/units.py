@@ -34,13 +34,9 @@ def parse_duration(text: str) -> float:
 
 
 def size(count: float) -> str:
-    return (
-        f"{count / GiB:.1f} GiB"
-        if count >= 10 * GiB
-        else f"{count / GiB:.2f} GiB"
-        if count >= GiB
-        else f"{count / MiB:.0f} MiB"
-    )
+    """To three figures."""
+    amount, unit = (count / GiB, "GiB") if count >= 1000 * MiB else (count / MiB, "MiB")
+    return f"{amount:.{2 if amount < 10 else 1 if amount < 100 else 0}f} {unit}"
 
 
 def duration(seconds: float) -> str:

@@ -56,7 +56,12 @@ def compare(confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> Comp
         difference = guards.disagreement(mine, trial.gradient, problem.facts.compute_bits, terms)
         agrees |= difference is None
         # A loss that is summed, not averaged, differs with the size of the update, which a sweep shortens.
-        if difference and other.micro_batch * other.accumulation == winner.micro_batch * winner.accumulation:
+        same_update = other.micro_batch * other.accumulation == winner.micro_batch * winner.accumulation
+        # Where the winner has the job's own split, it is the other split that would be wrong.
+        others_fault = (
+            numerics(other) == numerics(winner) and other.micro_batch != winner.micro_batch == given.micro_batch
+        )
+        if difference and same_update and not others_fault:
             objections.append((numerics(other) == numerics(given), other, difference))
     if not objections:
         return Comparison(agrees, settled=agrees)

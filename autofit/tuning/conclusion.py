@@ -125,7 +125,7 @@ def _why_no_gradients(confirmed: Trial, problem: Problem, trials: Sequence[Trial
     if confirmed.gradient is None:
         return "the first update is random even without dropout, or its gradient is zero or not finite"
     if any(trial.gradient for trial in trials if trial is not confirmed):
-        return "no other layout that fits started from the same weights and samples"
+        return "no other layout that fits could be compared; it must start from the same weights"
     return "no other layout fits, so there is nothing to compare with"
 
 

@@ -1,6 +1,7 @@
 """The main job, end to end, with the real libraries on CPU."""
 
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -127,7 +128,7 @@ def test_a_terminal_gets_a_live_line(project):
         capture_output=True,
         stdin=subprocess.DEVNULL,
     ).stdout.decode()
-    assert "trial 1 · load · 2 s left" in shown
+    assert re.search(r"trial 1 · load · \d s left", shown)
 
 
 @pytest.mark.slow

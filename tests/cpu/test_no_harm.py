@@ -90,7 +90,8 @@ def test_what_evaluation_keeps_is_projected_to_the_whole_set(project):
 SEQ2SEQ = """
 import torch, transformers as t
 args = t.HfArgumentParser(t.TrainingArguments).parse_args_into_dataclasses()[0]
-model = t.T5ForConditionalGeneration(t.T5Config(8192, 16, 8, 16, 1, num_heads=1, decoder_start_token_id=0))
+shape = dict(vocab_size=8192, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=1)
+model = t.T5ForConditionalGeneration(t.T5Config(**shape, decoder_start_token_id=0))
 rows = [{"input_ids": [1] * 32, "labels": [1] * 4}] * 200 + [{"input_ids": [1] * 4, "labels": [1] * 256}]
 def pad(samples):
     columns = {key: [torch.tensor(sample[key]) for sample in samples] for key in samples[0]}

@@ -111,4 +111,4 @@ def test_memory_that_climbs_with_each_step_is_too_tight_for_a_long_job(project_o
     options = pins(micro_batch=8, cutoff=64, optimizer="own")
     result = project_on(1, 8).autofit(f"tune {options} -- {job}", expect=3).result
     assert result["as_given"]["verdict"] == "too_tight"
-    assert "grows by 32 MiB" in result["as_given"]["reason"]
+    assert "grows by 32.0 MiB" in result["as_given"]["reason"]

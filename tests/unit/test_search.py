@@ -239,3 +239,12 @@ def test_a_pinned_eval_batch_that_the_script_ignores_ends_the_search():
     world.fault = lambda candidate: candidate.eval_batch == 2 and ignored
     assert world.tune() is None
     assert len(world.trials) == 2
+
+
+def test_a_loss_that_depends_on_the_split_still_gets_the_other_knobs():
+    world = World(1, device="cpu", capacity=10 * GiB)
+    given = world.problem.given
+    world.need = lambda c: (20 if (c.micro_batch, c.checkpointing) == (given.micro_batch, "off") else 1) * GiB
+    world.norm = lambda candidate: float(candidate.micro_batch)
+    assert world.tune() == given.but(checkpointing="on")
+    assert "--allow micro_batch" in world.answer.left_out["micro_batch"]
