@@ -120,7 +120,15 @@ class Project:
             )
         peaks.write_text("")
         limit = {"TENSOR_LIMIT_BYTES": str(limit_bytes)} if limit_bytes else {}
-        ran = self.run(command, expect, cwd, LD_PRELOAD=str(library), TENSOR_PEAK_FILE=str(peaks), **limit)
+        ran = self.run(
+            command,
+            expect,
+            cwd,
+            LD_PRELOAD=library.name,
+            LD_LIBRARY_PATH=str(library.parent),
+            TENSOR_PEAK_FILE=str(peaks),
+            **limit,
+        )
         return ran, max(map(int, peaks.read_text().split()), default=0)
 
 

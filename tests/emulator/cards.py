@@ -98,7 +98,7 @@ def emulated_cards(
     folder = build()
     with tempfile.TemporaryDirectory(prefix="nogpu-", ignore_cleanup_errors=True) as state:
         env = _base_env() | {
-            "LD_PRELOAD": _first(folder / "libnogpu.so", "LD_PRELOAD"),
+            "LD_PRELOAD": _first(Path("libnogpu.so"), "LD_PRELOAD"),  # by name: this list splits at spaces too
             "LD_LIBRARY_PATH": _first(folder, "LD_LIBRARY_PATH"),
             "NOGPU_STATE": state,
             "NOGPU_DEVICES": str(count),
