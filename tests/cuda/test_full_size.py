@@ -13,7 +13,7 @@ def steps_trained(project):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_llama_3b_reports_the_peak_that_nvml_shows(project_on, full_size_model, record_property, count):
-    project = project_on(count, 40, speedup=20)
+    project = project_on(count, 40, speedup=1)  # at this pace the cards pick the winner, and not a busy host
     settings = {"dtype": "bfloat16", "max_length": 2048, "per_device_train_batch_size": 4}
     project.write("job.yaml", config(full_size_model("llama-3.2-3b"), **settings, gradient_accumulation_steps=2))
     # Triton takes no time on the emulator, so Liger would win here by a margin that means nothing.
