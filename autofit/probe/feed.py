@@ -141,6 +141,9 @@ class Feed:
         settings = {name: getattr(self._base, name) for name in _LOADER_SETTINGS}
         if self.streams:
             yield from self._from_stream(micro_batch, settings)
+        if len(self._session.plan.settings) > 1:
+            # A sweep extrapolates from one batch of a step, so each batch must be typical, and not only their sum.
+            window, steps = 1, steps * window
         batches = self._typical_indices(micro_batch, window, steps)
         # Endless, so that workers are still busy with prefetching during the last timed step.
         yield from torch.utils.data.DataLoader(

@@ -1,4 +1,4 @@
-"""The contract that every launcher keeps. tests/cuda/test_launchers.py runs each for real."""
+"""The contract that every launcher keeps. tests/cuda/test_knobs.py runs each for real."""
 
 import argparse
 import json

@@ -1,0 +1,38 @@
+import itertools
+import random
+import statistics
+
+import pytest
+import torch
+from accelerate.data_loader import DataLoaderShard
+
+from autofit.probe.feed import Feed
+from autofit.probe.records import PLAN_VARIABLE, Plan, Setting
+from autofit.probe.session import Session
+
+DICE = random.Random(0)
+LENGTHS = [DICE.choice([10, 10, 40, 70, 100, 250]) for _ in range(1200)]
+
+
+def pad(samples):
+    return {"input_ids": torch.nn.utils.rnn.pad_sequence([sample["input_ids"] for sample in samples], batch_first=True)}
+
+
+@pytest.fixture
+def feed(tmp_path, monkeypatch):
+    folder = str(tmp_path)
+    monkeypatch.setenv(PLAN_VARIABLE, folder)
+    plan = Plan(records=folder, scratch=folder, scan_cache=f"{folder}/sizes", owner_pid=0, settings=[Setting()] * 2)
+    rows = [{"input_ids": torch.ones(length, dtype=torch.long)} for length in LENGTHS]
+    return Feed(Session(plan), DataLoaderShard(rows, batch_size=8, collate_fn=pad), plan.scan_cache)
+
+
+def test_every_batch_of_a_sweep_is_near_the_mean_padded_size(feed):
+    mean = statistics.fmean(max(LENGTHS[at : at + 2]) for at in range(0, len(LENGTHS), 2))
+    widths = [batch["input_ids"].shape[1] for batch in itertools.islice(feed.typical(2, window=3, steps=4), 12)]
+    assert widths == pytest.approx([mean] * 12, rel=0.25)
+
+
+def test_the_worst_batch_is_as_long_as_any_and_has_padding(feed):
+    batch = next(feed.worst(4))["input_ids"]
+    assert batch.count_nonzero(dim=1).tolist() == [250, 250, 250, 100]
