@@ -63,16 +63,16 @@ def in_turns(self, index):
             for _ in range(self._window):
                 yield self._feed.to_device(next(batches))
         seconds[probed].append(time.perf_counter() - start)
-    json.dump([a / b for a, b in zip(seconds[True], seconds[False])], open(RATIOS, "w"))
+    print("\\nratios:", json.dumps([a / b for a, b in zip(seconds[True], seconds[False])]))
 program.Program._time = in_turns
 __import__("runpy").run_path("train.py", run_name="__main__")
 """
 
 
-def run(command: list[str], folder: Path, check: bool = True, **env: str) -> str:
+def run(command: list[str], folder: Path, **env: str) -> str:
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **env}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    if check and done.returncode:
+    if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
 
@@ -97,9 +97,10 @@ def trial_against_long_run(folder: Path, packing: bool, repeats: int, steps: int
 
 def probe_overhead(folder: Path, pairs: int) -> None:
     (folder / "job.yaml").write_text(CONFIG.format(packing=True, steps=10))
-    (folder / "paired.py").write_text(f"PAIRS, RATIOS = {pairs}, {str(folder / 'ratios.json')!r}\n{PAIRED}")
-    run([AUTOFIT, "tune", *PINS, "--", "python", "paired.py", "--config", "job.yaml"], folder)
-    extra = [ratio - 1 for ratio in json.loads((folder / "ratios.json").read_text())]
+    (folder / "paired.py").write_text(f"PAIRS = {pairs}\n{PAIRED}")
+    run([AUTOFIT, "tune", "--out", "paired", *PINS, "--", "python", "paired.py", "--config", "job.yaml"], folder)
+    lines = [line for log in folder.glob("paired/trials/*/log.txt") for line in log.read_text().splitlines()]
+    extra = [ratio - 1 for line in lines if line.startswith("ratios:") for ratio in json.loads(line[7:])]
     error = statistics.stdev(extra) / len(extra) ** 0.5
     print(f"probe's cost in a timed step: {spread(extra, '+.1%')}, standard error {error:.1%}", flush=True)
 
@@ -130,16 +131,16 @@ def start_up(folder: Path, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=100, help="of a long run")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=80, help="of a long run")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shutil.copy(EXAMPLES / "train.py", folder)
-        start_up(folder, 5 * options.repeats)
-        probe_overhead(folder, 8 * options.repeats)
         for packing in (True, False):
             trial_against_long_run(folder, packing, options.repeats, options.steps)
+        probe_overhead(folder, 6 * options.repeats)
+        start_up(folder, 20)
 
 
 if __name__ == "__main__":
