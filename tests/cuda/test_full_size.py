@@ -17,7 +17,9 @@ def test_llama_3b_reports_the_peak_that_nvml_shows(project_on, full_size_model, 
     settings = {"dtype": "bfloat16", "max_length": 2048, "per_device_train_batch_size": 4}
     project.write("job.yaml", config(full_size_model("llama-3.2-3b"), **settings, gradient_accumulation_steps=2))
     # Triton takes no time on the emulator, so Liger would win here by a margin that means nothing.
-    options = "--pin fused_loss=off" + " --pin allocator=default --pin checkpointing=on" * (count > 1)  # fewer launches
+    options = "--pin fused_loss=off"
+    if count > 1:  # the whole space takes minutes more; test_ladder.py searches it
+        options += " --pin allocator=default --pin checkpointing=on --pin sharding=fsdp_grad"
     result = project.autofit(f"launch {options} train.py --config job.yaml").result
     assert (result["as_given"]["verdict"], result["global_batch"]) == ("device_oom", 8 * count)
     assert steps_trained(project) == 2
