@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import gc
 import os
@@ -54,14 +55,20 @@ class CpuMeter:
         return Usage(most, most, 0, self._limit_bytes)
 
     def _unseen_bytes(self) -> int:
-        """Tensors that the profiler missed: older ones, those made in other threads, and mapped checkpoints."""
+        """Tensors that the profiler missed: older ones, and those made in other threads."""
         storages = {}
         for item in gc.get_objects():
             if issubclass(type(item), torch.Tensor) and item.device.type == "cpu":
                 with contextlib.suppress(RuntimeError, NotImplementedError):  # sparse and wrapper tensors have none
                     storage = item.untyped_storage()
                     storages[storage.data_ptr()] = storage.nbytes()
-        return sum(size for address, size in storages.items() if address not in self._blocks)
+        starts = sorted(self._blocks)
+
+        def seen(address: int) -> bool:  # a mapped checkpoint is reported as one block, with its tensors inside
+            at = bisect.bisect_right(starts, address) - 1
+            return at >= 0 and address < starts[at] + self._blocks[starts[at]]
+
+        return sum(size for address, size in storages.items() if not seen(address))
 
     def drop_cache(self) -> None:
         pass  # there is none

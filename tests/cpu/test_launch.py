@@ -135,10 +135,10 @@ def test_a_terminal_gets_a_live_line(project):
 def test_a_pretrained_model_on_real_text(project):
     settings = "model_name_or_path: distilbert/distilgpt2\nmax_length: 128\nper_device_train_batch_size: 8\n"
     project.write("job.yaml", settings + "max_steps: 4\nreport_to: none\nsave_strategy: 'no'\noutput_dir: output\n")
-    result = project.autofit("tune --memory-limit 2250MiB train.py --config job.yaml").result
+    result = project.autofit("tune --memory-limit 1950MiB train.py --config job.yaml").result
     assert (result["as_given"]["verdict"], result["global_batch"]) == ("over_limit", 8)
     assert "gradients" in result["checked"]
-    project.run_counting_tensors(["result/run.sh"], 2250 * MiB)
+    project.run_counting_tensors(["result/run.sh"], 1950 * MiB)
     assert json.loads(project.read("output/trainer_state.json"))["global_step"] == 4
 
 
