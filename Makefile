@@ -1,5 +1,6 @@
 PYTHON ?= python3
 export PYTHON
+CASES ?= 50
 # Without bytecode, every launch compiles parts of torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -10,7 +11,7 @@ IN_CPU := PATH="$(CURDIR)/$(CPU)/bin:$$PATH"
 IN_CUDA := PATH="$(CURDIR)/$(CUDA)/bin:$$PATH"
 ENGINES := dev,transformers,deepspeed,bitsandbytes
 
-.PHONY: demo test test-cuda test-slow gpu-check lint bench clean
+.PHONY: demo test test-cuda test-slow soak gpu-check lint bench clean
 
 demo: $(CPU)/ready
 	$(IN_CPU) python examples/demo.py
@@ -25,6 +26,9 @@ test-slow: $(CPU)/ready $(CUDA)/ready
 	$(IN_CPU) pytest -m slow
 	$(IN_CUDA) pytest tests/cuda -m slow
 
+soak: $(CUDA)/ready
+	$(IN_CUDA) pytest tests/soak -n 2 --cases $(CASES)
+
 gpu-check: $(GPU)/ready
 	PATH="$(CURDIR)/$(GPU)/bin:$$PATH" pytest tests/cuda --real-gpus
 
@@ -36,6 +40,7 @@ lint: $(CPU)/ready
 
 bench: $(CPU)/ready
 	$(IN_CPU) python benchmarks/overheads.py
+	$(IN_CPU) python benchmarks/scan.py
 
 clean:
 	rm -rf $(CPU) $(CUDA) $(GPU) build

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -70,9 +71,9 @@ class Project:
     def autofit(self, line, expect=0, stdin=None, **env):
         return self.run(self.command(line), expect, stdin=stdin, **env)
 
-    def start(self, line):
-        pipe = subprocess.PIPE
-        return subprocess.Popen(self.command(line), cwd=self.path, env=self.env, stdout=pipe, stderr=pipe, text=True)
+    def start(self, line, through=()):
+        pipe, command = subprocess.PIPE, [*through, *self.command(line)]
+        return subprocess.Popen(command, cwd=self.path, env=self.env, stdout=pipe, stderr=pipe, text=True)
 
     def run(self, command, expect=0, cwd=None, stdin=None, **env):
         words = shlex.split(command) if isinstance(command, str) else command
@@ -111,6 +112,19 @@ class Project:
     def assert_nothing_left(self, within=0.0):
         wait_until(lambda: not self.processes() and not any(self.scratch.iterdir()), within)
 
+    def assert_fault_cleared(self, within):
+        """After tiny.py's `litters` quirk and a fault in trial 1: judged in time, and its litter gone."""
+        line = next(line for line in self.read("result/trials/1/log.txt").splitlines() if "litter:" in line)
+        litter = json.JSONDecoder().raw_decode(line.partition("litter: ")[2])[0]
+        seconds = (self.path / "result/trials/1/trial.json").stat().st_mtime - litter["time"]
+        assert seconds < within
+        assert not os.path.exists(litter["file"])
+        for port in litter["ports"]:
+            with socket.socket() as caller:
+                assert caller.connect_ex(("127.0.0.1", port)) != 0
+        self.assert_nothing_left()
+        return round(seconds, 1)
+
     def run_counting_tensors(self, command, limit_bytes=None, expect=0, cwd=None):
         """Gives the run and its highest rank's peak of tensor bytes, as counted in the C allocator."""
         library, peaks = self.path.parent / "tensor_bytes.so", self.path.parent / "peaks.txt"
@@ -132,8 +146,8 @@ class Project:
         return ran, max(map(int, peaks.read_text().split()), default=0)
 
 
-def wait_until(condition, seconds):
+def wait_until(condition, seconds, every=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it did not come about in time"
-        time.sleep(0.05)
+        time.sleep(every)

@@ -150,7 +150,7 @@ class Reading:
             return None
         return Memory(
             device_bytes=tightest["held_bytes"] + tightest["projected_bytes"],
-            allocated_bytes=tightest["allocated_bytes"],
+            allocated_bytes=max(r["allocated_bytes"] for r in (tightest, *self.all("memory", setting=setting))),
             context_bytes=tightest["context_bytes"],
             capacity_bytes=tightest["capacity_bytes"],
             host_bytes=self.host_bytes,

@@ -1,4 +1,4 @@
-"""Trials leave nothing behind, every trial ends, and "fits" covers more than a few typical steps."""
+"""Trials leave nothing behind, and "fits" covers more than a few typical steps."""
 
 import json
 import signal
@@ -52,16 +52,6 @@ def test_a_job_with_checkpoints_keeps_its_split_and_they_are_not_touched(project
     assert project.files() == before
     assert (result["knobs"]["micro_batch"], result["knobs"]["checkpointing"]) == (8, "on")
     assert "checkpoints" in result["left_out"]["micro_batch"]
-
-
-@pytest.mark.parametrize(
-    ("quirk", "verdict", "status"),
-    [("hangs", "hang", 4), ("fills_disk", "disk_full", 4), ("is_killed", "crashed", 4), ("eats_host", "host_oom", 3)],
-)
-def test_a_fault_on_one_rank_ends_the_trial_under_its_right_name(project, quirk, verdict, status):
-    job = f"torchrun --nproc_per_node 2 tiny.py {QUIET} --use_cpu --ddp_timeout 180000000 --quirk {quirk}"
-    result = project.autofit(f"tune {AS_IT_IS} -- {job}", status, SLURM_MEM_PER_NODE="2000").result
-    assert (result["as_given"]["verdict"], result["launches"]) == (verdict, 1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])

@@ -73,11 +73,21 @@ def test_a_stranger_on_one_of_two_cards_listed_backwards_by_uuid(project_on, ful
     assert "GPU memory that others hold" in freed.err
 
 
-def test_a_rank_that_swallows_its_out_of_memory_error_does_not_hang_the_trial(project_on):
+@pytest.mark.parametrize(
+    ("quirk", "reason"),
+    [
+        ("runs_out", "Tried to allocate 4096.00 GiB (rank 1)"),
+        ("skips_on_oom", "rank 1 ran out of device memory, and the script caught the error"),
+    ],
+)
+def test_one_rank_out_of_memory_does_not_leave_the_other_waiting(project_on, record_property, quirk, reason):
     project = project_on(2, 8)
-    job = f"torchrun --nproc_per_node 2 {TINY} --per_device_train_batch_size 1 --quirk skips_on_oom"
-    result = project.autofit(f"tune {pins(cutoff=64, optimizer='own')} -- {job}", expect=3).result
-    assert result["as_given"]["reason"] == "rank 1 ran out of device memory, and the script caught the error"
+    job = f"torchrun --nproc_per_node 2 {TINY} --per_device_train_batch_size 1 --ddp_timeout 180000000"
+    options = pins(cutoff=64, optimizer="own")
+    result = project.autofit(f"tune {options} -- {job} --quirk litters,{quirk}", expect=3).result
+    assert result["as_given"]["verdict"] == "device_oom"
+    assert result["as_given"]["reason"].endswith(reason)
+    record_property("seconds_to_verdict", project.assert_fault_cleared(within=20))
 
 
 @pytest.mark.parametrize("nvml", ["missing", "failing", "foreign-pids"])

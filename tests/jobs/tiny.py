@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import socket
 import sys
 import time
 
@@ -28,6 +29,7 @@ class Job:
     rows: int = 96
     max_length: int = 64
     usual_length: int = 0  # if set, only the last row is longer
+    tail: float = 0.0  # if set, lengths are log-normal around the usual one, with this sigma
     eval_rows: int = 0
     eval_length: int = 0
     dtype: str = "float32"
@@ -108,6 +110,8 @@ def make_rows(lengths):
 
 top = job.usual_length or job.max_length
 lengths = [random.Random(row).randint(top // 2, top) for row in range(job.rows - 1)] + [job.max_length]
+if job.tail:
+    lengths = [max(2, int(top * random.Random(row).lognormvariate(0, job.tail))) for row in range(job.rows)]
 rows = make_rows(min(length, job.max_length) for length in lengths)
 
 
@@ -132,6 +136,8 @@ class Misbehave(transformers.TrainerCallback):
             self.hoard.append(torch.empty(2**25, dtype=torch.uint8, device=args.device))
         if state.global_step < 1 or rank != args.world_size - 1:
             return
+        if "litters" in quirks and state.global_step == 1:
+            self.litter()
         if "hangs" in quirks:
             time.sleep(3600)
         if "is_killed" in quirks:
@@ -142,11 +148,23 @@ class Misbehave(transformers.TrainerCallback):
         while "eats_host" in quirks:
             self.hoard.append(b"x" * 2**25)
             time.sleep(0.1)
+        if "runs_out" in quirks:
+            torch.empty(2**40, device=args.device)
         if "skips_on_oom" in quirks:
             try:
                 torch.empty(2**40, device=args.device)
             except torch.OutOfMemoryError:
                 time.sleep(3600)
+
+    def litter(self):
+        """A daemon with a port and a file in /dev/shm, as data servers and compile workers leave them."""
+        listener, name = socket.create_server(("127.0.0.1", 0)), f"/dev/shm/tiny-{os.getpid()}"
+        os.open(name, os.O_CREAT | os.O_RDWR)
+        if os.fork() == 0:
+            os.setsid()
+            time.sleep(3600)
+        ports = [listener.getsockname()[1], int(os.environ["MASTER_PORT"])]
+        print("litter:", json.dumps({"ports": ports, "file": name, "time": time.time()}), flush=True)
 
 
 class InBatchTrainer(transformers.Trainer):
@@ -167,6 +185,10 @@ trainer = (InBatchTrainer if "in_batch_loss" in quirks else transformers.Trainer
     callbacks=[Misbehave(), *[transformers.EarlyStoppingCallback()] * ("stops_early" in quirks)],
     compute_metrics=(lambda _: {}) if "keeps_logits" in quirks else None,
 )
+if "gathers_on_device" in quirks and trainer.is_fsdp_enabled:
+    trainer.accelerator.state.fsdp_plugin.optim_state_dict_config.offload_to_cpu = False
+if "in_order" in quirks:
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(rows)
 if "in_batch_loss" in quirks:
     trainer.model_accepts_loss_kwargs = False
 trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
@@ -175,4 +197,6 @@ trainer.save_state()
 if rank == 0:
     update = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     print(json.dumps({"finished": trainer.state.global_step, "global_batch": update}))
+if args.device.type == "cuda":
+    print("most allocated:", torch.cuda.max_memory_allocated(), flush=True)
 trainer.accelerator.end_training()

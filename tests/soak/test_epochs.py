@@ -1,0 +1,90 @@
+"""Generated jobs on emulated cards: whatever autofit vets must get through a whole epoch under its limit."""
+
+import json
+import math
+import random
+import re
+from dataclasses import dataclass
+
+from tests.emulator.cards import USABLE_SHARE, emulated_cards
+from tests.project import GiB, MiB, Project
+
+CONTEXT_BYTES = 512 * MiB
+
+
+@dataclass
+class Drawn:
+    cards: int
+    limit_bytes: int
+    capped: bool  # by --memory-limit on a larger card; otherwise the card is this small
+    flags: str
+    steps: int
+
+
+def draw_job(draw):
+    hidden, layers = draw.choice([256, 384, 512, 768]), draw.choice([2, 3, 4, 6])
+    vocabulary, longest = draw.choice([2048, 8192, 16384, 32000]), draw.choice([512, 1024, 2048, 4096])
+    cards = draw.choice([1, 1, 1, 2])
+    micro_batch, accumulation = draw.choice([(4, 1), (8, 1), (16, 1), (4, 2), (6, 2), (2, 4)])
+    steps = draw.randint(12, 30)
+    flags = [
+        f"--hidden {hidden} --layers {layers} --vocabulary {vocabulary} --max_length {longest}",
+        f"--per_device_train_batch_size {micro_batch} --gradient_accumulation_steps {accumulation}",
+        f"--rows {steps * micro_batch * accumulation * cards} --num_train_epochs 1",
+        draw.choice(["", f"--usual_length {longest // 8}", f"--usual_length {longest // 6} --tail 0.9"]),
+        draw.choice(["", "--bf16", "--dtype bfloat16"]),
+        draw.choice(["", "", "--lora_rank 8"]),
+        draw.choice(["--save_strategy no", "--save_strategy epoch", "--save_strategy steps --save_steps 7"]),
+    ]
+    if draw.random() < 0.6:
+        flags.append(f"--eval_strategy steps --eval_steps 9 --eval_rows {draw.choice([8, 20, 40])}")
+        flags.append(f"--eval_length {draw.choice([longest // 2, longest, longest * 3 // 2])}")
+        flags.append(draw.choice(["", "", "", "--quirk keeps_logits --eval_accumulation_steps 1"]))
+    # Room for the weights and Adam, and for somewhere between one and all samples of a micro-batch.
+    weights = 2 * vocabulary * hidden + 10 * layers * hidden**2
+    sample = longest * (14 * vocabulary + 70 * layers * hidden)
+    samples = math.exp(draw.uniform(0.2, math.log(micro_batch * 1.2)))
+    limit = int((CONTEXT_BYTES + 20 * weights + samples * sample) * 1.05) // MiB * MiB
+    return Drawn(cards, limit, draw.random() < 0.5, " ".join(flags), steps)
+
+
+def test_a_vetted_config_lasts_the_epoch(tmp_path, case, record_property):
+    job = draw_job(random.Random(case))
+    gib = job.limit_bytes / GiB * (2 if job.capped else 1 / USABLE_SHARE)
+    # Triton computes nothing on the emulator, and takes no time there.
+    options = "--pin fused_loss=off" + f" --memory-limit {job.limit_bytes // MiB}MiB" * job.capped
+    command = f"tiny.py --report_to none --output_dir output --disable_tqdm true {job.flags}"
+    print(f"{job.cards} cards of {gib:.2f} GiB: autofit tune {options} {command}")
+    with emulated_cards(job.cards, gib) as cards:
+        project = Project(tmp_path / "project", cards.env)
+        ran = project.autofit(f"tune {options} {command}", expect=None)
+        assert ran.status in (0, 3), ran.err
+        result = ran.result
+        vetted = result if ran.status == 0 else next(iter(result["proposals"]), None)
+        record_property("answer", "nothing fits" if vetted is None else "a proposal" if ran.status else "vetted")
+        record_property("as given", result["as_given"]["verdict"])
+        record_property("launches", result["launches"])
+        if vetted is None:
+            return
+        with cards.watch() as peaks:
+            trained = project.run(["result/proposal.sh" if ran.status else "result/run.sh"])
+        project.assert_nothing_left(within=5)
+    assert json.dumps({"finished": job.steps})[:-1] + "," in trained.out
+    assert max(peaks.cards) <= job.limit_bytes + MiB
+
+    def percent(size):
+        return 100 * size / job.limit_bytes
+
+    memory = project.trials()[vetted["confirmed_in_trial"] - 1]["outcomes"][0]["memory"]
+    allocated = max(map(int, re.findall(r"most allocated: (\d+)", trained.out)))
+    record_property(
+        "the epoch's tensors above the trial's, % of the limit", percent(allocated - memory["allocated_bytes"])
+    )
+    record_property(
+        "the epoch's NVML peak above the reported one, %", percent(max(peaks.cards) - memory["device_bytes"])
+    )
+    record_property("the reported peak, % of the limit", percent(memory["device_bytes"]))
+    record_property("headroom, MiB", 0.05 * job.limit_bytes / MiB)
+    over = [o["memory"] for o in project.outcomes() if o["verdict"] == "over_limit" and o["memory"]]
+    refused = any(other["device_bytes"] <= other["capacity_bytes"] for other in over)
+    record_property("a config was refused for headroom alone", "yes" if refused else "no")
