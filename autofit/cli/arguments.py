@@ -14,7 +14,7 @@ _VALUED = {
     "--out": ("DIR", "where the result goes; by default a folder for this job under autofit-runs/"),
     "--pin": ("KNOB=V[,V...]", "fix a knob, or list the values to search; repeatable"),
     "--allow": ("KNOB[,KNOB...]", "let the search use knobs that change the training"),
-    "--map": ("KNOB=PLACE", "how the script spells a knob: --bs, x.yaml:train.batch or train.batch="),
+    "--map": ("KNOB=PLACE", "how the script spells a knob: --bs, x.yaml:train.batch, train.batch= or env:BATCH"),
     "--global-batch": ("N", "keep this global batch instead of the job's own"),
     "--memory-limit": ("SIZE", "treat each device as having this much, such as 20GiB"),
     "--headroom": ("PERCENT", "share of memory to leave free (default: 5)"),
@@ -42,7 +42,8 @@ def _parser(name: str) -> argparse.ArgumentParser:
         prog=f"autofit {name}",
         usage="%(prog)s [OPTIONS] [accelerate launch's options] SCRIPT [ARGS]\n       %(prog)s [OPTIONS] -- COMMAND...",
         description="Everything after SCRIPT is the script's. COMMAND begins with accelerate launch, torchrun,\n"
-        "deepspeed or python. The options can also be kept in ./autofit.yaml.",
+        "deepspeed, python, llamafactory-cli train, axolotl train or trl.\n"
+        "The options can also be kept in ./autofit.yaml.",
         epilog=f"knobs:\n{knobs}\n\nexit status: 0 done, 2 wrong usage, 3 nothing allowed fits, 4 the job fails as\n"
         "given, 5 out of time. Once training has begun, the status is its own.",
         formatter_class=argparse.RawDescriptionHelpFormatter,

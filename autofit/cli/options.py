@@ -11,7 +11,8 @@ from autofit.core.errors import UsageError, choices_hint
 from autofit.core.knobs import Knob, knob_named
 from autofit.core.options import Options
 from autofit.core.units import parse_duration, parse_size
-from autofit.job.document import Document, read_text
+from autofit.job.reading import parse, read_text
+from autofit.job.remarks import refuse_faults
 
 FILE = Path("autofit.yaml")
 _KEYS = ("out", "pin", "allow", "map", "global_batch", "memory_limit", "headroom", "time_budget", "scratch")
@@ -32,7 +33,8 @@ def _texts(value: Any) -> list[str]:
 def _from_file(path: Path) -> Texts:
     if not path.exists():
         return {}
-    text = Document(path, read_text(path)).text
+    text = read_text(path)
+    refuse_faults(parse(path, text)[1])
     # As text: YAML would read `checkpointing: off` as false, and 1:30:00 as a number.
     values = {}
     for key, value in (yaml.load(text, Loader=yaml.BaseLoader) or {}).items():

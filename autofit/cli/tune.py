@@ -25,9 +25,10 @@ def tuned(name: str, words: list[str]) -> Run:
     parsed = arguments.parse(name, words)
 
     from autofit.cli import options
+    from autofit.core.errors import OutOfScopeError
     from autofit.core.result import Result, Status
     from autofit.hardware import slurm
-    from autofit.job.job import Job, OutOfScopeError, resolve_program
+    from autofit.job.job import Job, resolve_program
     from autofit.report.progress import say
     from autofit.report.summary import summary
     from autofit.store.folder import as_json
@@ -36,6 +37,8 @@ def tuned(name: str, words: list[str]) -> Run:
 
     chosen = options.read(parsed.own)
     command = resolve_program(parsed.command, os.environ, parsed.implied)
+    if slip := slurm.node_rank_slip(os.environ):
+        say(f"warning: {slip}")
     try:
         job = Job(command, os.environ, chosen.places)
         if slurm.has_sibling_tasks(os.environ):
@@ -46,6 +49,8 @@ def tuned(name: str, words: list[str]) -> Run:
         )
         say(f"this job cannot be tuned: {error}")
     else:
+        for warning in job.warnings:
+            say(f"warning: {warning.message}; {warning.hint}")
         for word in job.arguments:
             if arguments.own_flag(word) in ("--memory-limit", "--pin", "--allow", "--retune", "--time-budget"):
                 say(f"warning: {word} comes after the script, so it is the script's; autofit's options go before it")

@@ -23,6 +23,10 @@ class UsageError(Exception):
         self.hint = hint
 
 
+class OutOfScopeError(Exception):
+    """The command is fine, but autofit cannot tune it."""
+
+
 def choices_hint(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
     close = difflib.get_close_matches(word, known, n=1)

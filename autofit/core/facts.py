@@ -133,6 +133,7 @@ class Facts:
     knobs: Values = field(default_factory=dict)  # in force
     flags: tuple[Flag, ...] = ()
     keys: dict[str, int | None] = field(default_factory=dict)  # that its config parser takes, with their defaults
+    overrides: dict[str, int | None] = field(default_factory=dict)  # Hydra's dotted keys, with their values
     trainer: TrainerFacts | None = None
     device: DeviceFacts | None = None
     model: ModelFacts | None = None

@@ -10,11 +10,32 @@ from autofit.core.knobs import Candidate
 from autofit.core.options import Options
 
 
+@dataclass(frozen=True)
+class Bar:
+    """Values that the job's framework refuses together."""
+
+    values: dict[str, tuple[str, ...]]  # by knob, or "engine"
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedKnob:
+    """A knob that the script sets in its code."""
+
+    knob: str
+    where: str  # file and line
+    change: str  # the one line that would let autofit set it
+    gain: str = ""  # predicted
+
+
 @dataclass(frozen=True, kw_only=True)
 class Traits:
     """What the job's command and files say, beyond the knobs."""
 
     fixed: dict[str, str] = field(default_factory=dict)  # "knob" or "knob=value" that cannot be written, and why
+    in_code: tuple[FixedKnob, ...] = ()
+    bars: tuple[Bar, ...] = ()
+    places_by_engine: bool = False  # it drops its device_map when the weights are sharded
     engine_owns_optimizer: bool = False  # a DeepSpeed config has an optimizer or scheduler block
     sets_quantized_storage: bool = False
     saves_whole_weights_at: str | None = None  # file and line of saving code that sharded weights would break

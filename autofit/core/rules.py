@@ -122,7 +122,12 @@ RULES = (
     ),
     Rule(
         _SHARDING,
-        lambda c, p: c.shards_weights and _model(p).placed_by_map and p.given.quantization == "none",
+        lambda c, p: (
+            c.shards_weights
+            and _model(p).placed_by_map
+            and p.given.quantization == "none"
+            and not p.traits.places_by_engine
+        ),
         "the script loads its model with a device_map, which sharding the weights refuses",
     ),
     # Offload.
@@ -230,6 +235,10 @@ def objection(candidate: Candidate, problem: Problem) -> str | None:
     for knob, value in candidate.changes_from(problem.given).items():
         if reason := problem.traits.fixed.get(knob) or problem.traits.fixed.get(f"{knob}={value}"):
             return reason
+    for bar in problem.traits.bars:
+        is_own = all(candidate[knob] == problem.given[knob] for knob in bar.values)
+        if not is_own and all(candidate[knob] in values for knob, values in bar.values.items()):
+            return bar.reason
     if problem.resumed and any(
         candidate[knob] != problem.resumed[knob] and not _pinned(knob, problem) for knob in KEPT_ON_RESUME
     ):

@@ -11,53 +11,16 @@ from typing import Any
 import yaml
 
 from autofit.core.errors import UsageError
-from autofit.core.units import MiB
 from autofit.job.syntax import DEEPEST, Entry, Node, TooLargeError, json_tree, load_yaml, yaml_tree
 
-LARGEST_BYTES = MiB
 SUFFIXES = (".yaml", ".yml", ".json")
 Keys = tuple[str, ...]
 
 
-def read_text(path: Path) -> str:
-    try:
-        if not path.is_file():
-            raise UsageError(f"there is no file {path}", f"check the path; it is taken from {Path.cwd()}.")
-        with path.open("rb") as file:
-            content = file.read(LARGEST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}", "check the file's permissions.") from None
-    if len(content) > LARGEST_BYTES:
-        raise UsageError(f"{path} is larger than 1 MiB, too large for a config", "keep data in a file of its own.")
-    if content[:2] in (b"\xff\xfe", b"\xfe\xff") or b"\0" in content:
-        raise UsageError(f"{path} is UTF-16 or not text", "save it as UTF-8.")
-    try:
-        return content.decode()
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{path}, line {line}: byte {content[error.start]:#x} is not UTF-8", "save it as UTF-8."
-        ) from None
-
-
-def _syntax_error(path: Path, text: str, line: int, problem: str) -> UsageError:
-    lines = text.splitlines()
-    source = lines[line - 1] if line <= len(lines) else ""
-    if re.search("[“”‘’]", source):
-        hint = "replace the curly quote with a straight one."
-    elif "\xa0" in "".join(lines[max(line - 2, 0) : line]):
-        hint = "replace the non-breaking space on that line, or the one before it, with a plain one."
-    elif source.lstrip().startswith(("```", "//", "#")):
-        hint = "remove that line; it is not part of the format."
-    elif path.suffix.lower() == ".json" and source.strip()[:1] in ("}", "]"):
-        hint = "JSON takes no comma after the last entry."
-    elif "\t" in source and path.suffix.lower() != ".json":
-        hint = "YAML takes no tabs there; use spaces."
-    else:
-        hint = "mend that line or the one before it; look for a missing quote, bracket, colon or comma."
-    return UsageError(
-        f"{path}, line {line}: {problem}" + (f"\n  {source.strip()[:200]}" if source.strip() else ""), hint
-    )
+class SyntaxFaultError(UsageError):
+    def __init__(self, path: Path, line: int, problem: str) -> None:
+        super().__init__(f"{path}, line {line}: {problem}", "mend that line or the one before it.")
+        self.line = line
 
 
 class Document:
@@ -72,13 +35,13 @@ class Document:
             reason = error if isinstance(error, TooLargeError) else f"it is nested more than {DEEPEST} deep"
             raise UsageError(f"{path} is refused: {reason}", "keep data in a file of its own.") from None
         except json.JSONDecodeError as error:
-            raise _syntax_error(path, text, error.lineno, error.msg) from None
+            raise SyntaxFaultError(path, error.lineno, error.msg) from None
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             if error.context_mark and mark and mark.index >= len(text.rstrip()):  # something was left open
                 mark = error.context_mark
             problem = " ".join(filter(None, [error.context, error.problem]))
-            raise _syntax_error(path, text, mark.line + 1 if mark else 1, problem) from None
+            raise SyntaxFaultError(path, mark.line + 1 if mark else 1, problem) from None
         except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError) as error:  # "!!int x", 2024-13-45
             raise UsageError(f"{path} cannot be read: {error}", "mend or quote that value.") from None
         if not isinstance(self.data, dict):
@@ -118,6 +81,24 @@ class Document:
             for key, value in mapping.items():
                 if isinstance(value, dict) and isinstance(key, str) and not (skipping and skipping.search(key)):
                     pending.append(((*keys, key), value))
+
+    def line_of(self, keys: Keys) -> int | None:
+        """Of the key that counts; None for one that is absent or inherited."""
+        parent, depth = self._deepest(keys[:-1])
+        entry = self._entry(parent, keys[-1]) if parent and depth == len(keys) - 1 else None
+        return self._line(entry.key) if entry else None
+
+    def _line(self, node: Node) -> int:
+        return len(re.findall(r"\r\n|\r|\n", self.text[: node.start])) + 1
+
+    def repeated_keys(self) -> Iterator[tuple[str, int, int]]:
+        """Each with the line on which it stood before, and the line on which it stands again."""
+        for node in self._root.walk() if self._root else ():
+            seen: dict[str | None, Node] = {}
+            for key in (entry.key for entry in node.entries or ()):
+                if key.text in seen and key.text not in (None, "<<"):
+                    yield str(key.text), self._line(seen[key.text]), self._line(key)
+                seen[key.text] = key
 
     def set(self, keys: Keys, value: Any) -> None:
         if self.has(keys) and self.get(keys) == value and type(self.get(keys)) is type(value):

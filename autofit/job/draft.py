@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autofit.job.document import Document, read_text
+from autofit.core.errors import UsageError
+from autofit.job.document import Document
+from autofit.job.installed import Installed
 from autofit.job.places import Place
+from autofit.job.reading import parse, read_text
+from autofit.job.remarks import Remark
 from autofit.job.words import Words
 
 
@@ -23,28 +27,32 @@ class Written:
     files: dict[str, str] = field(default_factory=dict)  # by path within the folder
     links: dict[str, Path] = field(default_factory=dict)
     originals: dict[str, str] = field(default_factory=dict)  # the text that each file was made from
+    variables: tuple[str, ...] = ()  # that the script takes its settings from
 
 
 class Draft:
     def __init__(
         self,
         *,
-        program: list[str],
         options: Words,
-        target: list[str],
         arguments: Words,
         environment: dict[str, str],
+        join: Callable[[list[str], list[str]], list[str]],
+        installed: Installed,
         texts: dict[Path, str],
         folder: Path | None,
     ) -> None:
-        self.program = program  # the launcher
         self.options = options  # the launcher's
-        self.target = target  # the script or module
         self.arguments = arguments  # the script's
         self.environment = environment
+        self._join = join  # the whole command from those two
+        self.installed = installed
         self._texts = texts  # shared between drafts: a file that the user edits during the search is not read again
         self.folder = folder  # None while only reading
+        self.remarks: list[Remark] = []
+        self.variables: list[str] = []
         self._documents: dict[Path, Document] = {}
+        self._unreadable: list[Document] = []
         self._names: dict[str, Document] = {}
         self._links: dict[str, Path] = {}
 
@@ -52,14 +60,31 @@ class Draft:
     def documents(self) -> list[Document]:
         return list(self._documents.values())
 
-    def read(self, path: str | Path) -> Document:
-        absolute = Path(os.path.abspath(os.path.expanduser(path)))
-        if absolute not in self._documents:
-            shown = Path(os.path.expanduser(path))
+    def _parse(self, shown: Path) -> tuple[Document | None, list[Remark]]:
+        absolute = Path(os.path.abspath(shown))
+        try:
             if absolute not in self._texts:
                 self._texts[absolute] = read_text(shown)
-            self._documents[absolute] = Document(shown, self._texts[absolute])
+        except UsageError as error:
+            return None, [Remark(str(error), error.hint)]
+        return parse(shown, self._texts[absolute])
+
+    def can_read(self, path: str) -> bool:
+        return not self._parse(Path(os.path.expanduser(path)))[1]
+
+    def read(self, path: str | Path) -> Document:
+        """An empty document stands in for a file that cannot be read, so that the job's other faults are found too."""
+        shown = Path(os.path.expanduser(path))
+        absolute = Path(os.path.abspath(shown))
+        if absolute not in self._documents:
+            document, faults = self._parse(shown)
+            self.remarks += faults
+            self._documents[absolute] = document or Document(shown, "{}")
+            self._unreadable += [] if document else [self._documents[absolute]]
         return self._documents[absolute]
+
+    def was_read(self, document: Document) -> bool:
+        return document not in self._unreadable
 
     def follow(self, place: Place) -> Document:
         """The file that `place` names. From here on the place names the written copy."""
@@ -87,7 +112,7 @@ class Draft:
         return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
     def finish(self) -> Written:
-        command = [*self.program, *self.options.words, *self.target, *self.arguments.words]
+        command = self._join(self.options.words, self.arguments.words)
         # A file that was read on the way and then replaced, such as a DeepSpeed config after a move to FSDP.
         mentions = "\0".join([*command, *self.environment.values(), *(str(d.data) for d in self._names.values())])
         names = {
@@ -102,6 +127,7 @@ class Draft:
                 link: to for link, to in self._links.items() if not any(Path(n).is_relative_to(link) for n in names)
             },
             originals={name: document.original for name, document in names.items()},
+            variables=tuple(self.variables),
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -21,8 +22,10 @@ def truth(value: Any) -> bool:
 
 
 def whole_number(value: Any) -> int | None:
-    text = str(value).strip().removesuffix(".0")
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 16 else None
+    """Also from 2.0 and 1e3, which YAML leaves as text."""
+    text = str(value).strip()
+    is_number = re.fullmatch(r"[0-9]{1,15}(\.[0-9]*)?([eE]\+?0?[0-9])?", text)
+    return int(float(text)) if is_number and float(text).is_integer() else None
 
 
 def _as_text(value: Any) -> str:
@@ -135,7 +138,10 @@ class WordPlace:
     def set(self, value: Any) -> None:
         index = self._find()
         if index is None:
-            self.words.words.append(self.prefix + _as_text(value))
+            # Beside the others: argparse takes Hydra's overrides only as one run of words.
+            words = self.words.words
+            others = [at + 1 for at in self.words.positionals() if "=" in words[at]]
+            words.insert(max(others, default=len(words)), self.prefix + _as_text(value))
         else:
             name = self.words.words[index].partition("=")[0] + "=" if self.prefix else ""
             self.words.words[index] = name + _as_text(value)
@@ -196,3 +202,20 @@ def inside(place: Place, *keys: str) -> Place:
     if isinstance(place, KeyPlace) and not isinstance(place.get(), str):
         return KeyPlace(place.document, (*place.keys, *keys))
     return JsonTextPlace(place, keys)
+
+
+def where(place: Place) -> str:
+    """For a message."""
+    if isinstance(place, KeyPlace):
+        line = place.document.line_of(place.keys)
+        return f"{place.document.path}, line {line}" if line else str(place.document.path)
+    return "the environment" if isinstance(place, VariablePlace) else "the command"
+
+
+def as_mapped(place: Place) -> str | None:
+    """As --map takes it."""
+    if isinstance(place, KeyPlace):
+        return f"{place.document.path}:{'.'.join(place.keys)}"
+    if isinstance(place, VariablePlace):
+        return f"env:{place.name}"
+    return place.name if isinstance(place, FlagPlace) else place.prefix if isinstance(place, WordPlace) else None

@@ -6,11 +6,10 @@ A trial never reaches the end of the script, so this is read from its source.
 from __future__ import annotations
 
 import ast
-import contextlib
-import os
 import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
+
+from autofit.job.code import Code
 
 _ONE_RANK = re.compile(r"main_process|process_zero|rank\b.*==|should_save")
 _GATHERING = ("get_state_dict", "save_model", "save_state")
@@ -38,11 +37,9 @@ def _unsafe_lines(tree: ast.AST) -> Iterator[int]:
             yield from (call.lineno for call, method in calls if method.attr in _GATHERING)
 
 
-def needs_whole_weights(sources: Iterable[str | Path]) -> str | None:
+def needs_whole_weights(code: Code) -> str | None:
     """The file and line of the first such code."""
-    for path in sources:
-        with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
-            source = Path(path).read_bytes()
-            if b"save" in source and (line := min(_unsafe_lines(ast.parse(source)), default=None)):
-                return f"{os.path.relpath(path)}:{line}"
-    return None
+    lines = (
+        (source, min(_unsafe_lines(source.tree), default=None)) for source in code.sources if "save" in source.text
+    )
+    return next((source.where(line) for source, line in lines if line), None)

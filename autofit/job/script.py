@@ -1,31 +1,34 @@
-"""A script's settings: its flags and the config files that they name."""
+"""A script's settings: its flags, the config files that they name, its overrides and the variables that it reads."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts, Flag
-from autofit.job.document import LARGEST_BYTES, SUFFIXES, Document
+from autofit.job.document import SUFFIXES, Document
 from autofit.job.draft import Draft
-from autofit.job.places import FlagPlace, KeyPlace, Place, WordPlace
+from autofit.job.places import FlagPlace, KeyPlace, Place, VariablePlace, WordPlace, whole_number
+from autofit.job.reading import LARGEST_BYTES
 from autofit.job.words import canonical
 
 _CONFIG_FLAG = re.compile(r"c|cfg|conf|yaml|recipe|params|hparams|args_file|((train|training)_)?config(_file|_path)?")
 # Their keys have the names of knobs and mean something else.
 _FOREIGN = re.compile(r"fsdp|deepspeed|accelerator|_kwargs$|^(eval|val|test|generat|inference|tokenizer|preprocess)")
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=")
+_VARIABLE = re.compile(r"""(?:environ\.get\(|getenv\(|environ\[)\s*["']([A-Z][A-Z0-9_]*)["'](?:\s*,\s*["']?(\d+))?""")
 
 
 class Script:
-    def __init__(self, draft: Draft, facts: Facts) -> None:
+    def __init__(self, draft: Draft, facts: Facts, code: str = "") -> None:
         self.draft = draft
         self._facts = facts
+        self._variables = {name.lower(): whole_number(default) for name, default in _VARIABLE.findall(code)}
         self._words = draft.arguments
         self._words.valueless |= {canonical(n) for flag in facts.flags if not flag.takes_value for n in flag.names}
         self.configs = [draft.follow(place) for place in self._config_places()]
@@ -34,10 +37,10 @@ class Script:
         places: list[Place] = []
         for use in self._words.uses():
             name, suffix = canonical(use.name), Path(use.value or "").suffix.lower()
-            if use.value is None or suffix not in SUFFIXES or _FOREIGN.search(name):
+            if use.value is None or suffix not in SUFFIXES or _FOREIGN.search(name) or name == "config_name":  # Hydra's
                 continue
             named = _CONFIG_FLAG.fullmatch(name)
-            if named or (suffix != ".json" and self._is_readable(use.value)):
+            if named or (suffix != ".json" and self.draft.can_read(use.value)):
                 places.append(FlagPlace(self._words, use.name))
         for index in self._words.positionals():
             word = self._words.words[index]
@@ -45,13 +48,6 @@ class Script:
             if suffix in SUFFIXES and not _OVERRIDE.match(word) and not (suffix == ".json" and _is_data(word)):
                 places.append(WordPlace(self._words, index=index))
         return places
-
-    def _is_readable(self, path: str) -> bool:
-        try:
-            self.draft.read(path)
-        except UsageError:
-            return False
-        return True
 
     def _flag(self, name: str) -> FlagPlace | None:
         """The parser's option of this name, if it has one."""
@@ -69,24 +65,49 @@ class Script:
         if flag.present():
             return flag
         for word in reversed(self._words.words):
-            if (match := _OVERRIDE.match(word)) and match[1].rpartition(".")[2] == name:
+            if (match := _OVERRIDE.match(word)) and _leaf(match[1]) == name:
                 return WordPlace(self._words, match[1] + "=")
         for document in reversed(self.configs):
             for keys, mapping in document.mappings(_FOREIGN):
                 for key in mapping:
                     if isinstance(key, str) and canonical(key) == name:
                         return KeyPlace(document, (*keys, key))
-        return None
+        variable = self._variable(name)
+        return variable if variable and variable.present() else None
+
+    def _variable(self, name: str) -> Place | None:
+        return VariablePlace(self.draft.environment, name.upper()) if name in self._variables else None
+
+    def names(self) -> list[str]:
+        """Of all that the job sets or would take."""
+        typed = (label.rpartition(" ")[2] for label, _, place in self.settings() if place)
+        keys = (key for document in self.configs for _, mapping in document.mappings(_FOREIGN) for key in mapping)
+        parsed = (flag.names[-1] for flag in self._facts.flags)
+        found: Iterable[Any] = (*typed, *keys, *parsed, *self._facts.keys, *self._facts.overrides, *self._variables)
+        return list(dict.fromkeys(filter(None, (_leaf(name) for name in found if isinstance(name, str)))))
+
+    def top_level(self) -> dict[str, Place]:
+        """The names that a framework's parser gets, each at the place that counts."""
+        places: dict[str, Place] = {str(k): KeyPlace(file, (str(k),)) for file in self.configs for k in file.data}
+        for label, _, place in self.settings():
+            if place and not isinstance(place, VariablePlace):
+                places[label.removeprefix("--").partition(".")[0]] = place
+        return places
 
     def offer(self, name: str) -> Place | None:
         """Where the job would take this, which it does not set now."""
         if name in self._facts.keys:
             return self._beside(list(self._facts.keys), name) or self._flag(name)
-        if flag := self._flag(name):
-            return flag
+        if place := self._flag(name) or self._variable(name):
+            return place
+        if path := self._override(name):
+            return WordPlace(self._words, path + "=")
         # TrainingArguments(**config): nothing tells but a trial.
         fields = self._facts.trainer.fields if self._facts.trainer else ()
         return self._beside(fields, name) if name in fields else None
+
+    def _override(self, name: str) -> str | None:
+        return next((path for path in self._facts.overrides if _leaf(path) == name), None)
 
     def place(self, name: str) -> Place | None:
         return self.find(name) or self.offer(name)
@@ -102,7 +123,9 @@ class Script:
 
     def default(self, name: str) -> int | None:
         flags: Iterator[Flag] = (flag for flag in self._facts.flags if name in map(canonical, flag.names))
-        return self._facts.keys.get(name) or next((flag.value for flag in flags), None)
+        composed = self._facts.overrides.get(self._override(name) or "")
+        parsed = next((flag.value for flag in flags), None)
+        return self._facts.keys.get(name) or parsed or composed or self._variables.get(name)
 
     def mapped(self, knob: str, text: str) -> tuple[str, Place]:
         """The place that --map names, and its own name."""
@@ -111,11 +134,13 @@ class Script:
         if text.endswith("="):
             return text[:-1].rpartition(".")[2], WordPlace(self._words, text.lstrip("+"))
         file, _, keys = text.rpartition(":")
+        if file == "env" and keys.isidentifier():
+            return keys.lower(), VariablePlace(self.draft.environment, keys)
         if not file or not all(keys.split(".")):
             hint = f"give a flag ({knob}=--name), a key ({knob}=x.yaml:a.name) or an override ({knob}=a.name=)."
             raise UsageError(f"--map {knob}={text} does not name a place", hint)
         document = self.draft.read(file)
-        if document not in self.configs:
+        if document not in self.configs and self.draft.was_read(document):
             self._adopt(document, knob)
         return keys.rpartition(".")[2], KeyPlace(document, tuple(keys.split(".")))
 
@@ -144,6 +169,12 @@ class Script:
                 yield match[1], word[match.end() :], WordPlace(self._words, match[1] + "=")
             else:
                 yield f"argument {count}", word, None
+
+
+def _leaf(path: str) -> str | None:
+    """A dotted name's last part, unless it lies in a section whose keys mean something else."""
+    *sections, name = path.split(".")
+    return None if any(map(_FOREIGN.search, sections)) else canonical(name)
 
 
 def _is_data(path: str) -> bool:

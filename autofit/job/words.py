@@ -24,6 +24,10 @@ class Use:
     value: str | None
     joined: bool  # --name=value
 
+    @property
+    def length(self) -> int:
+        return 1 if self.joined or self.value is None else 2
+
 
 class Words:
     def __init__(self, words: Iterable[str], valueless: Iterable[str] = ()) -> None:
@@ -63,12 +67,8 @@ class Words:
         elif value is not None and use.joined:
             self.words[use.index] = f"{use.name}={value}"
         else:
-            self.words[use.index : use.index + self._length(use)] = [use.name] if value is None else [use.name, value]
+            self.words[use.index : use.index + use.length] = [use.name] if value is None else [use.name, value]
 
     def remove(self, name: str) -> None:
         while use := self.find(name):
-            del self.words[use.index : use.index + self._length(use)]
-
-    @staticmethod
-    def _length(use: Use) -> int:
-        return 1 if use.joined or use.value is None else 2
+            del self.words[use.index : use.index + use.length]

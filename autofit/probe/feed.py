@@ -16,6 +16,7 @@ import torch
 from accelerate.utils import send_to_device
 
 from . import ranks, scan
+from .packing import packs_of
 from .session import Session
 
 STREAM_ROWS = 2048
@@ -29,14 +30,15 @@ class Feed:
     def __init__(self, session: Session, loader: Any, cache: str) -> None:
         self._session, self._loader = session, loader
         self._base = loader.base_dataloader
-        self._collate = self._base.collate_fn
+        self._packs = packs_of(self._base, getattr(session.trainer, "args", None))
+        self._collate = self._packs.collate if self._packs else self._base.collate_fn
         self._rank, self._world = ranks.rank(), ranks.world_size()
         self.streams = isinstance(self._base.dataset, torch.utils.data.IterableDataset)
-        self.micro_batch = self._own_micro_batch()
-        self.rows = self._read_stream() if self.streams else self._base.dataset
+        self.micro_batch = self._packs.micro_batch if self._packs else self._own_micro_batch()
+        self.rows = self._read_stream() if self.streams else self._packs or self._base.dataset
         if len(self.rows) == 0:
             raise ValueError("the data set is empty")
-        self._sizes = self._scan(cache)
+        self._sizes = self._packs.sizes if self._packs else self._scan(cache)
         self._scanned = array.array("q", (index for index, size in enumerate(self._sizes) if size != scan.UNSCANNED))
         self.whole = len(self._scanned) == len(self.rows) and not (self.streams and not self._stream_ended)
         self._order: list[int] = []
@@ -79,7 +81,7 @@ class Feed:
         lengths = collections.Counter(min(self._sizes[index], width) for index in self._scanned) if width else {}
         rows = None
         with contextlib.suppress(TypeError):  # a stream without a length
-            rows = len(self._base.dataset)
+            rows = len(self._packs or self._base.dataset)
         return {
             "rows": rows,
             "scanned": len(self._scanned),
@@ -160,7 +162,7 @@ class Feed:
 
     def _sampler_order(self) -> list[int]:
         """The beginning of an epoch as the job's sampler orders it, which may group samples by length."""
-        if self.streams:
+        if self.streams or self._packs:
             return list(self._scanned)
         path = f"{self._session.plan.scratch}/order"
         if self._rank == 0:

@@ -27,9 +27,12 @@ def install() -> None:
     session.pulse.report_failures()
     session.overlay.install()
     trackers.silence(session.plan.scratch)
-    parsers.watch(session.emit)
+    parsers.watch(session)
     trainer_hooks.install(session)
     after_import("torch", lambda torch: _torch(session, torch))
+    after_import("datasets.arrow_dataset", lambda module: _datasets(session, module))
+    after_import("transformers.generation.utils", lambda module: _generation(session, module))
+    after_import("vllm.entrypoints.llm", lambda module: _vllm(session, module))
     after_import("peft.tuners.tuners_utils", _peft)
     after_import("accelerate.state", lambda module: _state(session, module))
     after_import("accelerate.accelerator", lambda module: _accelerator(session, module))
@@ -61,6 +64,28 @@ def _torch(session: Session, torch: Any) -> None:
         if session.on_clip:
             session.on_clip(max_norm, norm)
         return norm
+
+
+def _datasets(session: Session, module: Any) -> None:
+    def from_cache(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A job that rebuilds its cache at every start (overwrite_cache) has done so in the first trial."""
+        rebuilds = session.plan.has_caches and kwargs.get("load_from_cache_file") is False
+        return original(*args, **{**kwargs, "load_from_cache_file": True} if rebuilds else kwargs)
+
+    around(module.Dataset, "map")(from_cache)
+
+
+def _generation(session: Session, module: Any) -> None:
+    @around(module.GenerationMixin, "generate")
+    def generate(original: Any, *args: Any, **kwargs: Any) -> Any:
+        session.generated = True
+        return original(*args, **kwargs)
+
+
+def _vllm(session: Session, module: Any) -> None:
+    @around(module.LLM, "__init__")
+    def init(*_: Any, **__: Any) -> None:
+        session.give_up("it runs vLLM beside the training, which cannot be vetted")
 
 
 def _peft(module: Any) -> None:
@@ -117,6 +142,8 @@ def _accelerator(session: Session, module: Any) -> None:
 
     @around(accelerator_class, "backward")
     def backward(original: Any, accelerator: Any, loss: Any, **kwargs: Any) -> None:
+        if session.generated and session.feeding:
+            session.give_up("it generates while it trains, which cannot be vetted")
         session.in_backward = True
         original(accelerator, loss, **kwargs)
         session.in_backward, session.trained = False, session.feeding

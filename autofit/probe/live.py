@@ -84,14 +84,23 @@ def checkpointed(model: Any) -> list[Any]:
     return [module for module in model.modules() if vars(module).get("gradient_checkpointing") is True]
 
 
+def _saves_on_host(function: Any) -> bool:
+    """As transformers' own checkpointing function may, and the one that LLaMA-Factory has from Unsloth does."""
+    code = getattr(getattr(function, "func", None), "__code__", None)
+    owner = getattr(getattr(function, "__self__", None), "__name__", "")
+    return "save_on_cpu" in getattr(code, "co_names", ()) or owner.startswith("Unsloth")
+
+
 def _checkpointing(session: Session) -> str:
     modules = checkpointed(session.model)
     wrappers = {type(module).__name__ for module in session.model.modules()}
-    functions = [getattr(getattr(module, "_gradient_checkpointing_func", None), "func", None) for module in modules]
+    functions = [getattr(module, "_gradient_checkpointing_func", None) for module in modules]
+    # TRL's name for it, and Axolotl's.
+    contexts = (getattr(session.trainer, f"{prefix}activation_offload_context", None) for prefix in ("maybe_", ""))
     offloads = (
-        any("save_on_cpu" in getattr(getattr(function, "__code__", None), "co_names", ()) for function in functions)
+        any(map(_saves_on_host, functions))
         or "OffloadWrapper" in wrappers
-        or type(getattr(session.trainer, "maybe_activation_offload_context", None)).__name__ == "OffloadActivations"
+        or any("Offload" in type(context).__name__ for context in contexts)
     )
     return "offload" if offloads else "on" if modules or "CheckpointWrapper" in wrappers else "off"
 

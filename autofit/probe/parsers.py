@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from .patching import after_import, around
-from .records import Writer
+from .session import Session
 
 _LAUNCHER_ARGUMENTS = {"training_script", "user_script"}
 
 
-def watch(emit: Writer) -> None:
+def watch(session: Session) -> None:
+    emit = session.emit
+
     def argparse(module: Any) -> None:
         @around(module.ArgumentParser, "parse_known_args")
         def parse(original: Any, parser: Any, args: Any = None, namespace: Any = None) -> Any:
@@ -31,8 +35,39 @@ def watch(emit: Writer) -> None:
                 emit("keys", keys={field.name: _plain(field.default) for field in fields})
             return original(parser, *args, **kwargs)
 
+    def hydra(module: Any) -> None:
+        @around(module, "run_job")
+        def run_job(original: Any, *args: Any, **kwargs: Any) -> Any:
+            config = kwargs["config"]
+            settings = sys.modules["omegaconf"].OmegaConf.to_container(config)
+            homes = [
+                source["path"]
+                for source in settings.pop("hydra")["runtime"]["config_sources"]
+                if source["schema"] == "file"
+            ]
+            session.fact("overrides", keys=dict(_leaves(settings)))
+            session.fact("sources", paths=[path for home in homes for path in _configs_in(home, config)])
+            config.hydra.run.dir = session.overlay.add(str(config.hydra.run.dir))  # it logs there
+            return original(*args, **kwargs)
+
+    after_import("hydra.core.utils", hydra)
     after_import("argparse", argparse)
     after_import("transformers.hf_argparser", hf_argparser)
+
+
+def _leaves(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, int | None]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _plain(value)
+
+
+def _configs_in(home: str, config: Any) -> list[str]:
+    """The main config and the chosen option of each group."""
+    chosen = [f"{group}/{option}" for group, option in config.hydra.runtime.choices.items()]
+    names = (str(name).removesuffix(".yaml") + ".yaml" for name in (config.hydra.job.config_name, *chosen))
+    return [path for path in (os.path.join(home, name) for name in names) if os.path.isfile(path)]
 
 
 def _is_long(action: Any) -> bool:

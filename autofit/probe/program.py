@@ -94,6 +94,7 @@ class Program:
             if count == LONGEST_WINDOW:
                 session.give_up(f"no optimizer step followed {count} batches")
             session.pulse.progress += 1
+            session.generated = False
             yield self._feed.to_device(next(batches))
             count += 1
         return count

@@ -32,6 +32,7 @@ class Plan:
     outputs: list[str] = field(default_factory=list)  # paths whose writes go to scratch
     timed: bool = True
     whole_job: bool = False  # also evaluate and save
+    has_caches: bool = False  # an earlier trial has prepared the data
     memory_limit_bytes: int | None = None
     headroom: float = 0.05
     held_before_bytes: dict[str, int] = field(default_factory=dict)  # by card UUID, before the launch

@@ -34,6 +34,7 @@ class Session:
         self.trained = False  # on the probe's batches
         self.evaluating: Callable[[Any], Any] | None = None  # gives the batches for an evaluation loader
         self.in_backward = False
+        self.generated = False  # since the last batch was fetched, so for a loss and not for a log or an evaluation
         self.wrapper_steps = 0
         self.optimizer_steps = 0
         self.after_backward: Callable[[Any, dict[str, Any]], None] | None = None

@@ -21,6 +21,8 @@ def silence(scratch: str) -> None:
         NEPTUNE_MODE="debug",
         CLEARML_OFFLINE_MODE="1",
         SWANLAB_MODE="disabled",
+        TRACKIO_DIR=scratch,
+        AXOLOTL_DO_NOT_TRACK="1",
     )
     for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # they name rows of the real store
         os.environ.pop(name, None)

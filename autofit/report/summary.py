@@ -55,8 +55,11 @@ def _figures(vetted: Vetted, result: Result) -> Iterator[Row]:
 
 def _left_out(result: Result) -> Iterator[Row]:
     by_reason: dict[str, list[str]] = {}
+    for fixed in result.fixed_in_code:
+        yield "fixed", f"{fixed.knob}, in code at {fixed.where}; to free it, {fixed.change}. Predicted: {fixed.gain}"
     for what, reason in result.left_out.items():
-        by_reason.setdefault(reason, []).append(what)
+        if not any(fixed.change in reason for fixed in result.fixed_in_code):
+            by_reason.setdefault(reason, []).append(what)
     for reason, items in by_reason.items():
         by_knob: dict[str, list[str]] = {}
         for item in items:

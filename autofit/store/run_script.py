@@ -17,7 +17,7 @@ def variables(written: Written, original: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in sorted(written.environment.items())
-        if name.isidentifier() and (is_carried(name) or original.get(name) != value)
+        if name.isidentifier() and (is_carried(name) or name in written.variables or original.get(name) != value)
     }
 
 

@@ -105,6 +105,7 @@ class Reading:
             knobs=self.knobs(),
             flags=tuple(build(Flag, flag) for flag in flags.values()),
             keys={key: default for record in self._records["keys"] for key, default in record["keys"].items()},
+            overrides=self.last("overrides").get("keys", {}),
             trainer=trainer,
             device=self._device(),
             model=built(ModelFacts, models[-1] if models else {}),
@@ -115,7 +116,7 @@ class Reading:
             fsdp_version=self.last("accelerator").get("fsdp_version"),
             own_optimizer=built(OptimizerFacts, self.last("own_optimizer").get("optimizer", {})),
             training=built(TrainingFacts, self.last("training")),
-            sources=tuple(self.last("sources").get("paths", ())),
+            sources=tuple(sorted({path for record in self._records["sources"] for path in record["paths"]})),
             output_follows_config=bool(output and self._config_folder and output.is_relative_to(self._config_folder)),
         )
 

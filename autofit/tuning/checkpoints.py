@@ -16,8 +16,10 @@ def is_one(folder: Path) -> bool:
     return bool(_NAME.fullmatch(folder.name))
 
 
-def latest_in(folder: Path) -> Path | None:
+def latest_in(folder: Path, of_trainer: bool) -> Path | None:
     names = [name for name in os.listdir(folder) if _NAME.fullmatch(name)] if os.path.isdir(folder) else []
+    if of_trainer:  # it writes its state last: a job that ran out of memory while saving has nothing to resume
+        names = [name for name in names if (folder / name / "trainer_state.json").exists()]
     return folder / max(names, key=lambda name: int(re.sub(r"\D", "", name))) if names else None
 
 

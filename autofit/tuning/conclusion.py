@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from autofit.core.result import CHECKS, Proposal, Result, Status
 from autofit.core.trial import Trial, Verdict
 from autofit.core.units import MiB, size
 from autofit.report import words
+from autofit.search import gains
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.search import Answer
 from autofit.tuning import costs
@@ -50,6 +52,11 @@ _MORE_TIME = "run the same command again to go on from the finished trials, or r
 
 def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Result:
     common = {**_common(problem, trials), "left_out": answer.left_out}
+    winner = answer.confirmed.request.launched if answer.confirmed and answer.permitted else None
+    common["fixed_in_code"] = [
+        dataclasses.replace(fixed, gain=gains.expected(fixed.knob, winner, problem, trials))
+        for fixed in problem.traits.in_code
+    ]
     if answer.confirmed is None and answer.unfinished:
         return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
     steered = problem.options.pins or problem.options.global_batch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -39,7 +40,7 @@ class Context:
                 f"{inside} is one of the files that autofit writes", "give it your own config, or another --out."
             )
         for setting in self.job.settings():
-            if setting.is_output and setting.name == "output_dir":
+            if setting.is_output_folder:
                 _check_writable(Path(os.path.expanduser(setting.value)), f"change {setting.label}.")
         _check_writable(self.scratch, "name another folder with --scratch.")
 
@@ -64,10 +65,11 @@ class Context:
 
     def resumed(self, facts: Facts, given: Candidate) -> Candidate | None:
         """What wrote the checkpoint that the job names, or the latest in its output folder."""
-        named = [s.value for s in self.job.settings() if s.name.startswith("resume") and isinstance(s.value, str)]
+        named = [s.value for s in self.job.settings() if s.names_checkpoint]
         paths = [Path(os.path.abspath(os.path.expanduser(path))) for path in named if os.path.isdir(path)]
-        found = [path if checkpoints.is_one(path) else checkpoints.latest_in(path) or path for path in paths]
-        checkpoint = next(filter(None, [*found, *map(checkpoints.latest_in, self.outputs(facts))]), None)
+        latest_in = functools.partial(checkpoints.latest_in, of_trainer=facts.trainer is not None)
+        found = [path if checkpoints.is_one(path) else latest_in(path) or path for path in paths]
+        checkpoint = next(filter(None, [*found, *map(latest_in, self.outputs(facts))]), None)
         if checkpoint is None:
             return None
         knobs = self.folder.read_state().written_for.get(str(checkpoint.parent))

@@ -100,6 +100,7 @@ class Trials:
             outputs=[str(path) for path in outputs],
             timed=purpose is not Purpose.REFERENCE,
             whole_job=purpose in (Purpose.AS_GIVEN, Purpose.CONFIRM),
+            has_caches=purpose is not Purpose.AS_GIVEN,
             memory_limit_bytes=context.options.memory_limit_bytes,
             headroom=context.options.headroom,
             held_before_bytes={gpu.uuid: gpu.used_bytes for gpu in gpus.installed() or []},

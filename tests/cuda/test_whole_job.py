@@ -38,8 +38,8 @@ JOBS = {
         "save",
     ),
     "accumulation under FSDP": (
-        *(4, 1.2),
-        f"{FSDP} --num_processes 4 tiny.py {QUIET} {WIDE} --gradient_accumulation_steps 4",
+        *(4, 1.1),
+        f"{FSDP} --num_processes 4 tiny.py {QUIET} {WIDE} --optim sgd --gradient_accumulation_steps 4",
         "step",
     ),
 }
@@ -54,7 +54,7 @@ def test_it_runs_to_the_end_under_autofit(project_on, record_property, name):
     project.run(f"{job} --max_steps 3 --gradient_accumulation_steps 1 --eval_strategy no --save_strategy no")
     assert "CUDA out of memory" in project.run(job, expect=1).err
 
-    ran = project.autofit(f"launch {pins(checkpointing=None, sharding=None, offload=None, allocator=None)} -- {job}")
+    ran = project.autofit(f"launch {pins(sharding=None, allocator=None)} -- {job}")
     result = ran.result
     assert (result["as_given"]["verdict"], result["as_given"]["phase"]) == ("device_oom", phase)
     assert result["changes_training"] == []

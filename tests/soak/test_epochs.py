@@ -24,7 +24,7 @@ class Drawn:
 def draw_job(draw):
     hidden, layers = draw.choice([256, 384, 512, 768]), draw.choice([2, 3, 4, 6])
     vocabulary, longest = draw.choice([2048, 8192, 16384, 32000]), draw.choice([512, 1024, 2048, 4096])
-    cards = draw.choice([1, 1, 1, 2])
+    cards = draw.choice([1, 1, 1, 1, 1, 2])
     micro_batch, accumulation = draw.choice([(4, 1), (8, 1), (16, 1), (4, 2), (6, 2), (2, 4)])
     steps = draw.randint(12, 30)
     flags = [
@@ -53,10 +53,14 @@ def test_a_vetted_config_lasts_the_epoch(tmp_path, case, record_property):
     gib = job.limit_bytes / GiB * (2 if job.capped else 1 / USABLE_SHARE)
     # Triton computes nothing on the emulator, and takes no time there.
     options = "--pin fused_loss=off" + f" --memory-limit {job.limit_bytes // MiB}MiB" * job.capped
-    command = f"tiny.py --report_to none --output_dir output --disable_tqdm true {job.flags}"
+    if job.cards > 1:  # one engine for each job keeps the launches few
+        options += f" --pin offload=none --pin sharding={('none', 'zero2', 'zero3', 'fsdp_full')[case % 4]}"
+    launcher = "python" if job.cards == 1 else f"torchrun --nproc_per_node {job.cards}"
+    command = f"-- {launcher} tiny.py --report_to none --output_dir output --disable_tqdm true {job.flags}"
     print(f"{job.cards} cards of {gib:.2f} GiB: autofit tune {options} {command}")
     with emulated_cards(job.cards, gib) as cards:
-        project = Project(tmp_path / "project", cards.env)
+        # True values take most of the time, and memory does not depend on them.
+        project = Project(tmp_path / "project", {**cards.env, "NOGPU_REAL_MIB": "0.1"})
         ran = project.autofit(f"tune {options} {command}", expect=None)
         assert ran.status in (0, 3), ran.err
         result = ran.result

@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autofit.core.errors import UsageError
-from autofit.job.document import Document, read_text
+from autofit.job.document import Document
+from autofit.job.reading import parse, read_text
+from autofit.job.remarks import refuse_faults
 
 
 def edited(text, keys, value, name="x.yaml"):
@@ -76,7 +78,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_its_cause(tmp_path, name, co
     path = tmp_path / name
     path.write_bytes(content)
     with pytest.raises(UsageError) as refusal:
-        Document(path, read_text(path))
+        refuse_faults(parse(path, read_text(path))[1])
     assert told in f"{refusal.value} {refusal.value.hint}"
     assert name in str(refusal.value)
 

@@ -5,10 +5,9 @@ import os
 
 import pytest
 
-from autofit.core.errors import UsageError
+from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts, Flag
 from autofit.core.rules import objection
-from autofit.job.job import OutOfScopeError
 
 SPLIT = {"micro_batch": 2, "accumulation": 4}
 HF_FLAGS = (

@@ -8,16 +8,26 @@ from __future__ import annotations
 
 from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
+from autofit.job.draft import Draft
 from autofit.job.engines import allocator
 from autofit.job.engines.deepspeed import DeepSpeed
 from autofit.job.engines.fsdp import Fsdp
-from autofit.job.launchers.base import Launcher
-from autofit.job.script import Script
+from autofit.job.launchers.command import Command
 
 
-def write(script: Script, launcher: Launcher, candidate: Candidate, problem: Problem) -> None:
-    given, draft = problem.given, script.draft
-    deepspeed, fsdp = DeepSpeed(script, launcher), Fsdp(script, launcher)
+def write(
+    command: Command,
+    draft: Draft,
+    deepspeed: DeepSpeed,
+    fsdp: Fsdp,
+    candidate: Candidate,
+    problem: Problem,
+    cap: float | None,
+) -> None:
+    """`cap` is a share of each card."""
+    given, launcher = problem.given, command.launcher
+    if cap or candidate.allocator != given.allocator:
+        command.claim_allocator(draft, problem.world_size)
     if (candidate.sharding, candidate.offload) != (given.sharding, given.offload):
         own = "deepspeed" if deepspeed.in_use() else "fsdp" if fsdp.in_use() else "ddp"
         if candidate.engine != own:
@@ -33,3 +43,5 @@ def write(script: Script, launcher: Launcher, candidate: Candidate, problem: Pro
         deepspeed.match_batch(candidate, problem.world_size)
     if candidate.allocator != given.allocator:
         allocator.set_option(draft.environment, "expandable_segments", str(candidate.allocator == "expandable"))
+    if cap:
+        allocator.cap(draft.environment, cap)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from autofit.core.knobs import Candidate
@@ -9,6 +10,7 @@ from autofit.core.problem import Problem
 from autofit.job.document import Document
 from autofit.job.launchers.base import Launcher
 from autofit.job.places import KeyPlace, Place, inside, truth, whole_number
+from autofit.job.remarks import Remark
 from autofit.job.script import Script
 
 _ZERO = "zero_optimization"
@@ -23,8 +25,9 @@ _SHORTHAND = {
 
 
 class DeepSpeed:
-    def __init__(self, script: Script, launcher: Launcher) -> None:
-        self._script, self._launcher, self._draft = script, launcher, script.draft
+    def __init__(self, script: Script, launcher: Launcher, *, by_script: bool = False) -> None:
+        """`by_script`: the program must be told itself, since it loads and saves by its own `deepspeed` setting."""
+        self._script, self._launcher, self._draft, self._by_script = script, launcher, script.draft, by_script
 
     def _in_script(self) -> Place | None:
         place = self._script.find("deepspeed") or self._script.find("deepspeed_config")
@@ -60,6 +63,12 @@ class DeepSpeed:
         if self.in_use():
             self._setting(_ZERO, "stage")
 
+    def review(self) -> Iterator[Remark]:
+        place = self._setting(_ZERO, "stage") if self.in_use() else None
+        if isinstance(place, KeyPlace) and place.document.is_json and place.document.text.startswith("\ufeff"):
+            message = f"{place.document.path}, line 1: accelerate cannot read a JSON that begins with a byte order mark"
+            yield Remark(message, "save it as UTF-8 without a BOM.")
+
     def owns_optimizer(self) -> bool:
         return self.in_use() and bool(self._get("optimizer") or self._get("scheduler"))
 
@@ -93,11 +102,12 @@ class DeepSpeed:
 
     def _turn_on(self, candidate: Candidate, problem: Problem) -> None:
         launcher, draft = self._launcher, self._draft
-        place = self._script.place("deepspeed") if problem.facts.trainer and not launcher.has_engine_config else None
+        by_script = self._by_script or (problem.facts.trainer and not launcher.has_engine_config)
+        place = self._script.place("deepspeed") if by_script else None
         if place is None:
             launcher.switch_engine(draft, "deepspeed", problem.world_size)
             place = launcher.engine_setting(draft, "deepspeed_config_file")
-        launcher.provide_process_group(draft)
+        launcher.provide_process_group(draft, problem.world_size)
         draft.attach(Document.new("deepspeed.json", _generated(candidate, problem)), place)
 
     def match_batch(self, candidate: Candidate, world_size: int) -> None:

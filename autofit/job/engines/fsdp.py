@@ -6,7 +6,7 @@ from typing import Any
 
 from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
-from autofit.job.environment import at_least
+from autofit.job.installed import at_least
 from autofit.job.launchers.base import Launcher
 from autofit.job.places import KeyPlace, Place, inside, truth
 from autofit.job.script import Script
@@ -58,18 +58,22 @@ class Fsdp:
             if config := self._script.find("fsdp_config"):
                 config.clear()
 
+    @staticmethod
+    def strategy(candidate: Candidate) -> str:
+        return _STRATEGIES[candidate.sharding]
+
     def write(self, candidate: Candidate, problem: Problem) -> None:
-        version = _version(candidate, problem)
+        version = version_for(candidate, problem)
         if place := self._in_script():
             self._write_in_script(place, candidate, version, problem)
             return
         if not self.in_use():
             self._launcher.switch_engine(self._draft, "fsdp", problem.world_size)
-            for key, value in _generated(version, problem).items():
+            for key, value in generated(version, problem).items():
                 self._launcher_setting(key).set(value)
         elif version != (problem.facts.fsdp_version or 1):
             self._launcher_setting("version").set(version)
-        strategy, reshard = _STRATEGIES[candidate.sharding], self._launcher_setting("reshard_after_forward")
+        strategy, reshard = self.strategy(candidate), self._launcher_setting("reshard_after_forward")
         if version == 2:
             reshard.set(candidate.sharding == "fsdp_full")
         else:
@@ -81,7 +85,7 @@ class Fsdp:
             self._launcher_setting("offload_params").set(candidate.offload == "full")
 
     def _write_in_script(self, place: Place, candidate: Candidate, version: int, problem: Problem) -> None:
-        strategy, offloads, value = _STRATEGIES[candidate.sharding].lower(), candidate.offload == "full", place.get()
+        strategy, offloads, value = self.strategy(candidate).lower(), candidate.offload == "full", place.get()
         by_words = isinstance(value, list) or (isinstance(value, str) and value.lower() not in ("true", "1", "yes"))
         if by_words:
             words = value if isinstance(value, list) else value.split()
@@ -105,7 +109,7 @@ def _loads_on_rank_0_only(problem: Problem, bytes_per_weight: int) -> bool:
     return weights * bytes_per_weight * problem.world_size > (problem.host_bytes or float("inf")) / 2
 
 
-def _version(candidate: Candidate, problem: Problem) -> int:
+def version_for(candidate: Candidate, problem: Problem) -> int:
     if candidate.sharding == "fsdp_hybrid":  # Trainer has it only for FSDP1
         return 1
     if problem.facts.fsdp_version:
@@ -118,7 +122,7 @@ def _version(candidate: Candidate, problem: Problem) -> int:
     return 2 if recent and plain_tensors and not (widens and _loads_on_rank_0_only(problem, 4)) else 1
 
 
-def _generated(version: int, problem: Problem) -> dict[str, Any]:
+def generated(version: int, problem: Problem) -> dict[str, Any]:
     model = problem.facts.model
     settings: dict[str, Any] = {"version": version} if version > 1 else {}
     if model and model.layer_classes:

@@ -1,18 +1,18 @@
-"""How a kind of training program spells its knobs."""
+"""How a kind of training program spells its knobs. `base.Framework` is the contract, and most of the work."""
 
 from __future__ import annotations
 
-from typing import Protocol
+from autofit.job.code import Code
+from autofit.job.frameworks.axolotl import Axolotl
+from autofit.job.frameworks.base import Framework
+from autofit.job.frameworks.llamafactory import LlamaFactory
+from autofit.job.frameworks.own_script import OwnScript
+from autofit.job.frameworks.trl import Trl
+from autofit.job.launchers.command import Command
 
-from autofit.core.knobs import Candidate, Values
-from autofit.core.problem import Problem, Traits
+FRAMEWORKS: tuple[type[Framework], ...] = (LlamaFactory, Axolotl, Trl)
 
 
-class Framework(Protocol):
-    def stated(self) -> Values:
-        """The knobs that the job's flags and files state."""
-
-    def traits(self, given: Candidate) -> Traits:
-        """Which values cannot be written, and why."""
-
-    def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None: ...
+def recognise(command: Command, code: Code) -> type[Framework]:
+    package = command.framework or (None if code.sources else command.target.partition(".")[0])
+    return next((kind for kind in FRAMEWORKS if kind.package == package or kind.is_run_by(code)), OwnScript)

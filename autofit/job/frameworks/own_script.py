@@ -2,147 +2,100 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import ast
+import dataclasses
+import functools
+import shlex
+from collections.abc import Iterator
 
-from autofit.core.errors import UsageError
-from autofit.core.facts import Facts
-from autofit.core.knobs import KNOBS, Candidate, Value, Values
-from autofit.core.problem import Problem, Traits
-from autofit.job.frameworks.spellings import EIGHT_BIT, SPELLINGS, Spelling, for_mapped
-from autofit.job.places import Place, inside, truth, whole_number
-from autofit.job.script import Script
+from autofit.core.knobs import KNOBS, Candidate
+from autofit.core.problem import FixedKnob, Traits
+from autofit.job.frameworks import literals
+from autofit.job.frameworks.base import Framework
+from autofit.job.frameworks.spellings import LIKELY, Spelling
+from autofit.job.installed import fields_in
+from autofit.job.places import VariablePlace, as_mapped, whole_number
+from autofit.job.remarks import Remark
+from autofit.job.renamed import name_here, unknown_keys
+from autofit.job.settings import Setting
 
-_STORAGE = ("bnb_4bit_quant_storage", "bnb_4bit_quant_storage_dtype")
+TRAINER_SOURCES = ("transformers/training_args*.py",)
+_LENIENT = ("return_remaining_strings", "allow_extra_keys", "parse_known_args", "add_argument", "yaml.", "json.load")
 
 
-class OwnScript:
-    def __init__(self, script: Script, facts: Facts, mapped: Mapping[str, str]) -> None:
-        self._script, self._facts = script, facts
-        self._mapped: dict[str, tuple[Spelling, Place]] = {}
-        for knob, text in mapped.items():
-            if knob not in SPELLINGS:
-                raise UsageError(f"{knob} cannot be mapped", "autofit sets it through the launcher; drop this --map.")
-            name, place = script.mapped(knob, text)
-            self._mapped[knob] = for_mapped(knob, name), place
+class OwnScript(Framework):
+    _schemas: tuple[str, ...] = TRAINER_SOURCES
+    _libraries: tuple[str, ...] = ("transformers",)
 
-    def _in_force(self, knob: str) -> Value:
-        trainer = self._facts.trainer
-        asked = {
-            "micro_batch": trainer and trainer.per_device_train_batch_size,
-            "accumulation": trainer and trainer.gradient_accumulation_steps,
-            "eval_batch": trainer and trainer.per_device_eval_batch_size,
-        }
-        return asked.get(knob) or self._facts.knobs.get(knob)
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return self.script.names()
 
-    def _present(self, knob: str) -> Iterator[tuple[Spelling, Place]]:
-        if knob in self._mapped:
-            yield self._mapped[knob]
-            return
-        for spelling in SPELLINGS[knob]:
-            for name in spelling.names:
-                place = self._script.find(name)
-                # A loose name such as batch_size counts only if it holds the number that is in force.
-                loose = spelling.values is None and name != spelling.names[0]
-                if place and not (loose and self._in_force(knob) not in (None, whole_number(place.get()))):
-                    yield spelling, place
-                    break
+    def _spellings(self, knob: str) -> tuple[Spelling, ...]:
+        """The usual names, or if the script has none of them, those of its own that read like one."""
+        usual = self.spellings[knob]
+        if knob not in LIKELY or any(name in self._names for spelling in usual for name in spelling.names):
+            return usual
+        guesses = [name for name in self._names if LIKELY[knob].match(name) and self._suits(knob, name)]
+        return (dataclasses.replace(usual[0], names=(*usual[0].names, *guesses)), *usual[1:])
 
-    def _place_for(self, knob: str, value: Value) -> tuple[Spelling, Place] | None:
-        found = next((pair for pair in self._present(knob) if pair[0].says(value)), None)
-        if found or knob in self._mapped:
-            return found
-        offers = (
-            (spelling, self._script.offer(name), name)
-            for spelling in SPELLINGS[knob]
-            if spelling.says(value)
-            for name in spelling.names
-        )
-        for spelling, place, name in offers:
-            loose = spelling.values is None and name != spelling.names[0]
-            if place and not (loose and self._in_force(knob) not in (None, self._script.default(name))):
-                return spelling, place
-        return None
+    def _number(self, name: str) -> int | None:
+        place = self.script.find(name)
+        return whole_number(place.get()) if place else self.script.default(name)
 
-    def _offload_place(self) -> Place | None:
-        """TRL's switch, or the key that transformers reads from the checkpointing options."""
-        if place := self._script.place("activation_offloading"):
-            return place
-        if not (self._facts.model and self._facts.model.can_offload_checkpoints):
-            return None
-        new, old = "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"
-        options = self._script.find(new) or self._script.find(old) or self._script.offer(new)
-        return inside(options, "offload") if options else None
-
-    def stated(self) -> Values:
-        values: Values = {}
-        for knob in SPELLINGS:
-            for spelling, place in self._present(knob):
-                if (value := _decode(spelling, place)) is not None and values.get(knob) in (None, "none"):
-                    values[knob] = value
-            if knob not in values and not KNOBS[knob].values:
-                defaults = (self._script.default(name) for name in SPELLINGS[knob][0].names)
-                values[knob] = next((default for default in defaults if default and default > 0), None)
-        offload = self._offload_place()
-        if offload and truth(offload.get()):
-            values["checkpointing"] = "offload"
-        if "8bit" in str(self._facts.trainer.optim if self._facts.trainer else ""):
-            values["optimizer"] = "8bit"
-        return {knob: value for knob, value in values.items() if value is not None}
+    def _suits(self, knob: str, name: str) -> bool:
+        number, data = self._number(name), self._facts.data
+        if KNOBS[knob].values:
+            return number in (None, 0, 1)
+        too_short = knob == "cutoff" and data is not None and (number or 0) + 8 < data.longest
+        return bool(number) and not isinstance(number, bool) and not too_short
 
     def traits(self, given: Candidate) -> Traits:
-        fixed = {}
-        for knob in SPELLINGS:
-            hint = f"take it as an argument or config key, or name its place: --map {knob}=--FLAG"
-            values: list[Value] = [value for value in KNOBS[knob].values or [1] if value != given[knob]] or [1]
-            unwritable = [value for value in values if not self._can_write(knob, value)]
-            if unwritable == values:
-                fixed[knob] = f"the script has no setting for it that autofit knows; {hint}"
-            else:
-                fixed.update({f"{knob}={value}": "the script has no setting for this value" for value in unwritable})
-        return Traits(fixed=fixed, sets_quantized_storage=any(map(self._script.place, _STORAGE)))
+        traits = super().traits(given)
+        return dataclasses.replace(traits, in_code=tuple(filter(None, (self._in_code(k, given) for k in traits.fixed))))
 
-    def _can_write(self, knob: str, value: Value) -> bool:
-        if (knob, value) == ("checkpointing", "offload"):
-            return self._can_write(knob, "on") and self._offload_place() is not None
-        return self._place_for(knob, value) is not None
+    def _in_code(self, knob: str, given: Candidate) -> FixedKnob | None:
+        return literals.freeing(self._code, knob, given[knob]) if knob in KNOBS else None
 
-    def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
-        for knob, value in changes.items():
-            if knob == "checkpointing":
-                offload = self._offload_place()
-                if offload and (value == "offload") != truth(offload.get()):
-                    offload.set(value == "offload")
-                value = "on" if value == "offload" else value
-            if knob in SPELLINGS and (chosen := self._place_for(knob, value)):
-                for spelling, place in list(self._present(knob)):
-                    if not spelling.says(value) and spelling.otherwise is not None:
-                        place.set(spelling.otherwise)
-                    elif value == "none":  # either of two switches may be the one that is on
-                        place.set((spelling.values or {})[value])
-                self._set(*chosen, value)
-        if (
-            candidate.quantization == "4bit"
-            and candidate.engine == "fsdp"
-            and {"quantization", "sharding"} & set(changes)
-        ):
-            # FSDP flattens only floating-point tensors, all of one type.
-            half = "float16" if self._facts.trainer and self._facts.trainer.fp16 else "bfloat16"
-            wide = self._facts.model is not None and self._facts.model.frozen_bits == 32
-            if place_of_storage := next(filter(None, map(self._script.place, _STORAGE)), None):
-                place_of_storage.set("float32" if wide else half)
+    def _why_fixed(self, knob: str, given: Candidate) -> str:
+        if fixed := self._in_code(knob, given):
+            return f"it is fixed in code at {fixed.where}; {fixed.change}"
+        # A setting of any name that holds the number in force may be the one.
+        alike = [name for name in self._names if isinstance(given[knob], int) and self._number(name) == given[knob]]
+        places = [as_mapped(place) for place in map(self.script.place, alike[:3]) if place and given[knob] != 1]
+        lines = " or ".join(f"--map {shlex.quote(f'{knob}={place}')}" for place in places or ["--FLAG"])
+        return f"the script has no setting for it that autofit knows; if it has one, name it: {lines}"
 
-    def _set(self, spelling: Spelling, place: Place, value: Value) -> None:
-        written = value if spelling.values is None else spelling.values[str(value)]
-        if value == "8bit" and isinstance(place.get(), str):
-            written = EIGHT_BIT.get(place.get(), written)
-        place.set(written)
+    def implied(self) -> list[Setting]:
+        """Knobs that the script takes from the environment, which belong to the job as flags do."""
+        places = (place for knob in self.spellings for _, place in self._present(knob))
+        return [Setting(p.name, p.get(), p) for p in places if isinstance(p, VariablePlace) and p.present()]
+
+    def review(self) -> Iterator[Remark]:
+        yield from super().review()
+        if not self._parses_into_trainer_arguments() or not (known := self._installed.fields(*self._schemas)):
+            return
+        known |= fields_in(self._code.text)
+        places = {name: place for name, place in self.script.top_level().items() if name_here(name, known)}
+        fate = None if self._is_only_reader() else "the script may not either"
+        yield from unknown_keys(places, known, self._libraries[-1], fate)
+
+    def _parses_into_trainer_arguments(self) -> bool:
+        return "HfArgumentParser" in self._code.text
+
+    def _is_only_reader(self) -> bool:
+        """Whether its parser knows only classes of the libraries and of the script, and takes nothing else."""
+        nodes = [node for source in self._code.sources for node in ast.walk(source.tree)]
+        imports = [n for n in nodes if isinstance(n, ast.ImportFrom) and str(n.module).startswith(self._libraries)]
+        seen = {*self._libraries, *(alias.asname or alias.name for node in imports for alias in node.names)}
+        for node in nodes:
+            if isinstance(node, ast.ClassDef) and all(_names_in(base) <= seen for base in node.bases):
+                seen.add(node.name)
+        calls = (node for node in nodes if isinstance(node, ast.Call))
+        parsers = [call for call in calls if ast.unparse(call.func).endswith(("HfArgumentParser", "TrlParser"))]
+        is_lenient = any(word in self._code.text for word in _LENIENT)
+        return bool(parsers) and not is_lenient and all(_names_in(call) <= seen for call in parsers)
 
 
-def _decode(spelling: Spelling, place: Place) -> Value:
-    raw = place.get()
-    if spelling.values is None:
-        return whole_number(raw) or None
-    for value, written in spelling.values.items():
-        if truth(raw) is written if isinstance(written, bool) else str(raw) == str(written):
-            return value
-    return None
+def _names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,8 @@ class Spelling:
         return self.values is None or value in self.values
 
 
-_SWITCH = {"off": False, "on": True}
-_ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash": "flash_attention_2"}
+SWITCH = {"off": False, "on": True}
+ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash": "flash_attention_2"}
 # The job's optimizer, as Trainer names it, in 8 bits.
 EIGHT_BIT = {"paged_adamw_32bit": "paged_adamw_8bit"}
 EIGHT_BIT_DEFAULT = "adamw_bnb_8bit"
@@ -47,15 +48,15 @@ SPELLINGS: dict[str, tuple[Spelling, ...]] = {
                 *("activation_checkpointing", "gradient_checkpointing", "use_gradient_checkpointing"),
                 *("grad_checkpointing", "grad_ckpt"),
             ),
-            _SWITCH,
+            SWITCH,
         ),
         Spelling(("disable_gradient_checkpointing", "no_gradient_checkpointing"), {"off": True, "on": False}),
     ),
     "attention": (
-        Spelling(("attn_implementation", "attn_impl", "attention_implementation"), _ATTENTION),
+        Spelling(("attn_implementation", "attn_impl", "attention_implementation"), ATTENTION),
         Spelling(("use_flash_attn", "use_flash_attention", "use_flash_attention_2"), {"flash": True}, False),
     ),
-    "fused_loss": (Spelling(("use_liger_kernel", "use_liger", "enable_liger_kernel"), _SWITCH),),
+    "fused_loss": (Spelling(("use_liger_kernel", "use_liger", "enable_liger_kernel"), SWITCH),),
     "eval_batch": (Spelling(("per_device_eval_batch_size", "eval_batch_size", "val_batch_size")),),
     "quantization": (
         Spelling(("load_in_4bit", "use_4bit", "use_4bit_quantization"), {"4bit": True, "none": False}, False),
@@ -74,6 +75,21 @@ SPELLINGS: dict[str, tuple[Spelling, ...]] = {
         Spelling(("optim",), {"8bit": EIGHT_BIT_DEFAULT}),
         Spelling(("use_8bit_adam", "use_8bit_optimizer"), {"8bit": True}),
     ),
+}
+
+# Names that may be a knob's, for a script that has none of the above. A trial has the last word.
+_OTHER_USE = (
+    r"(?!.*(eval|val|test|gen|infer|global|total|effective|target|label|answer|new|out|min|token(iz|s_per)|map|proc))"
+)
+LIKELY = {
+    knob: re.compile(pattern)
+    for knob, pattern in {
+        "micro_batch": _OTHER_USE + r".*(batch|(^|_)m?bsz?(_|$))",
+        "accumulation": r".*(accum|(^|_)(gas|ga|acc)(_steps)?$)",
+        "checkpointing": r"(?!no_|disable).*((grad|activ).*(ckpt|checkpoint(ing)?$)|recompute|remat|(^|_)gc$)",
+        "eval_batch": r"(?!.*gen).*((eval|val|valid|dev)_.*(batch|bsz?$)|(batch.*|bsz?)_(eval|val)$)",
+        "cutoff": _OTHER_USE + r".*((seq|ctx|context|max|window).*(len|tokens)|(context|ctx)_size|seqlen|n_ctx)",
+    }.items()
 }
 
 

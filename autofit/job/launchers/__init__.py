@@ -1,17 +1,32 @@
-"""The launchers. Each says where its options end, how many ranks it starts, and how to give it a port."""
+"""The launchers. Each says where its options end, how many ranks it starts, and how to give it a port.
+
+A framework's own command, such as `axolotl train`, starts one of them, and differs in where it keeps the options.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from autofit.job.installed import Installed
 from autofit.job.launchers.accelerate import Accelerate
+from autofit.job.launchers.axolotl import AxolotlCommand
 from autofit.job.launchers.base import Launcher
+from autofit.job.launchers.command import Command
 from autofit.job.launchers.deepspeed import DeepSpeed
+from autofit.job.launchers.llamafactory import LlamaFactoryCommand
 from autofit.job.launchers.python import Python
 from autofit.job.launchers.torchrun import Torchrun
+from autofit.job.launchers.trl import TrlCommand
 
 # Python comes last, since the others can also be started as `python -m`.
 LAUNCHERS: tuple[Launcher, ...] = (Accelerate(), Torchrun(), DeepSpeed(), Python())
+FRONT_ENDS = (LlamaFactoryCommand, AxolotlCommand, TrlCommand)
+KNOWN = "accelerate launch, torchrun, deepspeed, python, llamafactory-cli train, axolotl train and trl"
 
 
-def recognise(command: list[str]) -> tuple[Launcher, int] | None:
-    """The launcher, and how many words it takes to name it."""
-    return next(((launcher, length) for launcher in LAUNCHERS if (length := launcher.named_by(command))), None)
+def recognise(words: list[str], environment: Mapping[str, str], installed: Installed) -> Command | None:
+    for front_end in FRONT_ENDS:
+        if command := front_end.read(words, environment, installed):
+            return command
+    named = ((launcher, launcher.named_by(words)) for launcher in LAUNCHERS)
+    return next((Command.of(launcher, words, length) for launcher, length in named if length), None)

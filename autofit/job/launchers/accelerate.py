@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autofit.core.errors import UsageError
 from autofit.job.document import Document
 from autofit.job.draft import Draft
 from autofit.job.launchers.base import Launcher
-from autofit.job.places import FlagPlace, KeyPlace, Place, whole_number
+from autofit.job.places import FlagPlace, KeyPlace, Place, where, whole_number
+from autofit.job.remarks import Remark
+from autofit.job.renamed import unknown_keys
 from autofit.job.words import canonical
 
 _TYPES = {"deepspeed": "DEEPSPEED", "fsdp": "FSDP"}
 _DEEPSPEED_FLAGS = ("deepspeed_", "zero_stage", "zero3_", "offload_", "gradient_")
+
+
+def default_config(environment: Mapping[str, str]) -> str:
+    cache = os.path.join(environment.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    return os.path.expanduser(os.path.join(environment.get("HF_HOME", cache), "accelerate/default_config.yaml"))
 
 
 class _TextFlagPlace(FlagPlace):
@@ -33,27 +41,43 @@ class Accelerate(Launcher):
         *("--same_network", "-m", "--module", "--no_python", "--tpu_cluster", "--no_tpu_cluster", "--tpu_use_sudo"),
         *("--downcast_bf16", "--fp8_use_autocast_during_eval"),
     )
+    telltale = (
+        "num_processes",
+        "num_machines",
+        "machine_rank",
+        "main_process_port",
+        "multi_gpu",
+        "use_fsdp",
+        "gpu_ids",
+    )
     has_engine_config = True
 
     def open(self, draft: Draft) -> None:
         config = self._config(draft)
-        if config and "distributed_type" not in config.data:
-            raise UsageError(
-                f"{config.path} has no distributed_type, so it is not one of accelerate's configs",
-                "the script's own config goes after the script's name.",
-            )
-        count = self._value(draft, "num_processes")
-        if count is not None and not whole_number(count):
-            raise UsageError(f"num_processes is {count!r}", "set it to the number of GPUs to train on.")
+        if config and draft.was_read(config) and "distributed_type" not in config.data:
+            message = f"{config.path} has no distributed_type, so it is not one of accelerate's configs"
+            draft.remarks.append(Remark(message, "the script's own config goes after the script's name."))
+        flag = FlagPlace(draft.options, "--num_processes")
+        count = flag if flag.present() or config is None else KeyPlace(config, ("num_processes",))
+        if count.get() is not None and not whole_number(count.get()):
+            message = f"{where(count)}: num_processes is {count.get()!r}"
+            draft.remarks.append(Remark(message, "set it to the number of GPUs to train on."))
+
+    def review(self, draft: Draft) -> Iterator[Remark]:
+        config, schema = self._config(draft), "accelerate/commands/config/config_args.py"
+        if config and "distributed_type" in config.data and (fields := draft.installed.fields(schema)):
+            known = fields | set(re.findall(r'"(\w+)"', draft.installed.source(schema)))  # old keys that it converts
+            places = {str(key): KeyPlace(config, (str(key),)) for key in config.data}
+            yield from unknown_keys(places, known, "accelerate")
+
+    def _config_flag(self, draft: Draft) -> Place:
+        return FlagPlace(draft.options, "--config_file")
 
     def _config(self, draft: Draft) -> Document | None:
-        flag = FlagPlace(draft.options, "--config_file")
+        flag = self._config_flag(draft)
         if flag.present():
             return draft.follow(flag)
-        cache = os.path.join(draft.environment.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-        default = os.path.expanduser(
-            os.path.join(draft.environment.get("HF_HOME", cache), "accelerate/default_config.yaml")
-        )
+        default = default_config(draft.environment)
         if not os.path.isfile(default) or draft.options.find("--cpu"):
             return None
         draft.attach(draft.read(default), flag)  # so that run.sh does not depend on a file in someone's home
@@ -101,7 +125,7 @@ class Accelerate(Launcher):
         if config is None:
             settings = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "NO", "num_processes": world_size}
             config = Document.new("accelerate.yaml", settings)
-            draft.attach(config, FlagPlace(draft.options, "--config_file"))
+            draft.attach(config, self._config_flag(draft))
         config.set(("distributed_type",), _TYPES.get(engine or "", "MULTI_GPU" if world_size > 1 else "NO"))
         config.remove(("deepspeed_config",))
         config.remove(("fsdp_config",))

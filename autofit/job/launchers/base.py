@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 from autofit.job.draft import Draft
 from autofit.job.places import Place, VariablePlace, truth
+from autofit.job.remarks import Remark
 from autofit.job.words import canonical
 
 _SWITCHES = {"deepspeed": "ACCELERATE_USE_DEEPSPEED", "fsdp": "ACCELERATE_USE_FSDP"}
@@ -39,6 +41,7 @@ class Launcher(ABC):
     names: tuple[tuple[str, ...], ...] = ()
     modules: tuple[str, ...] = ()
     valueless: tuple[str, ...] = ()  # every other option takes one value
+    telltale: tuple[str, ...] = ()  # options that a script hardly ever has too
     has_engine_config = False  # a file of its own says which engine to use
 
     def named_by(self, command: list[str]) -> int:
@@ -61,6 +64,10 @@ class Launcher(ABC):
 
     def open(self, draft: Draft) -> None:  # noqa: B027
         """Reads the launcher's own files."""
+
+    def review(self, draft: Draft) -> Iterator[Remark]:
+        """Faults and slips in how it is called."""
+        return iter(())
 
     @abstractmethod
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
@@ -91,5 +98,5 @@ class Launcher(ABC):
         """By the name that it has in accelerate's YAML."""
         return VariablePlace(draft.environment, _VARIABLES.get(key, key.upper()))
 
-    def provide_process_group(self, draft: Draft) -> None:  # noqa: B027
+    def provide_process_group(self, draft: Draft, ranks: int) -> None:  # noqa: B027
         """DeepSpeed wants the variables of a distributed launch even for one rank."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from autofit.job.draft import Draft
 from autofit.job.launchers.base import Launcher
 from autofit.job.places import whole_number
+from autofit.job.remarks import Remark
 
 
 class DeepSpeed(Launcher):
@@ -17,6 +19,14 @@ class DeepSpeed(Launcher):
         *("-h", "--help", "--module", "--no_python", "--no_local_rank", "--no_ssh", "--no_ssh_check", "--force_multi"),
         *("--save_pid", "--elastic_training", "--bind_cores_to_rank", "-q", "--quiet"),
     )
+    telltale = ("num_gpus", "num_nodes", "hostfile", "no_ssh")
+
+    def review(self, draft: Draft) -> Iterator[Remark]:
+        choosers = ("--num_gpus", "--num_nodes", "--include", "--exclude", "-i", "-e")
+        chooser = next(filter(draft.options.find, choosers), None)
+        if chooser and (visible := draft.environment.get("CUDA_VISIBLE_DEVICES")):
+            message = f"with {chooser}, deepspeed discards CUDA_VISIBLE_DEVICES={visible} and counts cards from 0"
+            yield Remark(message, f"drop {chooser} to train on the visible cards.", is_fault=False)
 
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
         options = draft.options

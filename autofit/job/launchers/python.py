@@ -24,7 +24,7 @@ class Python(Launcher):
         if "MASTER_PORT" in draft.environment:
             draft.environment["MASTER_PORT"] = str(port)
 
-    def provide_process_group(self, draft: Draft) -> None:
+    def provide_process_group(self, draft: Draft, ranks: int) -> None:
         alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
         for name, value in alone.items():
             draft.environment.setdefault(name, value)

@@ -14,6 +14,7 @@ class Torchrun(Launcher):
         *("-h", "--help", "--standalone", "-m", "--module", "--no_python", "--run_path", "--virtual_local_rank"),
         "--use_env",
     )
+    telltale = ("nproc_per_node", "nnodes", "standalone", "rdzv_endpoint", "rdzv_backend", "rdzv_id")
 
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
         count = draft.options.get("--nproc_per_node") or draft.environment.get("PET_NPROC_PER_NODE", "1")

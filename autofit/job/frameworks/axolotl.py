@@ -1,0 +1,203 @@
+"""Axolotl: one flat YAML, which flags may override. It drops keys that it does not know without a word."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from autofit.core.knobs import Candidate, Values
+from autofit.core.problem import Bar, Problem, Traits
+from autofit.job.code import Code
+from autofit.job.engines.fsdp import Fsdp, generated, version_for
+from autofit.job.frameworks.base import Framework
+from autofit.job.frameworks.spellings import ATTENTION, EIGHT_BIT_DEFAULT, SWITCH, Spelling
+from autofit.job.places import KeyPlace, Place, truth, where, whole_number
+from autofit.job.remarks import Remark
+from autofit.job.renamed import unknown_keys
+from autofit.job.script import Script
+from autofit.job.settings import Setting
+from autofit.job.words import Words
+
+_SCHEMA = "axolotl/utils/schemas/*.py"
+_LIGER = "axolotl.integrations.liger.LigerPlugin"
+_FUSED = "liger_fused_linear_cross_entropy"
+_OLD_ATTENTION = {"flash_attention": "flash", "sdp_attention": "sdpa", "eager_attention": "eager"}
+_PARALLEL = ("tensor_parallel_size", "context_parallel_size", "sequence_parallel_degree", "expert_parallel_size")
+
+
+@dataclass
+class _Overridden(KeyPlace):
+    """A key that a flag overrides. It is written to the file, since the two commands spell switches differently."""
+
+    words: Words
+
+    def present(self) -> bool:
+        return True
+
+    def get(self) -> Any:
+        use = self.words.find(self.keys[0])
+        return False if use is None else True if use.value is None else use.value
+
+    def set(self, value: Any) -> None:
+        self.clear()
+        super().set(value)
+
+    def clear(self) -> None:
+        self.words.remove(self.keys[0])
+        self.words.remove(f"no_{self.keys[0]}")
+        if self.document.has(self.keys):
+            super().set(None)
+
+
+class _Settings(Script):
+    def find(self, name: str) -> Place | None:
+        if not self.configs:
+            return None
+        words, key = self.draft.arguments, KeyPlace(self.configs[0], (name,))
+        if words.find(name) or words.find(f"no_{name}"):
+            return _Overridden(key.document, key.keys, words)
+        return key if key.present() else None
+
+    def offer(self, name: str) -> Place | None:
+        known = self.draft.installed.fields(_SCHEMA)
+        return KeyPlace(self.configs[0], (name,)) if self.configs and (name in known | {_FUSED} or not known) else None
+
+    def default(self, name: str) -> int | None:
+        return None
+
+
+class _Fsdp(Fsdp):
+    """In `fsdp_version` and `fsdp_config`, from which Axolotl decides how to load and save."""
+
+    def _in_script(self) -> Place | None:
+        places = (self._script.find(name) for name in ("fsdp_config", "fsdp"))
+        return next((place for place in places if place and truth(place.get())), None)
+
+    def clear(self) -> None:
+        for name in ("fsdp", "fsdp_config", "fsdp_version") if self._in_script() else ():
+            if place := self._script.find(name):
+                place.clear()
+
+    def write(self, candidate: Candidate, problem: Problem) -> None:
+        if self.in_use() and not self._in_script():
+            super().write(candidate, problem)
+            return
+        version, strategy = version_for(candidate, problem), self._script.place("fsdp")
+        settings = {} if self.in_use() else generated(version, problem)
+        settings = {key: value for key, value in settings.items() if key not in ("version", "backward_prefetch")}
+        settings["offload_params"] = candidate.offload == "full"
+        if version == 2:
+            settings["reshard_after_forward"] = candidate.sharding == "fsdp_full"
+        elif strategy:
+            words = strategy.get() if isinstance(strategy.get(), list) else ["auto_wrap"]
+            strategy.set([self.strategy(candidate).lower(), *(word for word in words if "shard" not in word)])
+        for key, value in settings.items():
+            if place := self._script_setting(key):
+                place.set(value)
+        if version != problem.facts.fsdp_version and (place := self._script.place("fsdp_version")):
+            place.set(version)
+        # Axolotl passes on only what is true, and accelerate's defaults for these are true as well.
+        for key in ("reshard_after_forward", "sync_module_states"):
+            if settings.get(key) is False:
+                self._draft.environment[f"FSDP_{key.upper()}"] = "false"
+
+
+class Axolotl(Framework):
+    name, package, takes_deepspeed = "Axolotl", "axolotl", True
+    script_class, fsdp_class = _Settings, _Fsdp
+    spellings = {  # noqa: RUF012
+        "micro_batch": (Spelling(("micro_batch_size",)),),
+        "accumulation": (Spelling(("gradient_accumulation_steps",)),),
+        "checkpointing": (Spelling(("gradient_checkpointing",), SWITCH),),
+        "attention": (
+            Spelling(("attn_implementation",), ATTENTION),
+            *(Spelling((name,), {value: True}, False) for name, value in _OLD_ATTENTION.items()),
+        ),
+        "fused_loss": (Spelling((_FUSED,), SWITCH),),
+        "eval_batch": (Spelling(("eval_batch_size",)),),
+        "quantization": (
+            Spelling(("load_in_4bit",), {"4bit": True, "none": False}, False),
+            Spelling(("load_in_8bit",), {"8bit": True, "none": False}, False),
+        ),
+        "cutoff": (Spelling(("sequence_len",)),),
+        "optimizer": (Spelling(("optimizer",), {"8bit": EIGHT_BIT_DEFAULT}),),
+    }
+
+    @classmethod
+    def is_run_by(cls, code: Code) -> bool:
+        return "fire.Fire(do_cli)" in code.text and bool(re.search(r"^from axolotl\b", code.text, re.M))
+
+    def out_of_scope(self) -> str | None:
+        if (method := self._get("rl")) in ("grpo", "gdpo", "ebft"):
+            return f"{method.upper()} generates while it trains, which cannot be vetted"
+        if name := next((name for name in _PARALLEL if (whole_number(self._get(name)) or 1) > 1), None):
+            return f"with {name} it is not only data-parallel, which cannot be vetted"
+        if truth(self._get("use_ray")):
+            return "Ray starts its ranks, out of the probe's reach"
+        if not self.script.configs and not self.script.draft.remarks:
+            return "its config is not a YAML file on this machine"
+        return None
+
+    def implied(self) -> list[Setting]:
+        return [] if self._get("output_dir") else [Setting("output_dir", "model-out")]
+
+    def review(self) -> Iterator[Remark]:
+        yield from super().review()
+        if (place := self.script.find("rl")) and isinstance(place.get(), bool) and place.get():
+            yield Remark(f"{where(place)}: rl is true, and Axolotl wants the method's name", "write rl: dpo.")
+        if (place := self.script.find("batch_size")) and place.get() and self._get("gradient_accumulation_steps"):
+            message = f"{where(place)}: Axolotl takes batch_size or gradient_accumulation_steps, not both"
+            yield Remark(message, "remove batch_size.")
+        if known := self._installed.fields(_SCHEMA, "axolotl/integrations/*/args.py"):
+            known |= set(re.findall(r'alias="(\w+)"', self._installed.source(_SCHEMA)))
+            keys = {n: p for n, p in self.script.top_level().items() if isinstance(p, KeyPlace) and p.get() is not None}
+            yield from unknown_keys(keys, known, self.name, "drops it without a word")
+
+    def _offload_place(self) -> Place | None:
+        return self.script.place("activation_offloading")
+
+    def _offload_value(self) -> Any:
+        # A plain true turns recomputation off under adapters, which takes more memory than it frees.
+        return "hidden_states" if '"hidden_states"' in self._installed.source(_SCHEMA) else True
+
+    def stated(self) -> Values:
+        values = super().stated()
+        size, update = values.get("micro_batch", 1), whole_number(self._get("batch_size"))
+        if update and isinstance(size, int):
+            values.setdefault("accumulation", max(update // size, 1))
+        if _LIGER not in (self._get("plugins") or ()):
+            values.pop("fused_loss", None)
+        return {"micro_batch": size, "eval_batch": size, **values}
+
+    def asked_of_trainer(self, stated: Values) -> Values:
+        return {}
+
+    def traits(self, given: Candidate) -> Traits:
+        fixed = {}
+        if self._get("adapter") not in ("lora", "qlora") or truth(self._get("gptq")):
+            fixed["quantization"] = "Axolotl quantizes only plain weights under LoRA; adapter lora would bring it in"
+        others = ("rl", "cut_cross_entropy", "chunked_cross_entropy", "liger_cross_entropy")
+        if name := next((name for name in others if truth(self._get(name))), None):
+            fixed["fused_loss=on"] = f"with {name} the loss is computed in another way"
+        bars = [Bar({"sharding": ("fsdp_hybrid",)}, "Axolotl has hybrid sharding only through a device mesh")]
+        if any(truth(self._get(f"lora_{part}_kernel")) for part in ("mlp", "qkv", "o")):
+            bars.append(Bar({"quantization": ("8bit",)}, "Axolotl refuses it with its LoRA kernels"))
+        if self._get("rl") and self._facts.fsdp_version == 2:
+            bars.append(Bar({"engine": ("fsdp",), "quantization": ("4bit",)}, "Axolotl refuses it with FSDP2 and rl"))
+        return self._with_own_loading(super().traits(given), fixed, bars)
+
+    def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
+        changes = dict(changes)
+        if {"micro_batch", "accumulation"} & set(changes):
+            if (update := self.script.find("batch_size")) and update.get():
+                update.clear()
+                changes["accumulation"] = candidate.accumulation
+            if not self._get("eval_batch_size") and candidate.eval_batch:  # it would follow the micro-batch
+                changes["eval_batch"] = candidate.eval_batch
+        super().write(changes, candidate, problem)
+        if "quantization" in changes:
+            self._put("adapter", "qlora" if candidate.quantization == "4bit" else "lora")
+        if changes.get("fused_loss") == "on" and _LIGER not in (plugins := self._get("plugins") or []):
+            self._put("plugins", [*plugins, _LIGER])

@@ -1,0 +1,248 @@
+"""A program that takes its knobs as named settings. A framework adds its own names, and what it refuses."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from autofit.core.errors import UsageError
+from autofit.core.facts import Facts
+from autofit.core.knobs import KNOBS, Candidate, Value, Values
+from autofit.core.problem import Bar, Problem, Traits
+from autofit.job.code import Code
+from autofit.job.draft import Draft
+from autofit.job.engines.deepspeed import DeepSpeed
+from autofit.job.engines.fsdp import Fsdp
+from autofit.job.frameworks.spellings import EIGHT_BIT, SPELLINGS, Spelling, for_mapped
+from autofit.job.launchers.base import Launcher
+from autofit.job.places import KeyPlace, Place, inside, truth, where, whole_number
+from autofit.job.remarks import Remark
+from autofit.job.script import Script
+from autofit.job.settings import Setting
+
+_STORAGE = ("bnb_4bit_quant_storage", "bnb_4bit_quant_storage_dtype")
+
+
+class Framework:
+    name = "the script"
+    package: str | None = None  # whose modules it is started as
+    spellings: Mapping[str, tuple[Spelling, ...]] = SPELLINGS
+    script_class: type[Script] = Script
+    fsdp_class: type[Fsdp] = Fsdp
+    takes_deepspeed = False  # it must be told of DeepSpeed itself, whatever the launcher
+
+    def __init__(self, draft: Draft, launcher: Launcher, code: Code, facts: Facts, mapped: Mapping[str, str]) -> None:
+        self.script = self.script_class(draft, facts, code.text)
+        self._facts, self._code, self._installed = facts, code, draft.installed
+        self.deepspeed = DeepSpeed(self.script, launcher, by_script=self.takes_deepspeed)
+        self.fsdp = self.fsdp_class(self.script, launcher)
+        self._mapped: dict[str, tuple[Spelling, Place]] = {}
+        for knob, text in mapped.items():
+            if knob not in SPELLINGS:
+                raise UsageError(f"{knob} cannot be mapped", "autofit sets it through the launcher; drop this --map.")
+            name, place = self.script.mapped(knob, text)
+            self._mapped[knob] = for_mapped(knob, name), place
+        self.deepspeed.open()
+        self.fsdp.open()
+
+    @classmethod
+    def is_run_by(cls, code: Code) -> bool:
+        """Whether this script is the framework's own entry point, or a copy of it."""
+        return False
+
+    def out_of_scope(self) -> str | None:
+        """Why the job cannot be vetted, where its settings already tell."""
+        return None
+
+    def implied(self) -> list[Setting]:
+        """Paths that it uses although the job does not name them."""
+        return []
+
+    def review(self) -> Iterator[Remark]:
+        """What is wrong with the settings, as far as it shows without a launch."""
+        yield from self.deepspeed.review()
+        for document in self.script.draft.documents:
+            for key, first, again in document.repeated_keys():
+                message = f"{document.path}, line {again}: {key} is already set on line {first}"
+                fatal = self._refuses_repeats(document.path)
+                yield Remark(message, "remove one of them" + ("." if fatal else "; the last one counts."), fatal)
+        for name in ("save_strategy", "eval_strategy", "evaluation_strategy", "logging_strategy"):
+            place = self.script.find(name)
+            if isinstance(place, KeyPlace) and place.get() is False:
+                message = f"{where(place)}: YAML reads a bare no as false, which is not one of {name}'s values"
+                yield Remark(message, f'write {name}: "no".', is_fault=self._is_only_reader())
+
+    def _refuses_repeats(self, path: Path) -> bool:
+        return False
+
+    def _is_only_reader(self) -> bool:
+        """Whether the settings go straight to the framework, with no code of the user's in between."""
+        return self.package is not None
+
+    def _get(self, name: str) -> Any:
+        place = self.script.find(name)
+        return place.get() if place else None
+
+    def _put(self, name: str, value: Any) -> None:
+        if place := self.script.place(name):
+            place.set(value)
+
+    def _spellings(self, knob: str) -> tuple[Spelling, ...]:
+        return self.spellings[knob]
+
+    def _in_force(self, knob: str) -> Value:
+        trainer = self._facts.trainer
+        asked = {
+            "micro_batch": trainer and trainer.per_device_train_batch_size,
+            "accumulation": trainer and trainer.gradient_accumulation_steps,
+            "eval_batch": trainer and trainer.per_device_eval_batch_size,
+        }
+        return asked.get(knob) or self._facts.knobs.get(knob)
+
+    def _may_hold(self, knob: str, number: int | None) -> bool:
+        return self._in_force(knob) in (None, number)
+
+    def _present(self, knob: str) -> Iterator[tuple[Spelling, Place]]:
+        if knob in self._mapped:
+            yield self._mapped[knob]
+            return
+        for spelling in self._spellings(knob):
+            for name in spelling.names:
+                place = self.script.find(name)
+                # A loose name such as batch_size counts only if it holds the number that is in force.
+                loose = spelling.values is None and name != spelling.names[0]
+                if place and not (loose and not self._may_hold(knob, whole_number(place.get()))):
+                    yield spelling, place
+                    break
+
+    def _place_for(self, knob: str, value: Value) -> tuple[Spelling, Place] | None:
+        found = next((pair for pair in self._present(knob) if pair[0].says(value)), None)
+        if found or knob in self._mapped:
+            return found
+        offers = (
+            (spelling, self.script.offer(name), name)
+            for spelling in self._spellings(knob)
+            if spelling.says(value)
+            for name in spelling.names
+        )
+        for spelling, place, name in offers:
+            loose = spelling.values is None and name != spelling.names[0]
+            if place and not (loose and not self._may_hold(knob, self.script.default(name))):
+                return spelling, place
+        return None
+
+    def _offload_place(self) -> Place | None:
+        """TRL's switch, or the key that transformers reads from the checkpointing options."""
+        if place := self.script.place("activation_offloading"):
+            return place
+        if not (self._facts.model and self._facts.model.can_offload_checkpoints):
+            return None
+        new, old = "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"
+        options = self.script.find(new) or self.script.find(old) or self.script.offer(new)
+        return inside(options, "offload") if options else None
+
+    def _offload_value(self) -> Any:
+        return True
+
+    def stated(self) -> Values:
+        """The knobs that the job's flags and files state."""
+        values: Values = {}
+        for knob in SPELLINGS:
+            for spelling, place in self._present(knob):
+                if (value := _decode(spelling, place)) is not None and values.get(knob) in (None, "none"):
+                    values[knob] = value
+            if knob not in values and not KNOBS[knob].values:
+                defaults = (self.script.default(name) for name in self._spellings(knob)[0].names)
+                values[knob] = next((default for default in defaults if default and default > 0), None)
+        offload = self._offload_place()
+        if offload and truth(offload.get()):
+            values["checkpointing"] = "offload"
+        optimizers = [place.get() for _, place in self._present("optimizer")]
+        if "8bit" in str(self._facts.trainer.optim if self._facts.trainer else optimizers):
+            values["optimizer"] = "8bit"
+        return {knob: value for knob, value in values.items() if value is not None}
+
+    def asked_of_trainer(self, stated: Values) -> Values:
+        """What the TrainingArguments show of knobs that the job left at a default. A framework may bypass them."""
+        trainer = self._facts.trainer
+        assert trainer
+        checkpointing = "offload" if stated.get("checkpointing") == "offload" else "on"
+        return {
+            "fused_loss": "on" if trainer.use_liger_kernel else "off",
+            "checkpointing": checkpointing if trainer.gradient_checkpointing else "off",
+        }
+
+    def traits(self, given: Candidate) -> Traits:
+        """Which values cannot be written, and why."""
+        fixed = {}
+        for knob in SPELLINGS:
+            values: list[Value] = [value for value in KNOBS[knob].values or [1] if value != given[knob]] or [1]
+            unwritable = [value for value in values if not self._can_write(knob, value)]
+            if unwritable == values:
+                fixed[knob] = self._why_fixed(knob, given)
+            else:
+                fixed.update({f"{knob}={value}": f"{self.name} has no setting for this value" for value in unwritable})
+        return Traits(
+            fixed=fixed,
+            sets_quantized_storage=any(map(self.script.place, _STORAGE)),
+            engine_owns_optimizer=self.deepspeed.owns_optimizer(),
+        )
+
+    def _why_fixed(self, knob: str, given: Candidate) -> str:
+        """The cause, "; " and the next step."""
+        return f"the installed {self.name} has no setting for it; if it has, name its place with --map {knob}=PLACE"
+
+    def _with_own_loading(self, traits: Traits, fixed: dict[str, str], bars: list[Bar]) -> Traits:
+        """For a framework that loads the model itself, in the way that each engine needs."""
+        fixed = {**traits.fixed, **fixed}
+        return dataclasses.replace(
+            traits, fixed=fixed, bars=tuple(bars), sets_quantized_storage=True, places_by_engine=True
+        )
+
+    def _can_write(self, knob: str, value: Value) -> bool:
+        if (knob, value) == ("checkpointing", "offload"):
+            return self._can_write(knob, "on") and self._offload_place() is not None
+        return self._place_for(knob, value) is not None
+
+    def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
+        for knob, value in changes.items():
+            if knob == "checkpointing":
+                offload = self._offload_place()
+                if offload and (value == "offload") != truth(offload.get()):
+                    offload.set(value == "offload" and self._offload_value())
+                value = "on" if value == "offload" else value
+            if knob in SPELLINGS and (chosen := self._place_for(knob, value)):
+                for spelling, place in list(self._present(knob)):
+                    if not spelling.says(value) and spelling.otherwise is not None:
+                        place.set(spelling.otherwise)
+                    elif value in ("none", "off") and spelling.says(value):  # either of two switches may be on
+                        place.set((spelling.values or {})[str(value)])
+                self._set(*chosen, value)
+        if (
+            candidate.quantization == "4bit"
+            and candidate.engine == "fsdp"
+            and {"quantization", "sharding"} & set(changes)
+        ):
+            # FSDP flattens only floating-point tensors, all of one type.
+            half = "float16" if self._facts.trainer and self._facts.trainer.fp16 else "bfloat16"
+            wide = self._facts.model is not None and self._facts.model.frozen_bits == 32
+            if place_of_storage := next(filter(None, map(self.script.place, _STORAGE)), None):
+                place_of_storage.set("float32" if wide else half)
+
+    def _set(self, spelling: Spelling, place: Place, value: Value) -> None:
+        written = value if spelling.values is None else spelling.values[str(value)]
+        if value == "8bit" and isinstance(place.get(), str):
+            written = EIGHT_BIT.get(place.get(), written)
+        place.set(written)
+
+
+def _decode(spelling: Spelling, place: Place) -> Value:
+    raw = place.get()
+    if spelling.values is None:
+        return whole_number(raw) or None
+    for value, written in spelling.values.items():
+        if truth(raw) is written if isinstance(written, bool) else str(raw) == str(written):
+            return value
+    return None

@@ -1,0 +1,113 @@
+"""LLaMA-Factory: a YAML with `key=value` overrides after it, or flags alone."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from autofit.core.knobs import Candidate, Values
+from autofit.core.problem import Bar, Traits
+from autofit.job.code import Code
+from autofit.job.frameworks.base import Framework
+from autofit.job.frameworks.own_script import TRAINER_SOURCES
+from autofit.job.frameworks.spellings import EIGHT_BIT_DEFAULT, SWITCH, Spelling
+from autofit.job.launchers.llamafactory import is_enabled
+from autofit.job.places import FlagPlace, Place, truth
+from autofit.job.remarks import Remark
+from autofit.job.renamed import unknown_keys
+from autofit.job.settings import Setting
+
+_SCHEMAS = ("llamafactory/hparams/*_args.py", *TRAINER_SOURCES)
+_ZERO = ("zero1", "zero2", "zero3")
+# Settings that its argument check refuses beside these engines.
+_REFUSES = {
+    **dict.fromkeys(("pure_bf16", "use_unsloth", "predict_with_generate", "pissa_init"), ("zero3",)),
+    **dict.fromkeys(("use_galore", "use_apollo"), _ZERO),
+}
+
+
+class LlamaFactory(Framework):
+    name, package, takes_deepspeed = "LLaMA-Factory", "llamafactory", True
+    spellings = {  # noqa: RUF012
+        "micro_batch": (Spelling(("per_device_train_batch_size",)),),
+        "accumulation": (Spelling(("gradient_accumulation_steps",)),),
+        "checkpointing": (
+            Spelling(("disable_gradient_checkpointing",), {"off": True, "on": False}),
+            # Trainer's own switch can turn it on as well, but not off.
+            Spelling(("gradient_checkpointing", "activation_checkpointing"), {}, False),
+        ),
+        "attention": (Spelling(("flash_attn",), {"eager": "disabled", "sdpa": "sdpa", "flash": "fa2"}),),
+        "fused_loss": (Spelling(("enable_liger_kernel",), SWITCH), Spelling(("use_liger_kernel",), {}, False)),
+        "eval_batch": (Spelling(("per_device_eval_batch_size",)),),
+        "quantization": (Spelling(("quantization_bit",), {"none": None, "8bit": 8, "4bit": 4}),),
+        "cutoff": (Spelling(("cutoff_len",)),),
+        "optimizer": (Spelling(("optim",), {"8bit": EIGHT_BIT_DEFAULT}),),
+    }
+
+    @classmethod
+    def is_run_by(cls, code: Code) -> bool:
+        return bool(re.search(r"^\s*from llamafactory\.train\.tuner import run_exp", code.text, re.M))
+
+    def out_of_scope(self) -> str | None:
+        if self._get("stage") == "ppo":
+            return "PPO generates while it trains, which cannot be vetted"
+        used = [name for name in ("use_kt", "use_hyper_parallel") if truth(self._get(name))]
+        used += [
+            name
+            for name in ("USE_RAY", "USE_MCA", "USE_KT", "USE_V1")
+            if is_enabled(self.script.draft.environment, name)
+        ]
+        return f"with {used[0]} it does not train data-parallel through Trainer" if used else None
+
+    def implied(self) -> list[Setting]:
+        return [] if self._get("dataset_dir") else [Setting("dataset_dir", "data")]
+
+    def review(self) -> Iterator[Remark]:
+        yield from super().review()
+        places = self.script.top_level()
+        if self.script.configs:
+            for name in [name for name, place in places.items() if isinstance(place, FlagPlace)]:
+                value = places.pop(name).get()
+                yield Remark(f"LLaMA-Factory takes no flag such as --{name} beside a config", f"write {name}={value}.")
+        if known := self._installed.fields(*_SCHEMAS):
+            known |= {f"no_{name}" for name in known if not self.script.configs}
+            lenient = is_enabled(self.script.draft.environment, "ALLOW_EXTRA_ARGS")
+            # argparse takes any beginning of a flag.
+            whole = {n: p for n, p in places.items() if self.script.configs or not any(k.startswith(n) for k in known)}
+            yield from unknown_keys(whole, known, self.name, "ignores it" if lenient else None)
+
+    def _refuses_repeats(self, path: Path) -> bool:
+        return any(path == config.path and not config.is_json for config in self.script.configs)  # OmegaConf does
+
+    def _offload_place(self) -> Place | None:
+        return self.script.place("use_unsloth_gc")
+
+    def stated(self) -> Values:
+        values = {"checkpointing": "on", **super().stated()}
+        disabled = truth(self._get("disable_gradient_checkpointing"))
+        return {**values, "checkpointing": "off"} if disabled else values
+
+    def asked_of_trainer(self, stated: Values) -> Values:
+        return {knob: value for knob, value in super().asked_of_trainer(stated).items() if value != "off"}
+
+    def traits(self, given: Candidate) -> Traits:
+        fixed = {}
+        if self._get("tokenized_path"):
+            fixed["cutoff"] = "it is ignored once tokenized_path holds the data; remove tokenized_path to bring it in"
+        if self._get("stage") not in (None, "sft", "pt"):
+            fixed["fused_loss=on"] = "this stage needs the logits"
+        blocker = next((name for name in ("pissa_init", "resize_vocab") if truth(self._get(name))), None)
+        if blocker or self._get("quantization_method") not in (None, "bnb"):
+            name = blocker or "quantization_method"
+            fixed["quantization"] = f"{name} stands in the way of bitsandbytes; remove it to bring it in"
+        if self._get("finetuning_type") not in (None, "lora", "oft"):
+            fixed["quantization"] = (
+                "LLaMA-Factory quantizes only under adapters; finetuning_type lora would bring it in"
+            )
+        bars = [
+            Bar({"sharding": shardings}, f"LLaMA-Factory refuses it with {name}")
+            for name, shardings in _REFUSES.items()
+            if truth(self._get(name))
+        ]
+        return self._with_own_loading(super().traits(given), fixed, bars)

@@ -1,0 +1,68 @@
+"""TRL: `trl sft`, `trl dpo`, and scripts built on its parser, by flags or with --config."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from autofit.core.knobs import Candidate
+from autofit.core.problem import Traits
+from autofit.job.code import Code
+from autofit.job.frameworks.own_script import TRAINER_SOURCES, OwnScript
+from autofit.job.places import FlagPlace, KeyPlace, Place
+from autofit.job.remarks import Remark
+from autofit.job.renamed import name_here, unknown_keys
+from autofit.job.script import Script
+
+_GENERATING = re.compile(r"\b(GRPO|RLOO|PPO|OnlineDPO|GKD|NashMD|XPO|Distillation)Trainer\(")
+
+
+class _Settings(Script):
+    def offer(self, name: str) -> Place | None:
+        """Each of its flags is a key of the config too, and that is where a job with a config keeps its settings."""
+        offered = super().offer(name)
+        config = FlagPlace(self.draft.arguments, "--config")
+        return (
+            KeyPlace(self.draft.follow(config), (name,))
+            if isinstance(offered, FlagPlace) and config.present()
+            else offered
+        )
+
+
+class Trl(OwnScript):
+    name, package, script_class = "TRL", "trl", _Settings
+    _schemas = (*TRAINER_SOURCES, "trl/scripts/utils.py", "trl/trainer/[bmsdkr]*_config.py")
+    _libraries = ("transformers", "trl")
+
+    @classmethod
+    def is_run_by(cls, code: Code) -> bool:
+        return "TrlParser" in code.text
+
+    def out_of_scope(self) -> str | None:
+        trainer = _GENERATING.search(self._code.text)
+        only = trainer and not re.search(r"\b(SFT|DPO|KTO|Reward)Trainer\(", self._code.text)
+        return f"{trainer[0][:-1]} generates while it trains, which cannot be vetted" if trainer and only else None
+
+    def _parses_into_trainer_arguments(self) -> bool:
+        return bool(self._code.sources)
+
+    def _is_only_reader(self) -> bool:
+        # Its own scripts pass over unknown keys of a config.
+        return not self._code.sources or ("fail_with_unknown_args" not in self._code.text and super()._is_only_reader())
+
+    def review(self) -> Iterator[Remark]:
+        yield from super().review()
+        if self._code.sources or not (known := self._installed.fields(*self._schemas)):
+            return
+        # The command hands what is unknown to its launcher, which refuses it unless it is one of its own options.
+        known |= {"config", "env"}
+        places = self.script.top_level()
+        renamed = {name: places.pop(name) for name in list(places) if name not in known and name_here(name, known)}
+        yield from unknown_keys(renamed, known, self.name)
+        yield from unknown_keys(places, known, self.name, "hands it to its launcher")
+
+    def traits(self, given: Candidate) -> Traits:
+        traits = super().traits(given)
+        # Its trainers and scripts give a device_map only to quantized models, and none under ZeRO-3 or FSDP.
+        return dataclasses.replace(traits, places_by_engine=not self._code.sources)

@@ -1,0 +1,84 @@
+"""What is installed where the job runs, read from the files: importing a framework takes seconds, and torch with it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+# Those that can change memory or speed.
+WATCHED = (
+    *("torch", "transformers", "accelerate", "deepspeed", "peft", "bitsandbytes", "flash-attn", "liger-kernel"),
+    *("triton", "datasets", "xformers", "trl", "llamafactory", "axolotl"),
+)
+_FIELD = re.compile(r"^    (\w+) ?:", re.M)
+
+
+def _interpreter(program: str) -> str | None:
+    if Path(program).name.startswith("python"):
+        return program
+    with contextlib.suppress(OSError), open(program, "rb") as file:
+        first = file.readline(4096).decode(errors="replace")
+        if first.startswith("#!/") and os.path.isfile(first[2:].strip()) and "python" in first:
+            return first[2:].strip()
+    return shutil.which("python", path=os.path.dirname(program))  # a shim, or a path that is too long for "#!"
+
+
+def fields_in(source: str) -> set[str]:
+    """The fields of a source's dataclasses and pydantic models, and a few other names of the same form."""
+    return set(_FIELD.findall(source))
+
+
+class Installed:
+    def __init__(self, program: str, environment: Mapping[str, str]) -> None:
+        self._program, self._environment = program, environment
+        self.source = functools.cache(self._source)
+
+    @functools.cached_property
+    def _folders(self) -> list[str]:
+        interpreter = _interpreter(self._program)
+        if interpreter and os.path.dirname(interpreter) != os.path.dirname(sys.executable):
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                query = [interpreter, "-c", "import sys; print(*sys.path, sep='\\n')"]
+                asked = subprocess.run(query, env=self._environment, capture_output=True, text=True, timeout=60)
+                return [folder or "." for folder in asked.stdout.splitlines()]
+        listed = self._environment.get("PYTHONPATH", "").split(os.pathsep)
+        return [*filter(None, listed), *(folder or "." for folder in sys.path)]
+
+    @functools.cached_property
+    def versions(self) -> dict[str, str]:
+        """From the names of metadata folders: importlib.metadata is slow, and sees only this interpreter."""
+        found: dict[str, str] = {}
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                for entry in os.listdir(folder):
+                    if match := re.fullmatch(r"(\w+)-([^-]+).*\.(dist|egg)-info", entry):
+                        found.setdefault(match[1].lower().replace("_", "-"), match[2])
+        return {name: found[name] for name in WATCHED if name in found}
+
+    def files(self, pattern: str) -> list[Path]:
+        """`pattern` begins with a package's name, and is matched in the copy that the job would import."""
+        package, _, inner = pattern.partition("/")
+        homes = (Path(folder, package) for folder in self._folders)
+        home = next((home for home in homes if os.path.isfile(home / "__init__.py")), None)
+        return sorted(home.glob(inner)) if home else []
+
+    def _source(self, pattern: str) -> str:
+        with contextlib.suppress(OSError):
+            return "\n".join(path.read_text("utf-8", "replace") for path in self.files(pattern))
+        return ""
+
+    def fields(self, *patterns: str) -> set[str]:
+        """Empty if any of the sources is missing, since part of the list would make good keys look unknown."""
+        sources = [self.source(pattern) for pattern in patterns]
+        return fields_in("\n".join(sources)) if all(sources) else set()
+
+
+def at_least(version: str | None, *wanted: int) -> bool:
+    return tuple(map(int, re.findall(r"\d+", version or "")[: len(wanted)])) >= wanted

@@ -1,0 +1,62 @@
+"""`llamafactory-cli train`. With several GPUs it starts torchrun, which is set up by variables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from autofit.core.errors import OutOfScopeError, UsageError
+from autofit.job.draft import Draft
+from autofit.job.installed import Installed
+from autofit.job.launchers.base import Launcher
+from autofit.job.launchers.command import Command, program_length
+from autofit.job.places import whole_number
+
+
+def is_enabled(environment: Mapping[str, str], name: str, default: str = "0") -> bool:
+    return environment.get(name, default).lower() in ("true", "y", "1")
+
+
+class _ByVariables(Launcher):
+    def world_size(self, draft: Draft, gpus: int | None) -> int | None:
+        if is_enabled(draft.environment, "FORCE_TORCHRUN") or (gpus or 0) > 1:
+            return whole_number(draft.environment.get("NPROC_PER_NODE")) or gpus or None
+        return None if gpus is None else 1
+
+    def hold_world_size(self, draft: Draft, ranks: int) -> None:
+        draft.environment.setdefault("NPROC_PER_NODE", str(ranks))
+
+    def spans_nodes(self, draft: Draft) -> bool:
+        return any((whole_number(draft.environment.get(name)) or 1) > 1 for name in ("NNODES", "MAX_NNODES"))
+
+    def bind(self, draft: Draft, port: int) -> None:
+        draft.environment["MASTER_PORT"] = str(port)
+
+    def provide_process_group(self, draft: Draft, ranks: int) -> None:
+        if ranks == 1 and not is_enabled(draft.environment, "FORCE_TORCHRUN"):
+            draft.environment.update(FORCE_TORCHRUN="1", OPTIM_TORCH="0")  # the allocator stays as it was
+
+
+class LlamaFactoryCommand(Command):
+    framework = "llamafactory"
+
+    @classmethod
+    def read(cls, words: list[str], environment: Mapping[str, str], installed: Installed) -> Command | None:
+        named = program_length(words, ("llamafactory-cli", "lmf"), "llamafactory.cli")
+        if named and words[named : named + 1] != ["train"]:
+            raise OutOfScopeError("of LLaMA-Factory's commands, only train can be tuned")
+        return cls(_ByVariables(), words[:named], [], "train", words[named + 1 :]) if named else None
+
+    def join(self, options: list[str], arguments: list[str]) -> list[str]:
+        # It joins its arguments with spaces, and splits them again for torchrun.
+        if spaced := next((word for word in arguments if word not in self.arguments and word.split() != [word]), None):
+            hint = "give --out a folder inside the working folder, or one without spaces."
+            raise UsageError(f"llamafactory-cli would split {spaced!r} at its spaces", hint)
+        return super().join(options, arguments)
+
+    def claim_allocator(self, draft: Draft, ranks: int) -> None:
+        environment = draft.environment
+        starts_torchrun = ranks > 1 or is_enabled(environment, "FORCE_TORCHRUN")
+        if starts_torchrun and is_enabled(environment, "OPTIM_TORCH", "1"):  # it overwrites the user's own
+            environment.update(
+                OPTIM_TORCH="0", PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", TORCH_NCCL_AVOID_RECORD_STREAMS="1"
+            )

@@ -1,0 +1,41 @@
+"""What freeing a knob that is fixed in code is expected to bring. Every figure here is predicted."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from autofit.core.knobs import SPLIT, Candidate
+from autofit.core.problem import Problem
+from autofit.core.trial import Trial
+from autofit.core.units import size
+from autofit.search.estimator import SimpleEstimator
+from autofit.search.knowledge import Knowledge
+from autofit.search.space import Space
+
+NOTICEABLE = 1.03
+
+
+def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequence[Trial]) -> str:
+    """`winner` is the config that fits with the training as it is, if one does."""
+    if knob in ("cutoff", "eval_batch"):
+        return "no gain" if winner else "it could be lowered to make the job fit"
+    together = SPLIT if knob in SPLIT else (knob,)
+    fixed = {name: why for name, why in problem.traits.fixed.items() if name not in together}
+    freed = dataclasses.replace(problem, traits=dataclasses.replace(problem.traits, fixed=fixed))
+    known, space = Knowledge(freed, trials), Space(freed)
+    speeds = {c: outcome.speed.samples_per_second for c, outcome in known.fits.items() if outcome.speed}
+    estimator = SimpleEstimator(freed, known.outcomes, speeds)
+    candidates = list(filter(estimator.conceivable, space.candidates(space.tiers[0])))
+    new = [candidate for candidate in candidates if candidate[knob] != problem.given[knob]]
+    old = [candidate for candidate in candidates if candidate[knob] == problem.given[knob]]
+    partner = next((other for other in together if other != knob and other in problem.traits.fixed), None)
+    also = f", with {partner} freed too" if partner else ""
+    if winner:
+        ratio = max(map(estimator.speed, filter(estimator.likely, new)), default=0) / estimator.speed(winner)
+        return f"{ratio:.2f} times the speed{also}" if ratio > NOTICEABLE else "no gain"
+    least = [min(map(estimator.device_bytes, group), default=0) for group in (old, new)]
+    if not new or least[0] < NOTICEABLE * least[1]:
+        return "no gain"
+    enough = "enough" if any(map(estimator.likely, new)) else "not enough"
+    return f"{size(least[0] - least[1])} less memory{also}, which is {enough} to fit"

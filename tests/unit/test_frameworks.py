@@ -1,0 +1,286 @@
+"""The contract that every framework keeps, on files alone. tests/frameworks runs it on the frameworks themselves."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from autofit.core.errors import OutOfScopeError, UsageError
+from autofit.core.facts import Facts, Flag
+from autofit.core.rules import objection
+
+TRAINER = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps gradient_checkpointing"
+TRAINER += " optim deepspeed output_dir learning_rate eval_strategy save_strategy use_liger_kernel"
+# A few fields of each, in the files in which the real package has them.
+PACKAGES = {
+    "transformers/training_args.py": TRAINER,
+    "llamafactory/hparams/model_args.py": "disable_gradient_checkpointing use_unsloth_gc flash_attn enable_liger_kernel"
+    " quantization_bit cutoff_len stage finetuning_type pure_bf16 tokenized_path",
+    "axolotl/utils/schemas/config.py": "micro_batch_size gradient_accumulation_steps batch_size eval_batch_size rl"
+    " gradient_checkpointing activation_offloading attn_implementation flash_attention load_in_4bit load_in_8bit adapter"
+    " sequence_len optimizer plugins deepspeed fsdp fsdp_config fsdp_version learning_rate output_dir save_strategy",
+    "axolotl/integrations/liger/args.py": "liger_fused_linear_cross_entropy",
+    "trl/scripts/utils.py": "dataset_name",
+    "trl/trainer/sft_config.py": "max_length activation_offloading attn_implementation load_in_4bit load_in_8bit dtype",
+}
+SHARED = "learning_rate: 1e-4  # as typed\ngradient_accumulation_steps: 1\n"
+CONFIGS = {
+    "llamafactory": SHARED + "per_device_train_batch_size: 8\ncutoff_len: 4096\n",
+    "axolotl": SHARED + "micro_batch_size: 8\nsequence_len: 4096\nadapter: lora\nflash_attention:\ndeepspeed:\n",
+    "trl": SHARED + "per_device_train_batch_size: 8\nmax_length: 4096\n",
+}
+COMMANDS = {
+    "llamafactory-cli train x.yaml": "llamafactory",
+    "accelerate launch --num_processes 2 src/train.py x.yaml cutoff_len=4096": "llamafactory",
+    "axolotl train x.yaml": "axolotl",
+    "axolotl train x.yaml --micro-batch-size 8 --launcher torchrun -- --nproc_per_node=2": "axolotl",
+    "accelerate launch -m axolotl.cli.train x.yaml --sequence_len=4096": "axolotl",
+    "trl sft --config x.yaml": "trl",
+    "trl dpo --num_processes 2 --config x.yaml": "trl",
+    "torchrun --nproc_per_node 2 -m trl.scripts.sft --config x.yaml": "trl",
+}
+CHANGES = [
+    {"micro_batch": 2, "accumulation": 4},
+    {"checkpointing": "off"},
+    {"checkpointing": "on"},
+    {"checkpointing": "offload"},
+    {"attention": "flash"},
+    {"attention": "eager"},
+    {"fused_loss": "on"},
+    {"eval_batch": 1},
+    {"quantization": "4bit"},
+    {"quantization": "8bit"},
+    {"cutoff": 1024},
+    {"optimizer": "8bit"},
+]
+
+
+@pytest.fixture
+def desk(desk):
+    for path, fields in PACKAGES.items():
+        desk.file(f"site/{path.partition('/')[0]}/__init__.py", "")
+        desk.file(f"site/{path}", "class Arguments:\n" + "".join(f"    {name}: int\n" for name in fields.split()))
+    desk.file("site/trl/cli/commands/training.py", "from torch.distributed.run import main")
+    desk.file("site/trl/accelerate_configs/zero2.yaml", "distributed_type: DEEPSPEED\nnum_processes: 8\n")
+    desk.file("src/train.py", "from llamafactory.train.tuner import run_exp\n")
+    desk.env["PYTHONPATH"] = str(desk.path / "site")
+    return desk
+
+
+def learned(framework):
+    """What a launch shows of the framework's parser."""
+    names = " ".join(text for path, text in PACKAGES.items() if path.startswith((framework, "transformers"))).split()
+    flags = tuple(Flag(names=(f"--{name}",), dest=name) for name in names)
+    return {"llamafactory": {"more": {"keys": dict.fromkeys(names)}}, "trl": {"flags": flags}}.get(framework, {})
+
+
+def write(desk, line, text=None, **changes):
+    framework = COMMANDS.get(line) or next(name for name in CONFIGS if name in line)
+    desk.file("x.yaml", CONFIGS[framework] if text is None else text)
+    return desk.write(desk.job(line), **learned(framework), **changes)
+
+
+def settings(written):
+    return yaml.safe_load(written.files["x.yaml"])
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+@pytest.mark.parametrize("changes", CHANGES, ids=str)
+def test_what_is_written_reads_back_as_that_knob(desk, line, changes):
+    own = {"checkpointing": "on" if changes.get("checkpointing") == "off" else "off"}
+    written = write(desk, line, own=own, **changes)
+    assert not set(changes) & {name.partition("=")[0] for name in desk.problem.traits.fixed}
+    assert written.command[:2] == line.split()[:2]
+    assert written.files["x.yaml"].startswith("learning_rate: 1e-4  # as typed\n")
+    again = desk.job(" ".join(written.command))
+    assert again.warnings == []
+    assert changes.items() <= again.given(Facts()).as_dict().items()
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_unchanged_it_is_the_same_file_and_a_trial_gets_its_own_port(desk, line):
+    assert write(desk, line).files["x.yaml"] == CONFIGS[COMMANDS[line]]
+    bound = desk.job(line).as_given(port=45678)
+    assert "45678" in " ".join([*bound.command, *bound.environment.values()])
+
+
+@pytest.mark.parametrize("line", [line for line in COMMANDS if "--num_processes 2 --config" not in line])
+def test_deepspeed_is_named_in_the_frameworks_own_config(desk, line):
+    written = write(desk, line, sharding="zero3")
+    assert settings(written)["deepspeed"] == "out/deepspeed.json"
+    assert json.loads(written.files["deepspeed.json"])["zero_optimization"]["stage"] == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "environment", "gpus", "ranks"),
+    [
+        ("llamafactory-cli train x.yaml", {}, 4, 4),
+        ("lmf train x.yaml", {"NPROC_PER_NODE": "2"}, 4, 2),
+        ("lmf train x.yaml", {"NPROC_PER_NODE": "2"}, 1, 1),
+        ("axolotl train x.yaml --num-processes 3", {}, 4, 3),
+        ("axolotl train x.yaml --launcher python", {}, 4, 1),
+        ("trl sft --config x.yaml", {}, 4, 4),
+        ("trl sft --nproc_per_node 2 --config x.yaml", {}, 4, 2),
+        ("trl sft --config x.yaml --accelerate_config zero2", {}, 4, 8),
+    ],
+)
+def test_ranks(desk, line, environment, gpus, ranks):
+    desk.file("x.yaml", "learning_rate: 1")
+    desk.env.update(environment)
+    assert desk.job(line).world_size(gpus) == ranks
+
+
+def test_llamafactorys_own_allocator_setting_is_taken_over_only_when_it_must_change(desk):
+    line, own = "llamafactory-cli train x.yaml", {"allocator": "expandable"}
+    assert "OPTIM_TORCH" not in write(desk, line, own=own, cutoff=8).environment
+    environment = write(desk, line, own=own, allocator="default").environment
+    assert (environment["OPTIM_TORCH"], environment["PYTORCH_CUDA_ALLOC_CONF"]) == ("0", "expandable_segments:False")
+
+
+def test_llamafactory_has_checkpointing_off_only_when_both_of_its_switches_are(desk):
+    text = CONFIGS["llamafactory"] + "gradient_checkpointing: true\n"
+    written = settings(
+        write(desk, "llamafactory-cli train x.yaml", text, own={"checkpointing": "on"}, checkpointing="off")
+    )
+    assert (written["disable_gradient_checkpointing"], written["gradient_checkpointing"]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("line", "more", "changes", "told"),
+    [
+        ("llamafactory-cli train x.yaml", "pure_bf16: true", {"sharding": "zero3"}, "refuses it with pure_bf16"),
+        ("llamafactory-cli train x.yaml", "tokenized_path: t", {"cutoff": 8}, "tokenized_path"),
+        ("llamafactory-cli train x.yaml", "finetuning_type: full", {"quantization": "4bit"}, "only under adapters"),
+        ("axolotl train x.yaml", "rl: dpo", {"fused_loss": "on"}, "with rl"),
+    ],
+)
+def test_what_a_framework_refuses_gets_no_trial(desk, line, more, changes, told):
+    write(desk, line, CONFIGS[COMMANDS[line]] + more)
+    assert told in objection(desk.problem.given.but(**changes), desk.problem)
+
+
+def test_axolotls_keys_that_go_together(desk):
+    text = "micro_batch_size: 8\nbatch_size: 16\nadapter: lora\nplugins:\n  - mine.Plugin\nflash_attention: true\n"
+    changes = {"micro_batch": 2, "accumulation": 8, "quantization": "4bit", "fused_loss": "on", "attention": "sdpa"}
+    assert settings(write(desk, "axolotl train x.yaml", text, own={"accumulation": 2}, **changes)) == {
+        "micro_batch_size": 2,
+        "gradient_accumulation_steps": 8,
+        "eval_batch_size": 8,
+        "adapter": "qlora",
+        "load_in_4bit": True,
+        "plugins": ["mine.Plugin", "axolotl.integrations.liger.LigerPlugin"],
+        "liger_fused_linear_cross_entropy": True,
+        "flash_attention": False,
+        "attn_implementation": "sdpa",
+    }
+
+
+def test_axolotl_moves_from_deepspeed_to_its_own_fsdp_keys(desk):
+    desk.file("ds.json", '{"zero_optimization": {"stage": 2}}')
+    text = "deepspeed: ds.json\nfsdp_config:\n"
+    written = write(desk, "axolotl train x.yaml", text, own={"sharding": "zero2"}, sharding="fsdp_full")
+    config = settings(written)
+    assert (set(config), config["fsdp_version"], list(written.files)) == (
+        {"fsdp_config", "fsdp_version"},
+        2,
+        ["x.yaml"],
+    )
+    assert config["fsdp_config"]["transformer_layer_cls_to_wrap"] == "Block"
+
+
+def test_an_axolotl_without_the_newer_attention_key_gets_the_older(desk):
+    schema = desk.path / "site/axolotl/utils/schemas/config.py"
+    schema.write_text(schema.read_text().replace("attn_implementation", "sdp_attention"))
+    config = settings(write(desk, "axolotl train x.yaml", attention="flash"))
+    assert (config["flash_attention"], "attn_implementation" in config) == (True, False)
+
+
+def test_a_config_that_trl_ships_is_copied_and_edited(desk):
+    text = CONFIGS["trl"] + "accelerate_config: zero2\nnum_processes: 2\n"
+    written = write(desk, "trl sft --config x.yaml", text, own={"sharding": "zero2"}, sharding="zero3")
+    assert " ".join(written.command[4:]) == "--num_processes 2 --config_file out/zero2.yaml"
+    assert yaml.safe_load(written.files["zero2.yaml"])["deepspeed_config"]["zero_stage"] == 3
+    assert written.files["x.yaml"] == CONFIGS["trl"]
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        ("trl grpo --config x.yaml", ""),
+        ("python grpo.py", ""),
+        ("llamafactory-cli train x.yaml", "stage: ppo"),
+        ("llamafactory-cli chat x.yaml", ""),
+        ("axolotl train x.yaml", "rl: grpo"),
+        ("axolotl train x.yaml --tensor-parallel-size 2", "rl:"),
+        ("axolotl train x.yaml --sweep x.yaml", "rl:"),
+    ],
+)
+def test_jobs_outside_the_scope_are_known_before_any_trial(desk, line, text):
+    desk.file("x.yaml", text)
+    desk.file("grpo.py", "from trl import TrlParser\nGRPOTrainer(model).train()")
+    with pytest.raises(OutOfScopeError):
+        desk.job(line)
+
+
+def faults(desk, line):
+    with pytest.raises(UsageError) as refusal:
+        desk.job(line)
+    return re.findall(r"^(\S+, line \d+|the command): .*?cure: ([^\n]*)", str(refusal.value), re.M | re.S)
+
+
+def test_all_faults_of_an_axolotl_job_are_told_in_one_go(desk):
+    desk.file("x.yaml", "rl: true\ndeepspeed:\tds.json\nsave_strategy: no\n")
+    desk.file("ds.json", '\ufeff{\n"a": “auto”,\n"b": “auto”,\n"b": 2,\n}')
+    desk.file("a.yaml", "distributed_type: MULTI_GPU\r\nnum_processes: 0\r\n")
+    assert sorted(faults(desk, "accelerate launch --config_file a.yaml -m axolotl.cli.train x.yaml")) == [
+        ("a.yaml, line 2", "set it to the number of GPUs to train on."),
+        ("ds.json, line 1", "save it as UTF-8 without a BOM."),
+        ("ds.json, line 2", "replace the curly quote with a straight one."),
+        ("ds.json, line 3", "replace the curly quote with a straight one."),
+        ("ds.json, line 5", "JSON takes no comma after the last entry."),
+        ("x.yaml, line 1", "write rl: dpo."),
+        ("x.yaml, line 2", "YAML takes no tabs there; use spaces."),
+        ("x.yaml, line 3", 'write save_strategy: "no".'),
+    ]
+
+
+def test_keys_that_llamafactory_would_refuse(desk):
+    desk.file("x.yaml", "evaluation_strategy: steps\ncutoff_len: 1\nCutoff_Len: 2\ncutoff_len: 3\n")
+    assert sorted(faults(desk, "llamafactory-cli train x.yaml wings=2")) == [
+        ("the command", "remove it."),
+        ("x.yaml, line 1", "it is called eval_strategy here."),
+        ("x.yaml, line 3", "did you mean cutoff_len?"),
+        ("x.yaml, line 4", "remove one of them."),
+    ]
+    desk.file("x.yaml", "cutoff_len: 1")
+    with pytest.raises(UsageError, match="takes no flag") as refusal:
+        desk.job("llamafactory-cli train x.yaml --cutoff_len 2")
+    assert refusal.value.hint == "write cutoff_len=2."
+
+
+def test_a_renamed_flag_is_a_fault_only_where_no_code_of_the_users_could_take_it(desk):
+    desk.file("vlm.py", "from trl import TrlParser, SFTConfig\nTrlParser((SFTConfig,)).parse_args_and_config()")
+    with pytest.raises(UsageError, match="does not take torch_dtype") as refusal:
+        desk.job("python vlm.py --torch_dtype bfloat16")
+    assert refusal.value.hint == "it is called dtype here."
+    desk.file("vlm.py", "from trl import TrlParser\nfrom mine import Options\nTrlParser((Options,))")
+    assert [warning.hint for warning in desk.job("python vlm.py --torch_dtype x").warnings] == [refusal.value.hint]
+
+
+@pytest.mark.parametrize(
+    ("line", "environment", "told"),
+    [
+        ("axolotl train typo.yaml", {}, "does not take sequence_length, and drops it without a word"),
+        ("axolotl train twice.yaml", {}, "twice.yaml, line 2: rl is already set on line 1"),
+        ("accelerate launch t.py --num_processes 2", {}, "the script gets it and the launcher does not"),
+        ("torchrun t.py --nproc-per-node=2", {}, "the script gets it and the launcher does not"),
+        ("deepspeed --num_gpus 2 t.py", {"CUDA_VISIBLE_DEVICES": "2,3"}, "discards CUDA_VISIBLE_DEVICES=2,3"),
+    ],
+)
+def test_slips_are_warned_of(desk, line, environment, told):
+    desk.file("typo.yaml", "sequence_length: 8")
+    desk.file("twice.yaml", "rl: dpo\nrl: dpo")
+    desk.env.update(environment)
+    (warning,) = desk.job(line).warnings
+    assert told in warning.message
