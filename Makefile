@@ -9,9 +9,10 @@ CUDA := .venv-cuda
 GPU := .venv-gpu
 IN_CPU := PATH="$(CURDIR)/$(CPU)/bin:$$PATH"
 IN_CUDA := PATH="$(CURDIR)/$(CUDA)/bin:$$PATH"
+STACKS := $(foreach name,llamafactory axolotl trl oldest,.venv-$(name)/stack)
 ENGINES := dev,transformers,deepspeed,bitsandbytes
 
-.PHONY: demo test test-cuda test-slow soak gpu-check lint bench clean
+.PHONY: demo test test-cuda test-slow test-frameworks test-frameworks-quick soak gpu-check lint bench clean
 
 demo: $(CPU)/ready
 	$(IN_CPU) python examples/demo.py
@@ -25,6 +26,12 @@ test-cuda: $(CUDA)/ready
 test-slow: $(CPU)/ready $(CUDA)/ready
 	$(IN_CPU) pytest -m slow
 	$(IN_CUDA) pytest tests/cuda -m slow
+
+test-frameworks: $(STACKS)
+	$(IN_CUDA) pytest tests/frameworks -n 2
+
+test-frameworks-quick: $(STACKS)
+	$(IN_CUDA) pytest tests/frameworks -n 2 -m "not slow"
 
 soak: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/soak -n 2 --cases $(CASES)
@@ -43,10 +50,10 @@ bench: $(CPU)/ready
 	$(IN_CPU) python benchmarks/scan.py
 
 clean:
-	rm -rf $(CPU) $(CUDA) $(GPU) build
+	rm -rf $(CPU) $(CUDA) $(GPU) $(dir $(STACKS)) build
 
 $(CPU)/ready: pyproject.toml
-	REUSE_TORCH=1 scripts/make-env $(CPU) 2.13.0 dev,test-trackers,transformers
+	REUSE_TORCH=1 scripts/make-env $(CPU) 2.13.0 dev,test-scripts,transformers
 	touch $@
 
 # The emulator is built against this torch.
@@ -57,4 +64,8 @@ $(CUDA)/ready: pyproject.toml
 
 $(GPU)/ready: pyproject.toml
 	REUSE_TORCH=1 scripts/make-env $(GPU) 2.14.1 $(ENGINES) liger-kernel
+	touch $@
+
+.venv-%/stack: tests/frameworks/stacks/%.txt $(CUDA)/ready
+	scripts/make-stack $*
 	touch $@

@@ -45,8 +45,8 @@ class Ran:
 
 
 class Project:
-    def __init__(self, path, env):
-        self.path = path
+    def __init__(self, path, env, python=sys.executable):
+        self.path, self._python = path, python
         self.scratch = path.parent / "scratch"
         for folder in (path, self.scratch):
             folder.mkdir(parents=True, exist_ok=True)
@@ -66,7 +66,7 @@ class Project:
     def command(self, line):
         verb, *rest = shlex.split(line)
         own = ["--json", "--scratch", str(self.scratch), "--out", "result"] if verb != "show" else []
-        return [sys.executable, "-m", "autofit", verb, *own, *rest]
+        return [self._python, "-m", "autofit", verb, *own, *rest]
 
     def autofit(self, line, expect=0, stdin=None, **env):
         return self.run(self.command(line), expect, stdin=stdin, **env)

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .patching import after_import
+from .patching import after_import, around
 from .records import PLAN_VARIABLE, Plan, Writer
 
 _stat, _mkdir, _open = os.stat, os.mkdir, io.open
@@ -179,11 +179,17 @@ class Overlay:
             self._redirect_pair(name)
         # These open their files in C++ or Rust.
         after_import("torch", lambda torch: self._redirect(torch, "save", True, position=1, keyword="f"))
+        after_import("tokenizers", self._redirect_tokenizers)
         after_import("pyarrow", lambda arrow: self._redirect(arrow, "memory_map", False))
         after_import(
             "safetensors.torch",
             lambda module: self._redirect(module, "save_file", True, position=1, keyword="filename"),
         )
+
+    def _redirect_tokenizers(self, module: Any) -> None:
+        @around(module.Tokenizer, "save")
+        def save(original: Any, tokenizer: Any, path: str, *args: Any, **kwargs: Any) -> Any:
+            return original(tokenizer, self.place(path, writing=True), *args, **kwargs)
 
     def _redirect(
         self,

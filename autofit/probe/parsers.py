@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from .patching import after_import, around
 from .session import Session
 
 _LAUNCHER_ARGUMENTS = {"training_script", "user_script"}
+_STEP_LIMIT = re.compile(r"((max|num|total|n)_)?(train(ing)?_)?(steps|iters)")
+_ENOUGH_STEPS = 10_000
 
 
 def watch(session: Session) -> None:
@@ -22,6 +25,8 @@ def watch(session: Session) -> None:
         def parse(original: Any, parser: Any, args: Any = None, namespace: Any = None) -> Any:
             parsed = original(parser, args, namespace)
             is_scripts = not any(hasattr(parsed[0], name) for name in _LAUNCHER_ARGUMENTS)
+            if is_scripts:
+                session.parsed.append(parsed[0])
             # `parse_args([])` and the like only fetch defaults: a flag added to the command would not reach them.
             if is_scripts and emit.rank == 0 and (args is None or args or not sys.argv[1:]):
                 emit("flags", flags=[_flag(action, parsed[0]) for action in parser._actions if _is_long(action)])
@@ -53,6 +58,14 @@ def watch(session: Session) -> None:
     after_import("hydra.core.utils", hydra)
     after_import("argparse", argparse)
     after_import("transformers.hf_argparser", hf_argparser)
+
+
+def lift_step_limit(session: Session) -> None:
+    """For a plain loop that would stop before the measurements do. Its schedule has been made by now."""
+    for namespace in session.parsed:
+        for name, value in list(vars(namespace).items()):
+            if _STEP_LIMIT.fullmatch(name) and type(value) is int and value > 0:
+                setattr(namespace, name, max(value, _ENOUGH_STEPS))
 
 
 def _leaves(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, int | None]]:

@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from . import check, live, ranks, rehearsal
+from . import check, live, parsers, ranks, rehearsal
 from .feed import Feed
 from .records import Setting
 from .session import Session
@@ -77,6 +77,8 @@ class Program:
         session.fact("data", **self._feed.describe())
         session.fact("live", knobs={**knobs, "micro_batch": self._feed.micro_batch})
         self._loader.begin()
+        if session.trainer is None:
+            parsers.lift_step_limit(session)
         session.overlay.cover_project()
 
     @property

@@ -25,6 +25,7 @@ class Session:
         self.trainer: Any = None
         self.model: Any = None  # the model that trains, as it was before any engine wrapped it
         self.shapes: dict[str, list[int]] = {}  # of the parameters that a save must hold
+        self.parsed: list[Any] = []  # what the script's argument parsers gave
         self.loaders: list[Any] = []
         self.train_loader: Any = None
         self.asked: dict[str, Any] = {}  # the job's TrainingArguments, before the probe changed any

@@ -21,6 +21,7 @@ WORTH_A_LAUNCH = 1.03
 PER_MISS = 0.04  # what each launch in vain adds to that
 TIE_SHARES = (0.015, 0.10)  # a tie is two standard errors wide, within these bounds
 FAR = 1.3  # times the budget
+FRAGMENT_SHARE = 0.5  # of the activations: what batches of changing size may strand in the default allocator's blocks
 MOST_REFERENCES = 2
 MOST_LAUNCHES = 30
 
@@ -34,6 +35,7 @@ class Answer:
     gradients_agree: bool = False
     speedup: float | None = None
     ties: int = 0
+    may_fragment: bool = False
     split_matters: str | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     unfinished: bool = False  # the time ran out first
@@ -94,7 +96,7 @@ class Search:
         winner = self._winner(fits)
         if not hurried and (request := self._faster(tier, fits)):
             return request
-        candidate = self._known.with_eval_batch(winner)
+        candidate = self._known.with_eval_batch(self._safe_from_fragments(winner, self._open(tier)))
         confirmed = self._known.confirmation(candidate)
         if confirmed is None:
             return Request(purpose=Purpose.CONFIRM, candidates=(candidate,), window=candidate.accumulation)
@@ -137,6 +139,7 @@ class Search:
             gradients_agree=agrees,
             speedup=_rate(winner) / _rate(own) if own and comparable else None,
             ties=sum(_ties(outcome, max(fits.values(), key=_rate)) for outcome in fits.values()) - 1,
+            may_fragment=self._may_fragment(winner.candidate),
             split_matters=self._split_matters,
             left_out=self._left_out(),
         )
@@ -184,6 +187,24 @@ class Search:
             elif self._is_open(candidate):
                 return candidate
         return None
+
+    def _may_fragment(self, candidate: Candidate) -> bool:
+        """A trial's worst batch meets an empty cache. In an epoch it meets blocks that smaller ones have split."""
+        data, device = self._problem.facts.data, self._problem.facts.device
+        uneven = data is not None and (len(data.lengths) > 1 or not data.whole)
+        if (
+            not (uneven and device and device.capacity_bytes and self._problem.on_cuda)
+            or candidate.allocator != "default"
+        ):
+            return False
+        memory = getattr(self._known.fits.get(self._known.key(candidate)), "memory", None)
+        allocated = memory.allocated_bytes if memory else self._estimator.device_bytes(candidate) - device.context_bytes
+        stranded = FRAGMENT_SHARE * max(allocated - self._estimator.resident_bytes(candidate), 0)
+        return device.context_bytes + allocated + stranded > device.capacity_bytes
+
+    def _safe_from_fragments(self, candidate: Candidate, candidates: list[Candidate]) -> Candidate:
+        twin = candidate.but(allocator="expandable")
+        return twin if self._may_fragment(candidate) and twin in candidates else candidate
 
     def _suspicion(self, candidate: Candidate) -> int:
         return sum(candidate[knob] == value for knob, value in self._known.suspects)
@@ -272,7 +293,7 @@ class Search:
         if not known.shortens or splits_fixed:
             group = [c for c in group if c.accumulation == first.accumulation]
         if len(group) == 1:
-            alone = known.with_eval_batch(first)
+            alone = known.with_eval_batch(self._safe_from_fragments(first, candidates))
             return Request(purpose=Purpose.CONFIRM, candidates=(alone,), window=first.accumulation)
         group.sort(
             key=lambda c: (estimator.device_bytes(c.but(accumulation=2)), c.micro_batch, c.checkpointing == "off")
@@ -313,7 +334,8 @@ class Search:
             for trial in references
             if trial.outcomes
         )
-        if mute or len(asked) >= MOST_REFERENCES or self._known.key(winner) == self._known.key(given):
+        unchanged = self._known.key(winner).but(allocator=given.allocator) == self._known.key(given)
+        if mute or len(asked) >= MOST_REFERENCES or unchanged:
             return None
         # One of these has already spoken, or started from other weights.
         heard = (

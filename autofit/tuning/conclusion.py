@@ -94,6 +94,8 @@ def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence
     notes = list(costs.notes(confirmed, problem))
     if answer.ties:
         notes.append(f"{answer.ties + 1} settings tied on speed; this one leaves the most memory free")
+    if answer.may_fragment:
+        notes.append("batches differ in size and little memory is spare: without allocator=expandable it may fragment")
     if answer.unfinished:
         notes.append("the time budget ended the search early; a faster config may exist")
     if strays := sorted({path for trial in trials for path in trial.stray_writes}):
@@ -127,8 +129,9 @@ def _memory_fraction(confirmed: Trial, problem: Problem) -> float | None:
 
 
 def _why_no_gradients(confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> str:
-    if confirmed.request.launched == problem.given:
-        return "nothing was changed, so there is nothing to compare"
+    given = problem.given
+    if confirmed.request.launched.but(allocator=given.allocator, eval_batch=given.eval_batch) == given:
+        return "nothing that computes them was changed, so there is nothing to compare"
     if confirmed.gradient is None:
         return "the first update is random even without dropout, or its gradient is zero or not finite"
     if any(trial.gradient for trial in trials if trial is not confirmed):

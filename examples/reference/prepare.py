@@ -34,6 +34,7 @@ SHAPE = {
     "eos_token_id": 1,
     "pad_token_id": 2,
 }
+SMALL = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 3}
 VISION = {
     "hidden_size": 256,
     "intermediate_size": 512,
@@ -57,11 +58,11 @@ def make_tokenizer() -> transformers.PreTrainedTokenizerFast:
     )
 
 
-def write_model(kind: str, folder: Path) -> None:
+def write_model(kind: str, shape: dict, folder: Path) -> None:
     tokenizer = make_tokenizer()
     tokenizer.save_pretrained(folder)
     if kind == "mllama":
-        text = {**SHAPE, "cross_attention_layers": [1, 4]}
+        text = {**shape, "cross_attention_layers": [1]}
         config = transformers.MllamaConfig(vision_config=VISION, text_config=text, image_token_index=3)
         model = transformers.MllamaForConditionalGeneration(config)
         images = transformers.MllamaImageProcessor(size={"height": 112, "width": 112})
@@ -69,7 +70,7 @@ def write_model(kind: str, folder: Path) -> None:
     else:
         experts = {"num_local_experts": 4, "intermediate_size": 1024} if kind == "mixtral" else {}
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(kind, **SHAPE | experts)
+            transformers.AutoConfig.for_model(kind, **shape | experts)
         )
     model.to(torch.float16 if kind == "mixtral" else torch.bfloat16).save_pretrained(folder)
 
@@ -134,7 +135,8 @@ if __name__ == "__main__":
     parser.add_argument("kind", choices=["mixtral", "mistral", "qwen2", "mllama"])
     parser.add_argument("--longest", type=int, default=8192, help="tokens in the longest record")
     parser.add_argument("--records", type=int, default=40)
+    parser.add_argument("--small", action="store_true", help="a fifth of the weights")
     arguments = parser.parse_args()
     transformers.set_seed(0)
-    write_model(arguments.kind, Path("model"))
+    write_model(arguments.kind, SHAPE | (SMALL if arguments.small else {}), Path("model"))
     write_data(arguments.longest, arguments.records, with_images=arguments.kind == "mllama")

@@ -15,6 +15,7 @@ if "deaf" in sys.argv:
         os.environ.pop(name, None)
     del sys.argv[sys.argv.index("deaf") + 1 :]  # whatever autofit appends
 
+import tokenizers
 import torch
 import transformers
 
@@ -68,6 +69,7 @@ if "writes_early" in quirks:
     with open(f"{output}/logs/args.txt", "w") as file:
         file.write("started")
     torch.save({}, f"{output}/early.pt")
+    tokenizers.Tokenizer(tokenizers.models.BPE()).save(f"{output}/tokenizer.json")
     assert "README" in os.listdir(output)
     shutil.rmtree("old")
     for name in ("notes.txt", "diary.txt"):

@@ -90,5 +90,6 @@ def test_a_vetted_config_lasts_the_epoch(tmp_path, case, record_property):
     record_property("the reported peak, % of the limit", percent(memory["device_bytes"]))
     record_property("headroom, MiB", 0.05 * job.limit_bytes / MiB)
     over = [o["memory"] for o in project.outcomes() if o["verdict"] == "over_limit" and o["memory"]]
+    record_property("allocator", vetted["knobs"]["allocator"])
     refused = any(other["device_bytes"] <= other["capacity_bytes"] for other in over)
     record_property("a config was refused for headroom alone", "yes" if refused else "no")

@@ -18,8 +18,9 @@ PACKAGES = {
     "llamafactory/hparams/model_args.py": "disable_gradient_checkpointing use_unsloth_gc flash_attn enable_liger_kernel"
     " quantization_bit cutoff_len stage finetuning_type pure_bf16 tokenized_path",
     "axolotl/utils/schemas/config.py": "micro_batch_size gradient_accumulation_steps batch_size eval_batch_size rl"
-    " gradient_checkpointing activation_offloading attn_implementation flash_attention load_in_4bit load_in_8bit adapter"
-    " sequence_len optimizer plugins deepspeed fsdp fsdp_config fsdp_version learning_rate output_dir save_strategy",
+    " gradient_checkpointing activation_offloading attn_implementation flash_attention"
+    " load_in_4bit load_in_8bit adapter sequence_len optimizer plugins deepspeed fsdp fsdp_config fsdp_version"
+    " learning_rate output_dir save_strategy",
     "axolotl/integrations/liger/args.py": "liger_fused_linear_cross_entropy",
     "trl/scripts/utils.py": "dataset_name",
     "trl/trainer/sft_config.py": "max_length activation_offloading attn_implementation load_in_4bit load_in_8bit dtype",

@@ -51,16 +51,32 @@ def test_a_setting_that_only_holds_the_number_is_suggested(desk, arguments, line
 @pytest.mark.parametrize(
     ("code", "knob", "line", "change"),
     [
-        ("import os\nDataLoader(rows, batch_size=8)", "micro_batch", 2, 'set batch_size there to int(os.environ.get("MICRO_BATCH", 8))'),
-        ("B = 8\nf(eval_batch=8)\nf(batch_size=B)", "micro_batch", 1, 'set B there to int(os.environ.get("MICRO_BATCH", 8)) (import os)'),
-        ("import os\nTrainingArguments('o')", "accumulation", 2, 'add gradient_accumulation_steps=int(os.environ.get("ACCUMULATION", 1))'),
+        (
+            "import os\nDataLoader(rows, batch_size=8)",
+            "micro_batch",
+            2,
+            'set batch_size there to int(os.environ.get("MICRO_BATCH", 8))',
+        ),
+        (
+            "B = 8\nf(eval_batch=8)\nf(batch_size=B)",
+            "micro_batch",
+            1,
+            'set B there to int(os.environ.get("MICRO_BATCH", 8)) (import os)',
+        ),
+        (
+            "import os\nTrainingArguments('o')",
+            "accumulation",
+            2,
+            'add gradient_accumulation_steps=int(os.environ.get("ACCUMULATION", 1))',
+        ),
         (
             "import os\nmodel = AutoModel.from_pretrained(\n    name)",
             *("checkpointing", 3),
-            'after it, add: if os.environ.get("GRADIENT_CHECKPOINTING", "false") == "true": model.gradient_checkpointing_enable()',
+            'after it, add: if os.environ.get("GRADIENT_CHECKPOINTING", "false") == "true": '
+            "model.gradient_checkpointing_enable()",
         ),
     ],
-)  # fmt: skip
+)
 def test_a_knob_in_the_code_comes_with_the_line_that_frees_it(desk, code, knob, line, change):
     desk.file("t.py", code)
     desk.write(desk.job("python t.py"), trainer=False)

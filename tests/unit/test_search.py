@@ -248,3 +248,23 @@ def test_a_loss_that_depends_on_the_split_still_gets_the_other_knobs():
     world.norm = lambda candidate: float(candidate.micro_batch)
     assert world.tune() == given.but(checkpointing="on")
     assert "--allow micro_batch" in world.answer.left_out["micro_batch"]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "room", "pins", "allocator", "warned"),
+    [
+        (((8, 1), (512, 1)), 1.1, {}, "expandable", False),
+        (((8, 1), (512, 1)), 1.1, {"allocator": ("default",)}, "default", True),
+        (((8, 1), (512, 1)), 2.0, {}, "default", False),
+        (((512, 2),), 1.1, {}, "default", False),
+    ],
+)
+def test_uneven_batches_near_the_limit_get_expandable_segments(lengths, room, pins, allocator, warned):
+    roomy = World(3, ranks=1)
+    given = roomy.problem.given
+    pins = {"micro_batch": (given.micro_batch,), "checkpointing": ("off",), **pins}
+    world = World(3, ranks=1, capacity=room * roomy.need(given), pins=pins)
+    facts = world.problem.facts
+    facts = dataclasses.replace(facts, data=dataclasses.replace(facts.data, lengths=lengths))
+    world.problem = dataclasses.replace(world.problem, facts=facts)
+    assert (world.tune().allocator, world.answer.may_fragment, len(world.trials)) == (allocator, warned, 2)

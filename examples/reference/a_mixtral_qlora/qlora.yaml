@@ -20,6 +20,7 @@ output_dir: output
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 1
 learning_rate: 1e-4
+optim: adamw_torch  # the fused one fails in fp16 on offloaded weights
 num_train_epochs: 1
 fp16: true
 ddp_timeout: 180000000
