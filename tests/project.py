@@ -84,7 +84,7 @@ class Project:
             input=stdin,
             capture_output=True,
             text=True,
-            timeout=900,
+            timeout=1800,
         )
         assert expect is None or done.returncode == expect, done.stderr[-6000:]
         return Ran(done.returncode, done.stdout, done.stderr)

@@ -38,7 +38,8 @@ def read_text(path: Path) -> str:
 
 def _cure(path: Path, lines: list[str], at: int) -> tuple[str, dict[int, str]]:
     """The hint for a syntax error in `lines[at]`, and the lines as they would be once it is followed."""
-    source, before, is_json = lines[at], max(at - 1, 0), path.suffix.lower() == ".json"
+    source, is_json = lines[at], path.suffix.lower() == ".json"
+    before = next((index for index in reversed(range(at)) if lines[index].strip()), at)
     if source != source.translate(_STRAIGHT):
         return "replace the curly quote with a straight one.", {at: source.translate(_STRAIGHT)}
     if "\xa0" in lines[before] + source:
@@ -48,7 +49,7 @@ def _cure(path: Path, lines: list[str], at: int) -> tuple[str, dict[int, str]]:
         return "remove that line; it is not part of the format.", {at: "\n"}
     # From Python 3.13 on, the error is at the comma and not at the bracket.
     closes = is_json and re.match(r"\s*[}\]]|[^\n]*,\s*[}\]]", "".join(lines[at : at + 2]))
-    comma = next((index for index in (before, at) if re.search(r",\s*[}\]]", "".join(lines[index : index + 2]))), None)
+    comma = next((index for index in (before, at) if re.search(r",\s*[}\]]", "".join(lines[index : at + 2]))), None)
     if closes and comma is not None:
         return "JSON takes no comma after the last entry.", {comma: re.sub(r",(\s*([}\]]|$))", r"\1", lines[comma])}
     if "\t" in source and not is_json:

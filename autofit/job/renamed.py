@@ -1,4 +1,4 @@
-"""Keys that the installed versions do not take, and what they are called there."""
+"""Keys and values that the installed versions do not take, and what they are called there."""
 
 from __future__ import annotations
 
@@ -48,3 +48,14 @@ def unknown_keys(
             )
             message = f"{where(place)}: the installed {taker} does not take {name}" + (f", and {fate}" if fate else "")
             yield Remark(message, hint, is_fault=fate is None)
+
+
+def unknown_value(
+    name: str, place: Place | None, choices: Collection[str], empty_is_fine: bool = True
+) -> Iterator[Remark]:
+    value = place.get() if place else None
+    if place and str(value).removesuffix(".0") not in choices and not (value is None and empty_is_fine):
+        close = difflib.get_close_matches(str(value).strip().upper(), [c.upper() for c in choices], n=1)
+        meant = next((choice for choice in choices if [choice.upper()] == close), None)
+        hint = f"did you mean {meant}?" if meant else f"the choices are {', '.join(choices)}."
+        yield Remark(f"{where(place)}: {name} cannot be {value!r}", hint)

@@ -23,7 +23,9 @@ def rescue(project, record_property, **env):
     assert "out of memory" in failed.err + failed.out
 
     def launch(*options):
-        return project.run(["sh", "job.sh", *project.command(f"launch {shlex.join(options)} --")], None, **env)
+        # Triton computes nothing on the emulator and takes no time there, so Liger's figures would mean nothing.
+        command = project.command(f"launch --pin fused_loss=off {shlex.join(options)} --")
+        return project.run(["sh", "job.sh", *command], None, **env)
 
     ran = launch()
     if ran.status == 3 and ran.result["proposals"]:

@@ -1,6 +1,7 @@
 """The contract that every framework keeps, on files alone. tests/frameworks runs it on the frameworks themselves."""
 
 import json
+import random
 import re
 
 import pytest
@@ -285,3 +286,42 @@ def test_slips_are_warned_of(desk, line, environment, told):
     desk.env.update(environment)
     (warning,) = desk.job(line).warnings
     assert told in warning.message
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("", "has no distributed_type"),
+        ("distributed_type: fsdp.", "a.yaml, line 1: distributed_type cannot be 'fsdp.'"),
+        ("distributed_type: FSDP\nnum_proceses: 2", "line 2: the installed accelerate does not take num_proceses"),
+        ("distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 4", "line 3: the ZeRO stage cannot be 4"),
+        ("distributed_type:\xa0FSDP\n\nnum_processes: 2", "line 3"),
+    ],
+)
+def test_faults_in_accelerates_config(desk, text, told):
+    desk.file("a.yaml", text)
+    with pytest.raises(UsageError) as refusal:
+        desk.job("python -m accelerate.commands.launch --config_file a.yaml t.py")
+    assert told in str(refusal.value)
+    assert ("non-breaking" in refusal.value.hint) == ("\xa0" in text)
+
+
+VALUES = ["1e-4", "5e8", "yes", "'no'", "", "~", "&a 1", '"é ü"  # note', "[1,\t2]", "0o17", "1_000", "|\n  text"]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_file_as_people_have_it_is_written_back_byte_for_byte(desk, seed):
+    draw = random.Random(seed)
+    line = draw.choice(list(COMMANDS))
+    extra = [f"wandb_{number}: {value}\n" for number, value in enumerate(draw.sample(VALUES, 5))]
+    lines = CONFIGS[COMMANDS[line]].splitlines(keepends=True) + extra + ["\n", "# ü\n"]
+    draw.shuffle(lines)
+    text = draw.choice(["", "\ufeff", "---\n"]) + "".join(lines).replace("\n", draw.choice(["\n", "\r\n"]))
+    desk.env["ALLOW_EXTRA_ARGS"] = "1"
+    if "\t" in text:
+        with pytest.raises(UsageError, match=r"x\.yaml, line \d+"):
+            write(desk, line, text)
+        return
+    assert write(desk, line, text).files["x.yaml"] == text
+    lowered = write(desk, line, text, eval_batch=1).files["x.yaml"].splitlines()
+    assert [row for row in lowered if "eval_batch_size: 1" not in row] == text.splitlines()

@@ -11,6 +11,7 @@ from autofit.job.document import Document
 from autofit.job.launchers.base import Launcher
 from autofit.job.places import KeyPlace, Place, inside, truth, whole_number
 from autofit.job.remarks import Remark
+from autofit.job.renamed import unknown_value
 from autofit.job.script import Script
 
 _ZERO = "zero_optimization"
@@ -68,6 +69,11 @@ class DeepSpeed:
         if isinstance(place, KeyPlace) and place.document.is_json and place.document.text.startswith("\ufeff"):
             message = f"{place.document.path}, line 1: accelerate cannot read a JSON that begins with a byte order mark"
             yield Remark(message, "save it as UTF-8 without a BOM.")
+        if isinstance(place, KeyPlace):
+            yield from unknown_value("the ZeRO stage", place, ("0", "1", "2", "3", "auto"))
+            for part in ("offload_optimizer", "offload_param"):
+                device = self._setting(_ZERO, part, "device")
+                yield from unknown_value(f"{part}'s device", device, ("cpu", "nvme", "none", "auto"))
 
     def owns_optimizer(self) -> bool:
         return self.in_use() and bool(self._get("optimizer") or self._get("scheduler"))

@@ -15,10 +15,11 @@ from autofit.job.frameworks.spellings import EIGHT_BIT_DEFAULT, SWITCH, Spelling
 from autofit.job.launchers.llamafactory import is_enabled
 from autofit.job.places import FlagPlace, Place, truth
 from autofit.job.remarks import Remark
-from autofit.job.renamed import unknown_keys
+from autofit.job.renamed import unknown_keys, unknown_value
 from autofit.job.settings import Setting
 
 _SCHEMAS = ("llamafactory/hparams/*_args.py", *TRAINER_SOURCES)
+_CONSTANTS = "llamafactory/extras/constants.py"
 _ZERO = ("zero1", "zero2", "zero3")
 # Settings that its argument check refuses beside these engines.
 _REFUSES = {
@@ -66,6 +67,9 @@ class LlamaFactory(Framework):
     def review(self) -> Iterator[Remark]:
         yield from super().review()
         places = self.script.top_level()
+        kinds = re.search(r"class AttentionFunction.*\n((    .*\n|\n)+)", self._installed.source(_CONSTANTS))
+        if kinds:
+            yield from unknown_value("flash_attn", places.get("flash_attn"), re.findall(r'= "(\w+)"', kinds[1]))
         if self.script.configs:
             for name in [name for name, place in places.items() if isinstance(place, FlagPlace)]:
                 value = places.pop(name).get()

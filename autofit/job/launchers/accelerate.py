@@ -12,7 +12,7 @@ from autofit.job.draft import Draft
 from autofit.job.launchers.base import Launcher
 from autofit.job.places import FlagPlace, KeyPlace, Place, where, whole_number
 from autofit.job.remarks import Remark
-from autofit.job.renamed import unknown_keys
+from autofit.job.renamed import unknown_keys, unknown_value
 from autofit.job.words import canonical
 
 _TYPES = {"deepspeed": "DEEPSPEED", "fsdp": "FSDP"}
@@ -69,6 +69,11 @@ class Accelerate(Launcher):
             known = fields | set(re.findall(r'"(\w+)"', draft.installed.source(schema)))  # old keys that it converts
             places = {str(key): KeyPlace(config, (str(key),)) for key in config.data}
             yield from unknown_keys(places, known, "accelerate")
+            kinds = re.findall(
+                r'^    ([A-Z_]+) = "\1"$', draft.installed.source("accelerate/utils/dataclasses.py"), re.M
+            )
+            if kinds and config.data["distributed_type"] is not False:  # YAML reads a bare NO as false
+                yield from unknown_value("distributed_type", places["distributed_type"], kinds, empty_is_fine=False)
 
     def _config_flag(self, draft: Draft) -> Place:
         return FlagPlace(draft.options, "--config_file")
@@ -91,7 +96,7 @@ class Accelerate(Launcher):
         flags = {"--cpu": "NO", "--use_deepspeed": "DEEPSPEED", "--use_fsdp": "FSDP", "--multi_gpu": "MULTI_GPU"}
         config = self._config(draft)
         typed = next((kind for flag, kind in flags.items() if draft.options.find(flag)), None)
-        return typed or (str(config.data["distributed_type"]).upper() if config else None)
+        return typed or (str(config.data.get("distributed_type")).upper() if config else None)
 
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
         kind, count = self._type(draft), whole_number(self._value(draft, "num_processes"))
