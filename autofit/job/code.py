@@ -41,3 +41,10 @@ class Code:
 
     def and_also(self, paths: Iterable[str]) -> Code:
         return Code([*(source.path for source in self.sources), *paths], self._read)
+
+
+def text_of(node: ast.AST) -> str:
+    try:
+        return ast.unparse(node)
+    except RecursionError:  # an expression of hundreds of terms
+        return ""

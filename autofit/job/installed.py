@@ -30,11 +30,6 @@ def _interpreter(program: str) -> str | None:
     return shutil.which("python", path=os.path.dirname(program))  # a shim, or a path that is too long for "#!"
 
 
-def fields_in(source: str) -> set[str]:
-    """The fields of a source's dataclasses and pydantic models, and a few other names of the same form."""
-    return set(_FIELD.findall(source))
-
-
 class Installed:
     def __init__(self, program: str, environment: Mapping[str, str]) -> None:
         self._program, self._environment = program, environment
@@ -75,9 +70,9 @@ class Installed:
         return ""
 
     def fields(self, *patterns: str) -> set[str]:
-        """Empty if any of the sources is missing, since part of the list would make good keys look unknown."""
+        """Of dataclasses and pydantic models. Empty if a source is missing, or good keys would look unknown."""
         sources = [self.source(pattern) for pattern in patterns]
-        return fields_in("\n".join(sources)) if all(sources) else set()
+        return set(_FIELD.findall("\n".join(sources))) if all(sources) else set()
 
 
 def at_least(version: str | None, *wanted: int) -> bool:

@@ -127,7 +127,7 @@ class Job:
         values: dict[str, Any] = {"micro_batch": 8 if facts.trainer or not facts.model else 1, "accumulation": 1}
         draft, on_cuda = framework.script.draft, facts.device is None or facts.device.device == "cuda"
         if on_cuda:
-            self._parts.claim_allocator(draft, facts.device.world_size if facts.device else 1)
+            self._claim_allocator(framework, facts.device.world_size if facts.device else 1)
         values.update(framework.stated(), allocator=allocator.read(draft.environment))
         if (facts.accelerator_accumulation or 1) > 1:
             values["accumulation"] = facts.accelerator_accumulation
@@ -142,6 +142,10 @@ class Job:
         if framework.fsdp.own_checkpointing():
             values["checkpointing"] = "on"
         return Candidate(**{**values, **facts.knobs})
+
+    def _claim_allocator(self, framework: Framework, ranks: int) -> None:
+        self._parts.claim_allocator(framework.script.draft, ranks)
+        framework.claim_allocator()
 
     def traits(self, facts: Facts, given: Candidate) -> Traits:
         saves = needs_whole_weights(self._code.and_also(facts.sources))
@@ -163,7 +167,9 @@ class Job:
             in_engine.set(False)
             changes["checkpointing"] = candidate.checkpointing
         framework.write(changes, candidate, problem)
-        engines.write(self._parts, draft, framework.deepspeed, framework.fsdp, candidate, problem, cap)
+        if cap or "allocator" in changes:
+            self._claim_allocator(framework, problem.world_size)
+        engines.write(self._launcher, draft, framework.deepspeed, framework.fsdp, candidate, problem, cap)
         if problem.on_cuda:
             self._launcher.hold_world_size(draft, problem.world_size)
         if problem.facts.output_follows_config:

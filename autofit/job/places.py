@@ -178,7 +178,8 @@ class JsonTextPlace:
 
     def _document(self) -> Document:
         text = self.outer.get()
-        return Document.new("inline.json", json.loads(text) if isinstance(text, str) and text.startswith("{") else {})
+        is_mapping = isinstance(text, str) and text.startswith("{") and not inline_json_fault(self.outer)
+        return Document.new("inline.json", json.loads(text) if is_mapping else {})
 
     def present(self) -> bool:
         return self._document().has(self.keys)
@@ -195,6 +196,16 @@ class JsonTextPlace:
         document = self._document()
         document.remove(self.keys)
         self.outer.set(json.dumps(document.data))
+
+
+def inline_json_fault(place: Place) -> str | None:
+    text = place.get()
+    try:
+        if isinstance(text, str) and text.startswith("{"):
+            json.loads(text)
+    except (ValueError, RecursionError) as error:
+        return str(error)
+    return None
 
 
 def inside(place: Place, *keys: str) -> Place:

@@ -9,7 +9,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from autofit.job.code import Code
+from autofit.job.code import Code, text_of
 
 _ONE_RANK = re.compile(r"main_process|process_zero|rank\b.*==|should_save")
 _GATHERING = ("get_state_dict", "save_model", "save_state")
@@ -25,14 +25,14 @@ def _method_calls(tree: ast.AST) -> Iterator[tuple[ast.Call, ast.Attribute]]:
 def _unsafe_lines(tree: ast.AST) -> Iterator[int]:
     for call, method in _method_calls(tree):
         if method.attr == "save_pretrained" and not any(keyword.arg == "state_dict" for keyword in call.keywords):
-            receiver = ast.unparse(method.value)
+            receiver = text_of(method.value)
             if "model" in receiver.lower() and not _NOT_WEIGHTS.search(receiver):
                 yield call.lineno
-        elif method.attr == "save" and re.search(r"model\w*\)?\.state_dict\(\)", ast.unparse(call)):
+        elif method.attr == "save" and re.search(r"model\w*\)?\.state_dict\(\)", text_of(call)):
             yield call.lineno
     # Gathering is a collective, so on one rank alone it waits for ever.
     for node in ast.walk(tree):
-        if isinstance(node, ast.If) and _ONE_RANK.search(ast.unparse(node.test)):
+        if isinstance(node, ast.If) and _ONE_RANK.search(text_of(node.test)):
             calls = (pair for statement in node.body for pair in _method_calls(statement))
             yield from (call.lineno for call, method in calls if method.attr in _GATHERING)
 

@@ -19,7 +19,9 @@ from autofit.job.words import canonical
 
 _CONFIG_FLAG = re.compile(r"c|cfg|conf|yaml|recipe|params|hparams|args_file|((train|training)_)?config(_file|_path)?")
 # Their keys have the names of knobs and mean something else.
-_FOREIGN = re.compile(r"fsdp|deepspeed|accelerator|_kwargs$|^(eval|val|test|generat|inference|tokenizer|preprocess)")
+_FOREIGN = re.compile(
+    r"fsdp|deepspeed|accelerator|_kwargs$|^(eval|val|dev$|test|generat|inference|tokenizer|preprocess)"
+)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=")
 _VARIABLE = re.compile(r"""(?:environ\.get\(|getenv\(|environ\[)\s*["']([A-Z][A-Z0-9_]*)["'](?:\s*,\s*["']?(\d+))?""")
 
@@ -37,7 +39,13 @@ class Script:
         places: list[Place] = []
         for use in self._words.uses():
             name, suffix = canonical(use.name), Path(use.value or "").suffix.lower()
-            if use.value is None or suffix not in SUFFIXES or _FOREIGN.search(name) or name == "config_name":  # Hydra's
+            if (
+                use.value is None
+                or "://" in use.value
+                or suffix not in SUFFIXES
+                or _FOREIGN.search(name)
+                or name == "config_name"
+            ):  # Hydra's
                 continue
             named = _CONFIG_FLAG.fullmatch(name)
             if named or (suffix != ".json" and self.draft.can_read(use.value)):
@@ -45,7 +53,8 @@ class Script:
         for index in self._words.positionals():
             word = self._words.words[index]
             suffix = Path(word).suffix.lower()
-            if suffix in SUFFIXES and not _OVERRIDE.match(word) and not (suffix == ".json" and _is_data(word)):
+            is_path = not _OVERRIDE.match(word) and "://" not in word
+            if suffix in SUFFIXES and is_path and not (suffix == ".json" and _is_data(word)):
                 places.append(WordPlace(self._words, index=index))
         return places
 
@@ -60,20 +69,25 @@ class Script:
         return None
 
     def find(self, name: str) -> Place | None:
-        """Where the job sets this. The command line wins over a file, and a later file over an earlier one."""
+        """Where the job sets this."""
+        return next(self.find_all(name), None)
+
+    def find_all(self, name: str) -> Iterator[Place]:
+        """The command line wins over a file, a later file over an earlier one, and an outer key over an inner."""
         flag = self._flag(name) or FlagPlace(self._words, f"--{name}")
         if flag.present():
-            return flag
-        for word in reversed(self._words.words):
-            if (match := _OVERRIDE.match(word)) and _leaf(match[1]) == name:
-                return WordPlace(self._words, match[1] + "=")
+            yield flag
+            return
+        overrides = [
+            m[1] for word in reversed(self._words.words) if (m := _OVERRIDE.match(word)) and _leaf(m[1]) == name
+        ]
+        yield from (WordPlace(self._words, path + "=") for path in overrides)
         for document in reversed(self.configs):
             for keys, mapping in document.mappings(_FOREIGN):
-                for key in mapping:
-                    if isinstance(key, str) and canonical(key) == name:
-                        return KeyPlace(document, (*keys, key))
-        variable = self._variable(name)
-        return variable if variable and variable.present() else None
+                paths = [(*keys, key) for key in mapping if isinstance(key, str) and canonical(key) == name]
+                yield from (KeyPlace(document, path) for path in paths if ".".join(path) not in overrides)
+        if (variable := self._variable(name)) and variable.present():
+            yield variable
 
     def _variable(self, name: str) -> Place | None:
         return VariablePlace(self.draft.environment, name.upper()) if name in self._variables else None

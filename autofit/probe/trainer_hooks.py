@@ -8,6 +8,7 @@ import inspect
 import os
 from typing import Any
 
+from . import trackers
 from .patching import after_import, around
 from .session import Session
 
@@ -86,6 +87,7 @@ def _trainer(session: Session, module: Any) -> None:
         if any(kind in _GENERATING for kind in kinds):
             session.give_up(f"{kinds[0]} generates while it trains, which cannot be vetted")
         session.trainer = trainer
+        trackers.set_variables(session.plan.scratch)  # again: Axolotl sets them from its config
         if given.get("args") is not None:
             _redirect(session, given["args"])  # again: scripts also assign to the arguments after making them
             _report(session, given["args"], trainer_classes=kinds)

@@ -65,7 +65,7 @@ def desk(desk):
         desk.file(f"site/{path}", "class Arguments:\n" + "".join(f"    {name}: int\n" for name in fields.split()))
     desk.file("site/trl/cli/commands/training.py", "from torch.distributed.run import main")
     desk.file("site/trl/accelerate_configs/zero2.yaml", "distributed_type: DEEPSPEED\nnum_processes: 8\n")
-    desk.file("src/train.py", "from llamafactory.train.tuner import run_exp\n")
+    desk.file("src/train.py", "from llamafactory.train.tuner import run_exp\nrun_exp()\n")
     desk.env["PYTHONPATH"] = str(desk.path / "site")
     return desk
 
@@ -213,6 +213,8 @@ def test_a_config_that_trl_ships_is_copied_and_edited(desk):
         ("python grpo.py", ""),
         ("llamafactory-cli train x.yaml", "stage: ppo"),
         ("llamafactory-cli chat x.yaml", ""),
+        ("accelerate launch --use_megatron_lm t.py", ""),
+        ("python -m axolotl.cli.train https://example.invalid/x.yml", ""),
         ("axolotl train x.yaml", "rl: grpo"),
         ("axolotl train x.yaml --tensor-parallel-size 2", "rl:"),
         ("axolotl train x.yaml --sweep x.yaml", "rl:"),
@@ -325,3 +327,56 @@ def test_a_file_as_people_have_it_is_written_back_byte_for_byte(desk, seed):
     assert write(desk, line, text).files["x.yaml"] == text
     lowered = write(desk, line, text, eval_batch=1).files["x.yaml"].splitlines()
     assert [row for row in lowered if "eval_batch_size: 1" not in row] == text.splitlines()
+
+
+@pytest.mark.parametrize(
+    "line", ["llamafactory-cli train x.yaml deepspeed=b.json", "trl sft --config x.yaml --deepspeed b.json"]
+)
+def test_leaving_deepspeed_also_clears_the_config_that_an_override_hid(desk, line):
+    for name in ("a.json", "b.json"):
+        desk.file(name, '{"zero_optimization": {"stage": 2}}')
+    written = write(desk, line, "learning_rate: 1\ndeepspeed: a.json\n", own={"sharding": "zero2"}, sharding="none")
+    assert (written.files, "b.json" in " ".join(written.command)) == ({"x.yaml": "learning_rate: 1\n"}, False)
+
+
+def test_llamafactorys_interpolations(desk):
+    desk.file("a.json", '{"zero_optimization": {"stage": 2}}')
+    desk.env["DS"] = "a.json"
+    text = CONFIGS["llamafactory"] + "output_dir: b${per_device_train_batch_size}\ndeepspeed: ${oc.env:DS}\n"
+    config = settings(write(desk, "llamafactory-cli train x.yaml", text, micro_batch=4, accumulation=2))
+    assert (config["output_dir"], config["deepspeed"]) == ("b8", "out/a.json")
+    assert desk.path / "b8" in desk.job("llamafactory-cli train x.yaml deepspeed=null").outputs()
+
+
+def test_axolotls_other_switches_give_way(desk):
+    text = "xformers_attention: true\nplugins: true\nfsdp_config:\n  offload_params: false\n"
+    own = {"sharding": "fsdp_full", "offload": "full", "attention": "xformers"}
+    written = write(
+        desk, "axolotl train x.yaml --fsdp-config.offload-params", text, own=own, offload="none", attention="sdpa"
+    )
+    assert (settings(written)["xformers_attention"], written.command[3:]) == (False, ["--", "--num_processes", "2"])
+
+
+def test_an_allocator_setting_in_trls_config_moves_to_the_variable_when_it_must_change(desk):
+    text = "env:\n  PYTORCH_CUDA_ALLOC_CONF: max_split_size_mb:64\n  A: b\n"
+    written = write(desk, "trl sft --config x.yaml", text, allocator="expandable")
+    assert settings(written) == {"env": {"A": "b"}}
+    assert written.environment["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64,expandable_segments:True"
+
+
+@pytest.mark.parametrize(
+    ("code", "arguments"),
+    [
+        ("import argparse\nfrom llamafactory.train.tuner import run_exp\nrun_exp(mine)", "--data d --config x.yaml"),
+        ("from trl import TrlParser\nclass Own:\n  max_seq_length: int\nTrlParser((Own,))", "--max_seq_length 4"),
+    ],
+)
+def test_a_users_own_parser_is_not_held_to_a_frameworks_keys(desk, code, arguments):
+    desk.file("x.yaml", "mine: 1")
+    desk.file("t.py", code)
+    assert desk.job(f"python t.py {arguments}").warnings == []
+
+
+def test_a_deepspeed_config_in_the_command_that_is_not_json(desk):
+    with pytest.raises(UsageError, match="is not JSON"):
+        desk.job("""python t.py --deepspeed "{'zero_optimization': {}}" """)

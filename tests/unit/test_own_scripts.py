@@ -14,7 +14,19 @@ def flags(**values):
 
 
 def test_flags_that_read_like_a_knob_and_hold_its_number(desk):
-    parser = flags(eval_bsz=8, global_batch=8, gen_max_len=4096, train_bsz=8, n_accum=1, ctx_len=4096, epochs=1)
+    parser = flags(
+        num_batches=8,
+        target_acc=1,
+        max_train_tokens=10**6,
+        grad_ckpt_dir=None,
+        eval_bsz=8,
+        global_batch=8,
+        gen_max_len=4096,
+        train_bsz=8,
+        n_accum=1,
+        ctx_len=4096,
+        epochs=1,
+    )
     parser += (Flag(names=("--recompute",), dest="r", takes_value=False), Flag(names=("--checkpoint",), dest="c"))
     data = {"data": DataFacts(rows=9, scanned=9, whole=True, longest=4000)}
     changes = {**SPLIT, "checkpointing": "on", "cutoff": 512}
@@ -58,7 +70,7 @@ def test_a_setting_that_only_holds_the_number_is_suggested(desk, arguments, line
             'set batch_size there to int(os.environ.get("MICRO_BATCH", 8))',
         ),
         (
-            "B = 8\nf(eval_batch=8)\nf(batch_size=B)",
+            "B = 8\nrows.map(batch_size=8)\nval = f(batch_size=8)\nf(batch_size=B, x=" + "1+" * 600 + "1)",
             "micro_batch",
             1,
             'set B there to int(os.environ.get("MICRO_BATCH", 8)) (import os)',
@@ -103,3 +115,17 @@ def test_once_it_reads_a_variable_the_knob_is_free_and_run_sh_carries_it(desk):
 )
 def test_a_node_rank_that_was_exported_in_the_batch_script(environment, warns):
     assert bool(node_rank_slip(environment)) == warns
+
+
+def test_of_several_keys_of_one_name_the_one_in_force_for_training(desk):
+    desk.file("x.yaml", "batch_size: 64\ndev: {batch_size: 8}\ntrain: {batch_size: 8}\n")
+    written = desk.write(desk.job("python t.py x.yaml"), trainer=False, micro_batch=2)
+    assert "dev: {batch_size: 8}\ntrain: {batch_size: 2}" in written.files["x.yaml"]
+
+
+@pytest.mark.parametrize(("accumulation", "total"), [(32, "128"), (3, "12")], ids=["the whole update", "a sweep's"])
+def test_accumulation_that_the_script_derives_from_a_total(desk, accumulation, total):
+    job = desk.job("python t.py --batch_size 128 --micro_batch_size 8")
+    written = desk.write(job, trainer=False, own={"accumulation": 8}, micro_batch=2, accumulation=accumulation)
+    assert "accumulation" not in desk.problem.traits.fixed
+    assert written.command[2:] == ["--batch_size", total, "--micro_batch_size", "2"]

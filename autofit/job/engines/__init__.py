@@ -12,11 +12,11 @@ from autofit.job.draft import Draft
 from autofit.job.engines import allocator
 from autofit.job.engines.deepspeed import DeepSpeed
 from autofit.job.engines.fsdp import Fsdp
-from autofit.job.launchers.command import Command
+from autofit.job.launchers.base import Launcher
 
 
 def write(
-    command: Command,
+    launcher: Launcher,
     draft: Draft,
     deepspeed: DeepSpeed,
     fsdp: Fsdp,
@@ -25,9 +25,7 @@ def write(
     cap: float | None,
 ) -> None:
     """`cap` is a share of each card."""
-    given, launcher = problem.given, command.launcher
-    if cap or candidate.allocator != given.allocator:
-        command.claim_allocator(draft, problem.world_size)
+    given = problem.given
     if (candidate.sharding, candidate.offload) != (given.sharding, given.offload):
         own = "deepspeed" if deepspeed.in_use() else "fsdp" if fsdp.in_use() else "ddp"
         if candidate.engine != own:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 
 # torch reads only the first of these that is set, and old versions know only the first.
-_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def _variable(environment: Mapping[str, str]) -> str:
-    return next((name for name in _VARIABLES if environment.get(name)), _VARIABLES[0])
+    return next((name for name in VARIABLES if environment.get(name)), VARIABLES[0])
 
 
 def read(environment: Mapping[str, str]) -> str:

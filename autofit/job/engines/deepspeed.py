@@ -9,7 +9,7 @@ from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
 from autofit.job.document import Document
 from autofit.job.launchers.base import Launcher
-from autofit.job.places import KeyPlace, Place, inside, truth, whole_number
+from autofit.job.places import KeyPlace, Place, inline_json_fault, inside, truth, where, whole_number
 from autofit.job.remarks import Remark
 from autofit.job.renamed import unknown_value
 from autofit.job.script import Script
@@ -33,7 +33,11 @@ class DeepSpeed:
     def _in_script(self) -> Place | None:
         place = self._script.find("deepspeed") or self._script.find("deepspeed_config")
         # A script's own --deepspeed may be a mere switch.
-        named = place and isinstance(place.get(), (str, dict)) and str(place.get()).lower() not in ("true", "none")
+        named = (
+            place
+            and isinstance(place.get(), (str, dict))
+            and str(place.get()).lower() not in ("true", "none", "null", "~")
+        )
         return place if place and named and truth(place.get()) else None
 
     def _in_launcher(self) -> bool:
@@ -65,6 +69,10 @@ class DeepSpeed:
             self._setting(_ZERO, "stage")
 
     def review(self) -> Iterator[Remark]:
+        source = self._in_script()
+        if source and (fault := inline_json_fault(source)):
+            yield Remark(f"{where(source)}: the DeepSpeed config is not JSON: {fault}", "use double quotes in it.")
+            return
         place = self._setting(_ZERO, "stage") if self.in_use() else None
         if isinstance(place, KeyPlace) and place.document.is_json and place.document.text.startswith("\ufeff"):
             message = f"{place.document.path}, line 1: accelerate cannot read a JSON that begins with a byte order mark"
@@ -83,7 +91,7 @@ class DeepSpeed:
         return whole_number(self._get("gradient_accumulation_steps")) if self.in_use() else None
 
     def clear(self) -> None:
-        if place := self._in_script():
+        while place := self._in_script():  # an override may have hidden the file's own
             place.clear()
 
     def write(self, candidate: Candidate, problem: Problem) -> None:

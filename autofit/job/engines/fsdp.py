@@ -53,7 +53,7 @@ class Fsdp:
         return place if place and truth(place.get()) else None
 
     def clear(self) -> None:
-        if place := self._in_script():
+        while place := self._in_script():  # an override may have hidden the file's own
             place.clear()
             if config := self._script.find("fsdp_config"):
                 config.clear()

@@ -24,6 +24,8 @@ _SCHEMA = "axolotl/utils/schemas/*.py"
 _LIGER = "axolotl.integrations.liger.LigerPlugin"
 _FUSED = "liger_fused_linear_cross_entropy"
 _OLD_ATTENTION = {"flash_attention": "flash", "sdp_attention": "sdpa", "eager_attention": "eager"}
+_OTHER_ATTENTION = ("xformers_attention", "flex_attention", "sage_attention")
+_NESTED_FSDP = re.compile(r"--(no[-_])?fsdp[-_]config(\.|__)")
 _PARALLEL = ("tensor_parallel_size", "context_parallel_size", "sequence_parallel_degree", "expert_parallel_size")
 
 
@@ -33,11 +35,14 @@ class _Overridden(KeyPlace):
 
     words: Words
 
+    def _flags(self) -> list[str]:
+        return [".".join(self.keys), "__".join(self.keys)]
+
     def present(self) -> bool:
-        return True
+        return any(self.words.find(prefix + flag) for flag in self._flags() for prefix in ("", "no_"))
 
     def get(self) -> Any:
-        use = self.words.find(self.keys[0])
+        use = next(filter(None, map(self.words.find, self._flags())), None)
         return False if use is None else True if use.value is None else use.value
 
     def set(self, value: Any) -> None:
@@ -45,20 +50,18 @@ class _Overridden(KeyPlace):
         super().set(value)
 
     def clear(self) -> None:
-        self.words.remove(self.keys[0])
-        self.words.remove(f"no_{self.keys[0]}")
+        for flag in self._flags():
+            self.words.remove(flag)
+            self.words.remove(f"no_{flag}")
         if self.document.has(self.keys):
             super().set(None)
 
 
 class _Settings(Script):
-    def find(self, name: str) -> Place | None:
-        if not self.configs:
-            return None
-        words, key = self.draft.arguments, KeyPlace(self.configs[0], (name,))
-        if words.find(name) or words.find(f"no_{name}"):
-            return _Overridden(key.document, key.keys, words)
-        return key if key.present() else None
+    def find_all(self, name: str) -> Iterator[Place]:
+        for config in self.configs[:1]:
+            places = (_Overridden(config, (name,), self.draft.arguments), KeyPlace(config, (name,)))
+            yield from [place for place in places if place.present()][:1]
 
     def offer(self, name: str) -> Place | None:
         known = self.draft.installed.fields(_SCHEMA)
@@ -75,7 +78,13 @@ class _Fsdp(Fsdp):
         places = (self._script.find(name) for name in ("fsdp_config", "fsdp"))
         return next((place for place in places if place and truth(place.get())), None)
 
+    def _script_setting(self, key: str) -> Place | None:
+        flag = _Overridden(self._script.configs[0], ("fsdp_config", key), self._draft.arguments)
+        return flag if flag.present() else super()._script_setting(key)
+
     def clear(self) -> None:
+        for flag in [use.name for use in self._draft.arguments.uses() if _NESTED_FSDP.match(use.name)]:
+            self._draft.arguments.remove(flag)
         for name in ("fsdp", "fsdp_config", "fsdp_version") if self._in_script() else ():
             if place := self._script.find(name):
                 place.clear()
@@ -114,6 +123,7 @@ class Axolotl(Framework):
         "attention": (
             Spelling(("attn_implementation",), ATTENTION),
             *(Spelling((name,), {value: True}, False) for name, value in _OLD_ATTENTION.items()),
+            *(Spelling((name,), {}, False) for name in _OTHER_ATTENTION),
         ),
         "fused_loss": (Spelling((_FUSED,), SWITCH),),
         "eval_batch": (Spelling(("eval_batch_size",)),),
@@ -162,12 +172,16 @@ class Axolotl(Framework):
         # A plain true turns recomputation off under adapters, which takes more memory than it frees.
         return "hidden_states" if '"hidden_states"' in self._installed.source(_SCHEMA) else True
 
+    def _plugins(self) -> list[Any]:
+        listed = self._get("plugins")
+        return listed if isinstance(listed, list) else []
+
     def stated(self) -> Values:
         values = super().stated()
         size, update = values.get("micro_batch", 1), whole_number(self._get("batch_size"))
         if update and isinstance(size, int):
             values.setdefault("accumulation", max(update // size, 1))
-        if _LIGER not in (self._get("plugins") or ()):
+        if _LIGER not in self._plugins():
             values.pop("fused_loss", None)
         return {"micro_batch": size, "eval_batch": size, **values}
 
@@ -199,5 +213,5 @@ class Axolotl(Framework):
         super().write(changes, candidate, problem)
         if "quantization" in changes:
             self._put("adapter", "qlora" if candidate.quantization == "4bit" else "lora")
-        if changes.get("fused_loss") == "on" and _LIGER not in (plugins := self._get("plugins") or []):
-            self._put("plugins", [*plugins, _LIGER])
+        if changes.get("fused_loss") == "on" and _LIGER not in self._plugins():
+            self._put("plugins", [*self._plugins(), _LIGER])

@@ -60,6 +60,9 @@ class Framework:
         """Paths that it uses although the job does not name them."""
         return []
 
+    def claim_allocator(self) -> None:
+        """Moves the allocator's settings out of its own config, which would overwrite the variable."""
+
     def review(self) -> Iterator[Remark]:
         """What is wrong with the settings, as far as it shows without a launch."""
         yield from self.deepspeed.review()
@@ -110,10 +113,10 @@ class Framework:
             return
         for spelling in self._spellings(knob):
             for name in spelling.names:
-                place = self.script.find(name)
                 # A loose name such as batch_size counts only if it holds the number that is in force.
                 loose = spelling.values is None and name != spelling.names[0]
-                if place and not (loose and not self._may_hold(knob, whole_number(place.get()))):
+                places = self.script.find_all(name)
+                if place := next((p for p in places if not loose or self._may_hold(knob, whole_number(p.get()))), None):
                     yield spelling, place
                     break
 

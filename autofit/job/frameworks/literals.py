@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from autofit.core.knobs import KNOBS, Value
 from autofit.core.problem import FixedKnob
-from autofit.job.code import Code, Source
+from autofit.job.code import Code, Source, text_of
 from autofit.job.frameworks.spellings import LIKELY, SPELLINGS
 
 # Each is one of its knob's usual names, so autofit finds it with no --map.
@@ -52,12 +52,22 @@ def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
             yield node.arg, node.value
         elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            yield ast.unparse(target).rpartition(".")[2], node.value
+            yield text_of(target).rpartition(".")[2], node.value
+
+
+def _for_other_work(tree: ast.AST) -> set[ast.AST]:
+    """The parts of calls that prepare data, and of statements that make an evaluation loader."""
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    found: list[ast.AST] = [call for call in calls if text_of(call.func).endswith((".map", ".filter"))]
+    assigned = (node for node in ast.walk(tree) if isinstance(node, ast.Assign))
+    found += [node for node in assigned if re.search(r"eval|val|test|dev_", text_of(node.targets[0]), re.I)]
+    return {part for node in found for part in ast.walk(node)}
 
 
 def _constant(source: Source, knob: str, value: Value) -> tuple[int, str] | None:
     bindings = sorted(_bindings(source.tree), key=lambda pair: pair[1].lineno)
-    for name, node in bindings:
+    elsewhere = _for_other_work(source.tree) if knob == "micro_batch" else set()
+    for name, node in (pair for pair in bindings if pair[1] not in elsewhere):
         usual = name.lower() in SPELLINGS[knob][0].names
         if not (usual or (knob in LIKELY and LIKELY[knob].match(name.lower()))):
             continue
@@ -71,16 +81,16 @@ def _constant(source: Source, knob: str, value: Value) -> tuple[int, str] | None
 def _missing(source: Source, knob: str, value: Value) -> tuple[int, str] | None:
     """Where the script leaves the knob at a default, or turns checkpointing on by a call."""
     calls = sorted((n for n in ast.walk(source.tree) if isinstance(n, ast.Call)), key=lambda call: call.lineno)
-    named = [(ast.unparse(call.func), call) for call in calls]
+    named = [(text_of(call.func), call) for call in calls]
     if knob == "checkpointing" and (call := next((call for name, call in named if name.endswith(_ENABLE)), None)):
         return call.lineno, f"make that call only if {_expression(knob, value)}"
     for name, call in named:
-        if knob in _TRAINERS and _ARGUMENTS.search(name) and _TRAINERS[knob] not in ast.unparse(call):
+        if knob in _TRAINERS and _ARGUMENTS.search(name) and _TRAINERS[knob] not in text_of(call):
             return call.lineno, f"add {_TRAINERS[knob]}={_expression(knob, value)}"
     loads = (
         (name, node)
         for name, node in _bindings(source.tree)
-        if isinstance(node, ast.Call) and re.search(r"Model|For[A-Z]", ast.unparse(node.func)) and "model" in name
+        if isinstance(node, ast.Call) and re.search(r"Model|For[A-Z]", text_of(node.func)) and "model" in name
     )
     if knob == "checkpointing" and (load := next(loads, None)):
         line = f"if {_expression(knob, value)}: {load[0]}.gradient_checkpointing_enable()"

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from autofit.core.knobs import Candidate, Values
-from autofit.core.problem import Bar, Traits
+from autofit.core.problem import Bar, Problem, Traits
 from autofit.job.code import Code
 from autofit.job.frameworks.base import Framework
 from autofit.job.frameworks.own_script import TRAINER_SOURCES
 from autofit.job.frameworks.spellings import EIGHT_BIT_DEFAULT, SWITCH, Spelling
 from autofit.job.launchers.llamafactory import is_enabled
-from autofit.job.places import FlagPlace, Place, truth
+from autofit.job.places import FlagPlace, KeyPlace, Place, truth
 from autofit.job.remarks import Remark
 from autofit.job.renamed import unknown_keys, unknown_value
+from autofit.job.script import Script
 from autofit.job.settings import Setting
 
 _SCHEMAS = ("llamafactory/hparams/*_args.py", *TRAINER_SOURCES)
 _CONSTANTS = "llamafactory/extras/constants.py"
+_REFERENCE = re.compile(r"\$\{(oc\.env:)?([^${}]+)\}")
 _ZERO = ("zero1", "zero2", "zero3")
 # Settings that its argument check refuses beside these engines.
 _REFUSES = {
@@ -28,7 +32,31 @@ _REFUSES = {
 }
 
 
+@dataclass
+class _Interpolated(KeyPlace):
+    """OmegaConf fills in ${other_key} and ${oc.env:NAME}."""
+
+    script: Script
+
+    def get(self) -> Any:
+        def filled(match: re.Match[str]) -> str:
+            name, _, default = match[2].partition(",")
+            other = None if match[1] else self.script.top_level().get(name)
+            value = self.script.draft.environment.get(name, default or None) if match[1] else other and other.get()
+            return match[0] if value is None else str(value)
+
+        value = super().get()
+        return _REFERENCE.sub(filled, value) if isinstance(value, str) else value
+
+
+class _Settings(Script):
+    def find_all(self, name: str) -> Iterator[Place]:
+        for place in super().find_all(name):
+            yield _Interpolated(place.document, place.keys, self) if isinstance(place, KeyPlace) else place
+
+
 class LlamaFactory(Framework):
+    script_class = _Settings
     name, package, takes_deepspeed = "LLaMA-Factory", "llamafactory", True
     spellings = {  # noqa: RUF012
         "micro_batch": (Spelling(("per_device_train_batch_size",)),),
@@ -48,11 +76,14 @@ class LlamaFactory(Framework):
 
     @classmethod
     def is_run_by(cls, code: Code) -> bool:
-        return bool(re.search(r"^\s*from llamafactory\.train\.tuner import run_exp", code.text, re.M))
+        imports = re.search(r"^\s*from llamafactory\.train\.tuner import run_exp", code.text, re.M)
+        return bool(imports) and "run_exp()" in code.text and not re.search(r"argparse|sys\.argv", code.text)
 
     def out_of_scope(self) -> str | None:
         if self._get("stage") == "ppo":
             return "PPO generates while it trains, which cannot be vetted"
+        if "${" in str(self._get("deepspeed")):
+            return "its DeepSpeed config is named by an interpolation that autofit cannot follow"
         used = [name for name in ("use_kt", "use_hyper_parallel") if truth(self._get(name))]
         used += [
             name
@@ -62,14 +93,17 @@ class LlamaFactory(Framework):
         return f"with {used[0]} it does not train data-parallel through Trainer" if used else None
 
     def implied(self) -> list[Setting]:
-        return [] if self._get("dataset_dir") else [Setting("dataset_dir", "data")]
+        return [
+            Setting("dataset_dir", self._get("dataset_dir") or "data"),
+            Setting("output_dir", self._get("output_dir")),
+        ]
 
     def review(self) -> Iterator[Remark]:
         yield from super().review()
         places = self.script.top_level()
         kinds = re.search(r"class AttentionFunction.*\n((    .*\n|\n)+)", self._installed.source(_CONSTANTS))
         if kinds:
-            yield from unknown_value("flash_attn", places.get("flash_attn"), re.findall(r'= "(\w+)"', kinds[1]))
+            yield from unknown_value("flash_attn", self.script.find("flash_attn"), re.findall(r'= "(\w+)"', kinds[1]))
         if self.script.configs:
             for name in [name for name, place in places.items() if isinstance(place, FlagPlace)]:
                 value = places.pop(name).get()
@@ -115,3 +149,16 @@ class LlamaFactory(Framework):
             if truth(self._get(name))
         ]
         return self._with_own_loading(super().traits(given), fixed, bars)
+
+    def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
+        # A value that refers to a tuned key, such as an output folder named after the batch size, stays what it was.
+        tuned = {name for knob in changes for spelling in self.spellings.get(knob, ()) for name in spelling.names}
+        for name, place in self.script.top_level().items():
+            if isinstance(place, KeyPlace) and tuned & {m[2] for m in _REFERENCE.finditer(str(place.get()))}:
+                place.set(_as_read(self._get(name)))
+        super().write(changes, candidate, problem)
+
+
+def _as_read(value: Any) -> Any:
+    """A reference to a number alone gives that number."""
+    return int(value) if isinstance(value, str) and value.isdigit() else value

@@ -5,16 +5,17 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import re
 import shlex
 from collections.abc import Iterator
 
-from autofit.core.knobs import KNOBS, Candidate
-from autofit.core.problem import FixedKnob, Traits
+from autofit.core.knobs import KNOBS, SPLIT, Candidate, Value, Values
+from autofit.core.problem import FixedKnob, Problem, Traits
+from autofit.job.code import text_of
 from autofit.job.frameworks import literals
 from autofit.job.frameworks.base import Framework
-from autofit.job.frameworks.spellings import LIKELY, Spelling
-from autofit.job.installed import fields_in
-from autofit.job.places import VariablePlace, as_mapped, whole_number
+from autofit.job.frameworks.spellings import LIKELY, UPDATE, Spelling
+from autofit.job.places import Place, VariablePlace, as_mapped, whole_number
 from autofit.job.remarks import Remark
 from autofit.job.renamed import name_here, unknown_keys
 from autofit.job.settings import Setting
@@ -46,9 +47,36 @@ class OwnScript(Framework):
     def _suits(self, knob: str, name: str) -> bool:
         number, data = self._number(name), self._facts.data
         if KNOBS[knob].values:
-            return number in (None, 0, 1)
+            place = self.script.find(name)
+            return str(place.get() if place else None).lower() in ("none", "true", "false", "yes", "no", "0", "1")
         too_short = knob == "cutoff" and data is not None and (number or 0) + 8 < data.longest
         return bool(number) and not isinstance(number, bool) and not too_short
+
+    def _update_place(self) -> tuple[Place, int] | None:
+        """A setting from which the script derives its accumulation, and how many ranks' samples it counts."""
+        size, count = (
+            self._in_force("micro_batch"),
+            self._in_force("accumulation") or self._facts.accelerator_accumulation,
+        )
+        own = self._place_for("micro_batch", 1)
+        if not (isinstance(size, int) and isinstance(count, int) and own) or self._place_for("accumulation", 1):
+            return None
+        ranks = self._facts.device.world_size if self._facts.device else 1
+        for name in filter(UPDATE.match, self._names):
+            place, share = self.script.place(name), (self._number(name) or 0) / (size * count)
+            if place and as_mapped(place) != as_mapped(own[1]) and share in (1, ranks):
+                return place, int(share)
+        return None
+
+    def _can_write(self, knob: str, value: Value) -> bool:
+        return super()._can_write(knob, value) or (knob == "accumulation" and self._update_place() is not None)
+
+    def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
+        if set(changes) & set(SPLIT) and (update := self._update_place()):
+            samples = candidate.micro_batch * candidate.accumulation
+            if samples != problem.given.micro_batch * problem.given.accumulation:
+                update[0].set(samples * update[1])
+        super().write(changes, candidate, problem)
 
     def traits(self, given: Candidate) -> Traits:
         traits = super().traits(given)
@@ -75,7 +103,7 @@ class OwnScript(Framework):
         yield from super().review()
         if not self._parses_into_trainer_arguments() or not (known := self._installed.fields(*self._schemas)):
             return
-        known |= fields_in(self._code.text)
+        known |= set(re.findall(r"^[ \t]+(\w+) ?:", self._code.text, re.M))  # its own dataclasses' fields
         places = {name: place for name, place in self.script.top_level().items() if name_here(name, known)}
         fate = None if self._is_only_reader() else "the script may not either"
         yield from unknown_keys(places, known, self._libraries[-1], fate)
@@ -92,7 +120,7 @@ class OwnScript(Framework):
             if isinstance(node, ast.ClassDef) and all(_names_in(base) <= seen for base in node.bases):
                 seen.add(node.name)
         calls = (node for node in nodes if isinstance(node, ast.Call))
-        parsers = [call for call in calls if ast.unparse(call.func).endswith(("HfArgumentParser", "TrlParser"))]
+        parsers = [call for call in calls if text_of(call.func).endswith(("HfArgumentParser", "TrlParser"))]
         is_lenient = any(word in self._code.text for word in _LENIENT)
         return bool(parsers) and not is_lenient and all(_names_in(call) <= seen for call in parsers)
 

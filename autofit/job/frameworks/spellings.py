@@ -78,19 +78,22 @@ SPELLINGS: dict[str, tuple[Spelling, ...]] = {
 }
 
 # Names that may be a knob's, for a script that has none of the above. A trial has the last word.
-_OTHER_USE = (
-    r"(?!.*(eval|val|test|gen|infer|global|total|effective|target|label|answer|new|out|min|token(iz|s_per)|map|proc))"
-)
+_NOT_TRAINING = r"(?!.*(eval|val|dev_|test|gen|infer|target|label|answer|new|out|min|tokeniz|map|proc))"
+_NOT_A_SIZE = r"(?!.*(global|total|effective|num_|batches|accum|every|per_batch|dir|path))"
 LIKELY = {
     knob: re.compile(pattern)
     for knob, pattern in {
-        "micro_batch": _OTHER_USE + r".*(batch|(^|_)m?bsz?(_|$))",
-        "accumulation": r".*(accum|(^|_)(gas|ga|acc)(_steps)?$)",
-        "checkpointing": r"(?!no_|disable).*((grad|activ).*(ckpt|checkpoint(ing)?$)|recompute|remat|(^|_)gc$)",
-        "eval_batch": r"(?!.*gen).*((eval|val|valid|dev)_.*(batch|bsz?$)|(batch.*|bsz?)_(eval|val)$)",
-        "cutoff": _OTHER_USE + r".*((seq|ctx|context|max|window).*(len|tokens)|(context|ctx)_size|seqlen|n_ctx)",
+        "micro_batch": _NOT_TRAINING + _NOT_A_SIZE + r".*(batch|(^|_)m?bsz?(_|$))",
+        "accumulation": _NOT_TRAINING + r".*(accum|(^|_)(gas|ga|acc_steps|grad_acc)$)",
+        "checkpointing": r"(?!no_|disable).*((grad|activ).*(ckpt|checkpoint(ing)?)|recompute|remat|(^|_)gc)$",
+        "eval_batch": _NOT_A_SIZE + r"(?!.*gen).*((eval|val|valid|dev)_.*(batch|bsz?$)|(batch.*|bsz?)_(eval|val)$)",
+        "cutoff": _NOT_TRAINING
+        + _NOT_A_SIZE
+        + r".*((seq|ctx|context|max|window).*len|^max_tokens|(context|ctx)_size|n_ctx)",
     }.items()
 }
+# The samples of an update, from which a script may work out its accumulation.
+UPDATE = re.compile(_NOT_TRAINING + r".*batch(_size)?$")
 
 
 def for_mapped(knob: str, name: str) -> Spelling:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from autofit.core.knobs import Candidate
 from autofit.core.problem import Traits
 from autofit.job.code import Code
+from autofit.job.engines import allocator
 from autofit.job.frameworks.own_script import TRAINER_SOURCES, OwnScript
 from autofit.job.places import FlagPlace, KeyPlace, Place
 from autofit.job.remarks import Remark
@@ -43,6 +44,14 @@ class Trl(OwnScript):
         trainer = _GENERATING.search(self._code.text)
         only = trainer and not re.search(r"\b(SFT|DPO|KTO|Reward)Trainer\(", self._code.text)
         return f"{trainer[0][:-1]} generates while it trains, which cannot be vetted" if trainer and only else None
+
+    def claim_allocator(self) -> None:
+        for place in (
+            KeyPlace(config, ("env", name)) for config in self.script.configs for name in allocator.VARIABLES
+        ):
+            if place.present():
+                self.script.draft.environment[place.keys[1]] = str(place.get())
+                place.clear()
 
     def _parses_into_trainer_arguments(self) -> bool:
         return bool(self._code.sources)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from autofit.core.errors import OutOfScopeError
 from autofit.job.document import Document
 from autofit.job.draft import Draft
 from autofit.job.launchers.base import Launcher
@@ -59,7 +60,10 @@ class Accelerate(Launcher):
             draft.remarks.append(Remark(message, "the script's own config goes after the script's name."))
         flag = FlagPlace(draft.options, "--num_processes")
         count = flag if flag.present() or config is None else KeyPlace(config, ("num_processes",))
-        if count.get() is not None and not whole_number(count.get()):
+        if self._type(draft) == "MEGATRON_LM" or draft.options.find("--use_megatron_lm"):
+            raise OutOfScopeError("Megatron is not only data-parallel, which cannot be vetted")
+        alone = self._type(draft) in ("NO", "FALSE")
+        if count.get() is not None and not whole_number(count.get()) and not alone:
             message = f"{where(count)}: num_processes is {count.get()!r}"
             draft.remarks.append(Remark(message, "set it to the number of GPUs to train on."))
 
