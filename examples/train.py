@@ -43,7 +43,8 @@ def read_arguments() -> tuple[Job, transformers.TrainingArguments]:
     settings = yaml.safe_load(Path(known.config).read_text(encoding="utf-8"))
     if flags:
         parser.set_defaults(**settings)
-        return parser.parse_args_into_dataclasses(flags)
+        # transformers 4 demands this flag even when it has a default.
+        return parser.parse_args_into_dataclasses(["--output_dir", settings.get("output_dir", "output"), *flags])
     return parser.parse_dict(settings)
 
 

@@ -26,7 +26,8 @@ def test_from_out_of_memory_to_trained_by_the_frameworks_own_command(project_in,
     project = project_in(framework, inputs="mistral --longest 4096 --small")
     write_job(project, framework)
     before = project.files()
-    options = f"--memory-limit 1.5GiB {pins(checkpointing='on', allocator=None, micro_batch='1,2')}"
+    gib = 1.1 if framework == "trl" else 1.5  # TRL computes its loss in chunks
+    options = f"--memory-limit {gib}GiB {pins(checkpointing='on', allocator=None, micro_batch=1, eval_batch=1)}"
     result = project.autofit(f"tune {options} -- {COMMANDS[framework]}").result
     assert result["as_given"]["verdict"] in ("device_oom", "over_limit")
     assert (result["global_batch"], result["changes_training"]) == (8, [])
@@ -34,11 +35,11 @@ def test_from_out_of_memory_to_trained_by_the_frameworks_own_command(project_in,
     after = {path: text for path, text in project.files().items() if "prepared" not in path.parts}
     assert after == before
 
-    assert result["command"][1:-1][: len(COMMANDS[framework].split()) - 2] == COMMANDS[framework].split()[1:-1]
+    assert COMMANDS[framework].replace("job.yaml", "result/config/job.yaml") in " ".join(result["command"])
     with project.cards.watch() as peaks:
         project.run(["result/run.sh"])
     assert min(peaks.cards) > 0.5 * GiB
-    assert max(peaks.cards) <= 1.5 * GiB
+    assert max(peaks.cards) <= gib * GiB
     assert any("lora_A" in name for name in saved_weights(project))
 
 

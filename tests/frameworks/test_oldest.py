@@ -7,7 +7,7 @@ from tests.project import GiB
 def test_the_example_goes_from_out_of_memory_to_trained_on_two_cards(project_in):
     project = project_in("oldest")
     job = "train.py --config config.yaml --max_steps 2 --eval_steps 2"
-    options = f"--memory-limit 0.8GiB {pins(checkpointing=None, micro_batch='4,8,16')}"
+    options = f"--memory-limit 0.8GiB {pins(checkpointing=None, micro_batch='4,8')}"
     with project.cards.watch() as peaks:
         ran = project.autofit(f"launch {options} {job}")
     assert (ran.result["as_given"]["verdict"], ran.result["global_batch"]) == ("device_oom", 64)
