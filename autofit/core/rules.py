@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -172,6 +173,13 @@ RULES = (
         "FSDP shards 4-bit weights only if the script takes bnb_4bit_quant_storage",
     ),
     Rule(("optimizer",), lambda c, p: c.optimizer == "8bit" and not _is_adam(p), "the job's optimizer is not Adam"),
+    Rule(
+        ("optimizer",),
+        # Adam's two moments shrink by three bytes each at most.
+        lambda c, p: c.optimizer == "8bit" and 0 < 6 * _model(p).trainable < 0.01 * p.budget_bytes < math.inf,
+        "it would free under 1% of the memory",
+        advisory=True,
+    ),
     Rule(("optimizer",), lambda c, p: c.optimizer == "own", "the job's own optimizer is 8-bit"),
     Rule(
         ("optimizer",),

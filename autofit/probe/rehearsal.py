@@ -128,8 +128,10 @@ def _evaluate_plain(session: Session, train_loader: Any, measure: Callable[..., 
 def _save(session: Session) -> None:
     trainer, folder = session.trainer, os.path.join(session.plan.scratch, "saved")
     if trainer is None:
-        session.accelerator.get_state_dict(session.accelerator._models[0])
-        session.fact("save", partial="the weights were gathered, but the loop's own saving code did not run")
+        state = session.accelerator.get_state_dict(session.accelerator._models[0]) or {}
+        shapes = {name.removeprefix("_orig_mod."): list(getattr(value, "shape", ())) for name, value in state.items()}
+        partial = "the weights were gathered, but the loop's own saving code did not run"
+        session.fact("save", partial=partial, fault=_fault(session.shapes, shapes))
         return
     checkpoints = session.asked["save_strategy"] != "no"
     weights = sum(math.prod(shape) for shape in session.shapes.values())

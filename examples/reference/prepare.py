@@ -118,13 +118,7 @@ def write_pictures(rows: list[dict], draw: random.Random) -> None:
     for number, row in enumerate(rows):
         path = f"data/images/{number}.png"
         Image.new("RGB", (draw.randint(50, 220), draw.randint(50, 220)), number).save(path)
-        chat = [
-            {
-                "role": "user",
-                "content": [{"type": "image", "path": path}, {"type": "text", "text": row["instruction"]}],
-            },
-            {"role": "assistant", "content": [{"type": "text", "text": row["output"]}]},
-        ]
+        chat = [{"role": "user", "content": row["instruction"]}, {"role": "assistant", "content": row["output"]}]
         question = f"<image>{row['instruction']}"
         pictures.append({"question": question, "answer": row["output"], "images": [path], "messages": chat})
     write_rows(Path("data/pictures.jsonl"), pictures)

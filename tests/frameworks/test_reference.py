@@ -11,8 +11,8 @@ pytestmark = pytest.mark.slow
 # Environment, and GiB on each of two cards.
 JOBS = {
     "a_mixtral_qlora": ("llamafactory", 1.5),
-    "b_long_context": ("trl", 1.7),
-    "c_vision": ("trl", 1.3),
+    "b_long_context": ("trl", 1.3),
+    "c_vision": ("trl", 1.15),
     "d_packed_zero3": ("llamafactory", 3),
     "e_dpo": ("axolotl", 3),
 }
