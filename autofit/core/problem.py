@@ -37,6 +37,7 @@ class Traits:
     bars: tuple[Bar, ...] = ()
     places_by_engine: bool = False  # it drops its device_map when the weights are sharded
     engine_owns_optimizer: bool = False  # a DeepSpeed config has an optimizer or scheduler block
+    bucket_elements: int = 0  # that the job's own DeepSpeed config keeps for gradients, whatever the model
     sets_quantized_storage: bool = False
     saves_whole_weights_at: str | None = None  # file and line of saving code that sharded weights would break
 

@@ -169,5 +169,7 @@ def _advice(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
         if offloaded > problem.host_bytes:
             has = size(problem.host_bytes)
             yield f"offload needs about {size(offloaded)} (predicted) of host memory, and the job has {has}."
+    if (buckets := problem.traits.bucket_elements * problem.facts.compute_bits // 8) > 0.02 * problem.budget_bytes:
+        yield f"the buckets in the DeepSpeed config take {size(buckets)} (predicted); lower reduce_bucket_size."
     if options.memory_limit_bytes:
         yield f"--memory-limit holds each device to {size(options.memory_limit_bytes)}."

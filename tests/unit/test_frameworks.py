@@ -380,3 +380,12 @@ def test_a_users_own_parser_is_not_held_to_a_frameworks_keys(desk, code, argumen
 def test_a_deepspeed_config_in_the_command_that_is_not_json(desk):
     with pytest.raises(UsageError, match="is not JSON"):
         desk.job("""python t.py --deepspeed "{'zero_optimization': {}}" """)
+
+
+def test_an_8_bit_optimizer_that_offload_had_replaced_does_not_come_back(desk):
+    desk.file("ds.json", '{"zero_optimization": {"stage": 2, "overlap_comm": true, "reduce_bucket_size": 5e8}}')
+    text, own = "deepspeed: ds.json\noptimizer: paged_adamw_8bit\n", {"sharding": "zero2", "offload": "optimizer"}
+    own["optimizer"] = "own"
+    assert write(desk, "axolotl train x.yaml", text, own=own, sharding="zero3").files["x.yaml"].endswith("8bit\n")
+    assert settings(write(desk, "axolotl train x.yaml", text, own=own, offload="none"))["optimizer"] == "adamw_torch"
+    assert desk.problem.traits.bucket_elements == 10**9

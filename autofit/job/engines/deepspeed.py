@@ -15,6 +15,7 @@ from autofit.job.renamed import unknown_value
 from autofit.job.script import Script
 
 _ZERO = "zero_optimization"
+_DEFAULT_BUCKET = 500_000_000
 _GATHER_ON_SAVE = (_ZERO, "stage3_gather_16bit_weights_on_model_save")
 _SHORTHAND = {
     (_ZERO, "stage"): "zero_stage",
@@ -86,6 +87,14 @@ class DeepSpeed:
     def owns_optimizer(self) -> bool:
         return self.in_use() and bool(self._get("optimizer") or self._get("scheduler"))
 
+    def buffered_elements(self) -> int:
+        """Before stage 3, overlap_comm keeps a second bucket."""
+        if not self.in_use():
+            return 0
+        size = self._get(_ZERO, "reduce_bucket_size")
+        doubled = truth(self._get(_ZERO, "overlap_comm")) and whole_number(self._get(_ZERO, "stage")) != 3
+        return (_DEFAULT_BUCKET if size is None else whole_number(size) or 0) * (1 + doubled)
+
     def accumulation(self) -> int | None:
         """A literal one, which accelerate takes over the script's."""
         return whole_number(self._get("gradient_accumulation_steps")) if self.in_use() else None
@@ -108,6 +117,9 @@ class DeepSpeed:
                     self._set((_ZERO, part, "pin_memory"), True)
         if stage == 3 and problem.given.sharding != "zero3":
             self._set(_GATHER_ON_SAVE, True)  # or save_model leaves only shards
+            if self._by_script and problem.facts.mixed_precision in ("bf16", "fp16"):
+                # Axolotl shards the weights before "auto" is filled in, and would then compute in 32 bits.
+                self._set((problem.facts.mixed_precision, "enabled"), True)
             if self._in_launcher():
                 self._launcher.engine_setting(self._draft, "zero3_init_flag").set(True)
             if problem.facts.model and problem.facts.model.expert_classes:
@@ -142,7 +154,7 @@ class DeepSpeed:
 def bucket_elements(problem: Problem) -> int:
     """DeepSpeed's default of 5e8 takes gigabytes whatever the model. transformers' rule is the hidden size squared."""
     model = problem.facts.model
-    return int(min(5e8, max(model.hidden**2 or model.parameters / 100, 1e4))) if model else int(5e7)
+    return int(min(_DEFAULT_BUCKET, max(model.hidden**2 or model.parameters / 100, 1e4))) if model else int(5e7)
 
 
 def _generated(candidate: Candidate, problem: Problem) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from autofit.job.code import Code
 from autofit.job.draft import Draft
 from autofit.job.engines.deepspeed import DeepSpeed
 from autofit.job.engines.fsdp import Fsdp
-from autofit.job.frameworks.spellings import EIGHT_BIT, SPELLINGS, Spelling, for_mapped
+from autofit.job.frameworks.spellings import EIGHT_BIT, FULL_WIDTH, SPELLINGS, Spelling, for_mapped
 from autofit.job.launchers.base import Launcher
 from autofit.job.places import KeyPlace, Place, inside, truth, where, whole_number
 from autofit.job.remarks import Remark
@@ -190,6 +191,7 @@ class Framework:
         return Traits(
             fixed=fixed,
             sets_quantized_storage=any(map(self.script.place, _STORAGE)),
+            bucket_elements=self.deepspeed.buffered_elements(),
             engine_owns_optimizer=self.deepspeed.owns_optimizer(),
         )
 
@@ -210,6 +212,11 @@ class Framework:
         return self._place_for(knob, value) is not None
 
     def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
+        if candidate.optimizer == "own" and not (candidate.engine == "deepspeed" and candidate.offload != "none"):
+            # ZeRO's offload had replaced the 8-bit optimizer that the job names, so it has trained with a full one.
+            for _, place in list(self._present("optimizer")):
+                if re.fullmatch(r"\w*adamw\w*8bit", str(place.get())):
+                    place.set(FULL_WIDTH)
         for knob, value in changes.items():
             if knob == "checkpointing":
                 offload = self._offload_place()

@@ -24,6 +24,7 @@ ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash": "flash_attention_2"}
 # The job's optimizer, as Trainer names it, in 8 bits.
 EIGHT_BIT = {"paged_adamw_32bit": "paged_adamw_8bit"}
 EIGHT_BIT_DEFAULT = "adamw_bnb_8bit"
+FULL_WIDTH = "adamw_torch"
 
 SPELLINGS: dict[str, tuple[Spelling, ...]] = {
     "micro_batch": (
