@@ -7,9 +7,9 @@ import time
 
 from tests.project import QUIET, Project, cpu_environment, wait_until
 
-OPTIONS = "--memory-limit 6MiB --pin micro_batch=2,4,8"
+OPTIONS = "--memory-limit 6MiB --pin micro_batch=2,4 --pin checkpointing=off"
 JOB = f"tiny.py {QUIET} --max_steps 2 --use_cpu"
-LAUNCHERS = ("python", "python", "python", "torchrun --nproc_per_node 2")
+LAUNCHERS = (*["python"] * 7, "torchrun --nproc_per_node 2")
 
 
 def trial_files(project):
