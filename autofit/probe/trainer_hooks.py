@@ -84,8 +84,8 @@ def _trainer(session: Session, module: Any) -> None:
     def init(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind_partial(trainer, *args, **kwargs).arguments
         kinds = [kind.__name__ for kind in type(trainer).__mro__]
-        if any(kind in _GENERATING for kind in kinds):
-            session.give_up(f"{kinds[0]} generates while it trains, which cannot be vetted")
+        if generating := next((kind for kind in kinds if kind in _GENERATING), None):
+            session.give_up(f"{generating} generates while it trains, which cannot be vetted")
         session.trainer = trainer
         trackers.set_variables(session.plan.scratch)  # again: Axolotl sets them from its config
         if given.get("args") is not None:
