@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .meters import Usage
+from .records import PLAN_VARIABLE
 from .session import Session
 
 
@@ -42,7 +43,8 @@ class CudaMeter:
             pynvml.nvmlInit()
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(self._uuid))
             # In a container the pids may be the host's, and the memory None.
-            return next((process.usedGpuMemory for process in processes if process.pid == os.getpid()), None)
+            held = {process.pid: process.usedGpuMemory for process in processes}
+            return sum(size for pid, size in held.items() if _is_of_trial(pid)) if held.get(os.getpid()) else None
         except Exception:  # missing or failing; pynvml raises its own, import and ctypes errors
             return None
 
@@ -98,6 +100,15 @@ class CudaMeter:
             "capability": torch.cuda.get_device_capability(self.device)[0],
             "cap_by_variable": _allocator_takes_fraction(),
         }
+
+
+def _is_of_trial(pid: int) -> bool:
+    """A launcher may hold a context too, as `trl` does on the first card. That is the job's, not a stranger's."""
+    try:
+        variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    except OSError:
+        variables = []
+    return pid == os.getpid() or os.fsencode(f"{PLAN_VARIABLE}={os.environ[PLAN_VARIABLE]}") in variables
 
 
 def _allocator_takes_fraction() -> bool:

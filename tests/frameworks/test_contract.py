@@ -26,7 +26,7 @@ def test_from_out_of_memory_to_trained_by_the_frameworks_own_command(project_in,
     project = project_in(framework, inputs="mistral --longest 4096 --small")
     write_job(project, framework)
     before = project.files()
-    gib = 1.1 if framework == "trl" else 1.5  # TRL computes its loss in chunks
+    gib = 1.6 if framework == "trl" else 1.5  # TRL chunks its loss, but its command holds a context of its own
     options = f"--memory-limit {gib}GiB {pins(checkpointing='on', allocator=None, micro_batch=1, eval_batch=1)}"
     result = project.autofit(f"tune {options} -- {COMMANDS[framework]}").result
     assert result["as_given"]["verdict"] in ("device_oom", "over_limit")

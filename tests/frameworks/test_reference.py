@@ -14,7 +14,7 @@ JOBS = {
     "b_long_context": ("trl", 1.3),
     "c_vision": ("trl", 1.15),
     "d_packed_zero3": ("llamafactory", 3),
-    "e_dpo": ("axolotl", 3),
+    "e_dpo": ("axolotl", 4.5),
 }
 
 

@@ -107,9 +107,6 @@ class _Fsdp(Fsdp):
                 place.set(value)
         if version != problem.facts.fsdp_version and (place := self._script.place("fsdp_version")):
             place.set(version)
-        if candidate.offload == "full":
-            # It joins the ranks before it sets these, and then has no backend for gradients on the host.
-            self._draft.environment.update(ACCELERATE_USE_FSDP="true", FSDP_OFFLOAD_PARAMS="true")
         # Axolotl passes on only what is true, and accelerate's defaults for these are true as well.
         for key in ("reshard_after_forward", "sync_module_states"):
             if settings.get(key) is False:
