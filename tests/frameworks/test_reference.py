@@ -14,7 +14,7 @@ JOBS = {
     "b_long_context": ("trl", 1.3),
     "c_vision": ("trl", 1.15),
     "d_packed_zero3": ("llamafactory", 3),
-    "e_dpo": ("axolotl", 4.5),
+    "e_dpo": ("axolotl", 2.6),
 }
 
 
@@ -43,7 +43,8 @@ def test_the_small_job(project_in, record_property, name):
     rescue(project_in(*JOBS[name], example=name), record_property)
 
 
-@pytest.mark.parametrize(("name", "gib", "tokens"), [("b_long_context", 80, 8192), ("e_dpo", 48, 16384)])
+# On the reports' 80 and 48 GiB, both just fit with today's libraries.
+@pytest.mark.parametrize(("name", "gib", "tokens"), [("b_long_context", 72, 8192), ("e_dpo", 40, 16384)])
 def test_the_job_at_its_true_size(project_in, record_property, name, gib, tokens):
     project = project_in(JOBS[name][0], gib, example=name, inputs=f"mistral --small --longest {tokens} --records 10")
     (project.path / "model/model.safetensors").unlink()
