@@ -1,7 +1,7 @@
 """What scanning 1,000,000 tokenized samples adds to a search: `make bench`. docs/benchmarks.md has the figures.
 
 The job clocks itself from the start of training to its first step, which is when the probe scans, and samples its own
-resident memory meanwhile. Each trial's figures are given less those of a run without autofit.
+resident memory meanwhile. The figures include the little that Trainer itself does in that time.
 """
 
 import json
@@ -62,12 +62,11 @@ def measure(kind: str, folder: Path) -> None:
     def run(command: list[str]) -> str:
         return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True).stdout
 
-    own_seconds, own_bytes = clock(run(job))
     result = json.loads(run([sys.executable, "-m", "autofit", "tune", "--json", "--out", "result", "--", *job]))
     assert "worst_batch" in result["checked"], "the scan did not reach every row"
     trials = [clock(path.read_text()) for path in sorted(folder.glob("result/trials/*/log.txt"))]
-    seconds = " + ".join(f"{taken - own_seconds:.1f}" for taken, _ in trials)
-    most = max(size for _, size in trials) - own_bytes
+    seconds = " + ".join(f"{taken:.1f}" for taken, _ in trials)
+    most = max(size for _, size in trials)
     print(f"{kind}: {seconds} s in {len(trials)} launches, and at most {most / 2**20:.0f} MiB")
 
 

@@ -1,10 +1,12 @@
 """A user's project folder, in which tests run autofit as a user would."""
 
 import contextlib
+import functools
 import json
 import os
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -73,7 +75,11 @@ class Project:
 
     def start(self, line, through=()):
         pipe, command = subprocess.PIPE, [*through, *self.command(line)]
-        return subprocess.Popen(command, cwd=self.path, env=self.env, stdout=pipe, stderr=pipe, text=True)
+        # A shell ignores SIGINT in what it starts in the background, and that would be inherited.
+        heeds = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(
+            command, preexec_fn=heeds, cwd=self.path, env=self.env, stdout=pipe, stderr=pipe, text=True
+        )
 
     def run(self, command, expect=0, cwd=None, stdin=None, **env):
         words = shlex.split(command) if isinstance(command, str) else command

@@ -90,7 +90,7 @@ PAIRS = [{"path": "data/pairs/train.jsonl", "ds_type": "json", "split": "train",
 VISION = "mllama --longest 512 --small"
 # Framework, inputs, settings, and sequences for each sample.
 KINDS = {
-    "llamafactory dpo": (SHORT, {"stage": "dpo", "dataset": "pairs"}, 2),
+    "llamafactory dpo": (SHORT, {"stage": "dpo", "dataset": "pairs", "val_size": None}, 2),
     "llamafactory vision": (VISION, {"dataset": "pictures", "template": "mllama"}, 1),
     "axolotl dpo": (SHORT, {"rl": "dpo", "datasets": PAIRS, "val_set_size": None}, 2),
     "axolotl packing": (SHORT, {"sample_packing": True, "sequence_len": 512, "eval_sample_packing": False}, 1),
