@@ -43,8 +43,8 @@ def test_the_small_job(project_in, record_property, name):
     rescue(project_in(*JOBS[name], example=name), record_property)
 
 
-# On the reports' 80 and 48 GiB, both just fit with today's libraries.
-@pytest.mark.parametrize(("name", "gib", "tokens"), [("b_long_context", 72, 8192), ("e_dpo", 40, 16384)])
+# On the reports' 80 and 48 GiB, both fit with today's libraries.
+@pytest.mark.parametrize(("name", "gib", "tokens"), [("b_long_context", 68, 8192), ("e_dpo", 32, 16384)])
 def test_the_job_at_its_true_size(project_in, record_property, name, gib, tokens):
     project = project_in(JOBS[name][0], gib, example=name, inputs=f"mistral --small --longest {tokens} --records 10")
     (project.path / "model/model.safetensors").unlink()
