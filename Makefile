@@ -33,8 +33,9 @@ test-frameworks: $(STACKS)
 test-frameworks-quick: $(STACKS)
 	$(IN_CUDA) pytest tests/frameworks -n 2 -m "not slow"
 
-soak: $(CUDA)/ready
-	$(IN_CUDA) pytest tests/soak -n 2 --cases $(CASES)
+soak: $(CPU)/ready $(CUDA)/ready
+	$(IN_CPU) pytest tests/soak/test_kills.py -n 2 --cases=$(CASES)
+	$(IN_CUDA) pytest tests/soak/test_epochs.py -n 2 --cases=$(CASES)
 
 gpu-check: $(GPU)/ready
 	PATH="$(CURDIR)/$(GPU)/bin:$$PATH" pytest tests/cuda --real-gpus
