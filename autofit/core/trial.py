@@ -65,6 +65,7 @@ class Memory:
     capacity_bytes: int | None = None
     host_bytes: int = 0
     step_bytes: int = 0  # allocated in training alone, without loading, evaluation or saving
+    cache_held: bool = False  # measured under a cap: left alone, the allocator's cache fills the card
 
     def exceeds(self, headroom: float) -> bool:
         return self.capacity_bytes is not None and self.device_bytes > self.capacity_bytes * (1 - headroom)

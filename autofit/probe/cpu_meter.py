@@ -73,6 +73,9 @@ class CpuMeter:
     def drop_cache(self) -> None:
         pass  # there is none
 
+    def hold_cache(self, share: float | None) -> None:
+        pass  # there is none
+
     def close(self) -> None:
         if self._profile is not None:
             self._stop()

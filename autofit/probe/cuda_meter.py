@@ -24,6 +24,7 @@ class CudaMeter:
         self._total_bytes = int(torch.cuda.mem_get_info(self.device)[1])
         self._cap = self._fraction()
         self._own_fraction = self._cap  # a cap that the job sets itself
+        self._share: float | None = None
         self._settle()
         torch._C._cuda_attach_out_of_memory_observer(self._out_of_memory)
 
@@ -59,8 +60,10 @@ class CudaMeter:
         if abs(self._fraction() - self._cap) > 1e-6:
             self._own_fraction = self._fraction()
         capacity = min(own + free, context + int(self._own_fraction * total), self._limit_bytes or total)
-        if self._limit_bytes:
-            self._cap = min(self._own_fraction, max(self._limit_bytes - context, 1) / total)
+        most = capacity * self._share if self._share else self._limit_bytes
+        cap = min(self._own_fraction, max(most - context, 1) / total) if most else self._own_fraction
+        if most or cap != self._cap:
+            self._cap = cap
             torch.cuda.set_per_process_memory_fraction(self._cap, self.device)
         return context, capacity
 
@@ -74,6 +77,12 @@ class CudaMeter:
     def drop_cache(self) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
+
+    def hold_cache(self, share: float | None) -> None:
+        if share != self._share:
+            self._share = share
+            self._settle()
+            self.drop_cache()
 
     def close(self) -> None:
         pass  # the allocator counts in any case

@@ -25,6 +25,9 @@ class Meter(Protocol):
 
     def drop_cache(self) -> None: ...
 
+    def hold_cache(self, share: float | None) -> None:
+        """Keeps what is held, cache included, within this share of the capacity."""
+
     def close(self) -> None:
         """Stops whatever slows the steps."""
 

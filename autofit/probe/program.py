@@ -29,6 +29,8 @@ MOST_STEPS = 60
 LONG_STEP_SECONDS = 3.0  # steps this long are too dear to discard, and steady enough not to repeat
 ROUNDS = 4
 CONTENDER_RATIO = 1.25
+ROOMY_SHARE = 0.93  # of the budget: tensors that need no more than this leave the allocator room to work in
+CONTEXT_GROWTH = 0.005  # of the capacity, for kernels that evaluation and saving will load
 
 
 class Program:
@@ -42,6 +44,7 @@ class Program:
         self._step_seconds: dict[int, list[float]] = {}
         self._guess: dict[int, float] = {}  # by setting: how long its worst step took
         self._settings = [Setting()]
+        self._cache_held: set[int] = set()  # settings whose cache would fill any card
 
     def run(self) -> Steps:
         session = self._session
@@ -118,7 +121,8 @@ class Program:
         if report or not self._cache_only:
             host = self._session.pulse.peak_host_bytes()
             values = {**asdict(usage), "projected_bytes": extra_bytes, "host_bytes": host}
-            self._session.emit("memory", setting=self._current, phase=phase, **values)
+            held_in = self._current in self._cache_held
+            self._session.emit("memory", setting=self._current, phase=phase, cache_held=held_in, **values)
         return held
 
     def _first_update(self) -> Steps:
@@ -144,6 +148,7 @@ class Program:
 
     def _switch(self, index: int) -> None:
         self._current, model = index, self._session.model
+        self._meter.hold_cache(1 - self._plan.headroom - CONTEXT_GROWTH if index in self._cache_held else None)
         wanted = bool(self._settings[index].checkpointing)
         if wanted == self._checkpointing:
             return
@@ -176,15 +181,24 @@ class Program:
 
     def _worst_step(self) -> Generator[Any, None, bool]:
         self._phase("worst_step")
-        for last_try in (False, True):
-            yield from self._paced_step(self._feed.worst(self._micro_batch))
-            if self._current == 0:
-                self._session.fact("live", knobs={"accumulation": self._window})
-            share = self._measure("step", report=last_try)
-            if last_try or not self._cache_only:
-                break
+        share = yield from self._look_at_worst(report=False)
+        if self._cache_only:
             self._meter.drop_cache()
+            roomy = self._need[self._current] <= ROOMY_SHARE
+            share = yield from self._look_at_worst(report=not roomy)
+            # Blocks that another stream has used (FSDP, activation offload) are freed late, so the cache grows for as
+            # long as the card has room. What such a step needs shows only when it is given less.
+            if self._cache_only and roomy:
+                self._cache_held.add(self._current)
+                self._switch(self._current)
+                share = yield from self._look_at_worst(report=True)
         return share <= 1
+
+    def _look_at_worst(self, report: bool) -> Generator[Any, None, float]:
+        yield from self._paced_step(self._feed.worst(self._micro_batch))
+        if self._current == 0:
+            self._session.fact("live", knobs={"accumulation": self._window})
+        return self._measure("step", report=report)
 
     def _is_out_of_reach(self, setting: Setting, failed: list[Setting]) -> bool:
         size = setting.micro_batch or 1

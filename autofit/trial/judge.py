@@ -112,9 +112,11 @@ def _outcome(index: int, request: Request, observation: Observation, problem: Pr
 
 
 def _strain(reading: Reading, index: int, room_bytes: float, problem: Problem) -> str | None:
+    # A cache that is held in is emptied as a matter of course, and the speed has that in it.
+    held = reading.all("memory", setting=index, cache_held=True)
     for block in reading.all("timing", setting=index):
         steps = block["steps"]
-        if len(steps) > 1 and all(step["retries"] for step in steps):
+        if len(steps) > 1 and not held and all(step["retries"] for step in steps):
             return "the allocator had to empty its cache and retry in every step"
         growth = [b["allocated_bytes"] - a["allocated_bytes"] for a, b in itertools.pairwise(steps)]
         # Steady growth: batches of different sizes make the figure go up and down.

@@ -158,6 +158,7 @@ class Reading:
             step_bytes=max(
                 (r["allocated_bytes"] for r in self.all("memory", setting=setting, phase="step")), default=0
             ),
+            cache_held=bool(self.all("memory", setting=setting, cache_held=True)),
         )
 
     def speed(self, setting: int, accumulation: int | None) -> Speed | None:

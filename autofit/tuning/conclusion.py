@@ -96,6 +96,9 @@ def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence
         notes.append(f"{answer.ties + 1} settings tied on speed; this one leaves the most memory free")
     if answer.may_fragment:
         notes.append("batches differ in size and little memory is spare: without allocator=expandable it may fragment")
+    if memory.cache_held:
+        tensors = size(memory.allocated_bytes)
+        notes.append(f"its tensors take {tensors}, but the allocator's cache will fill the card, and shrink on demand")
     if answer.unfinished:
         notes.append("the time budget ended the search early; a faster config may exist")
     if strays := sorted({path for trial in trials for path in trial.stray_writes}):
