@@ -172,6 +172,12 @@ RULES = (
         lambda c, p: c.quantization == "4bit" and c.engine == "fsdp" and not p.traits.sets_quantized_storage,
         "FSDP shards 4-bit weights only if the script takes bnb_4bit_quant_storage",
     ),
+    Rule(
+        ("quantization", "sharding"),
+        lambda c, p: c.quantization == "4bit" and c.sharding == "fsdp_grad",
+        "FSDP takes the 4-bit weights for changed between the passes, and fails",
+        advisory=True,
+    ),
     Rule(("optimizer",), lambda c, p: c.optimizer == "8bit" and not _is_adam(p), "the job's optimizer is not Adam"),
     Rule(
         ("optimizer",),

@@ -28,7 +28,9 @@ def watch(session: Session) -> None:
             if is_scripts:
                 session.parsed.append(parsed[0])
             # `parse_args([])` and the like only fetch defaults: a flag added to the command would not reach them.
-            if is_scripts and emit.rank == 0 and (args is None or args or not sys.argv[1:]):
+            # TRL's parser has nothing left once it has taken out --config.
+            takes_flags = args is None or args or not sys.argv[1:] or hasattr(parser, "parse_args_and_config")
+            if is_scripts and emit.rank == 0 and takes_flags:
                 emit("flags", flags=[_flag(action, parsed[0]) for action in parser._actions if _is_long(action)])
             return parsed
 

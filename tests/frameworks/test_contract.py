@@ -61,7 +61,8 @@ LAYOUTS = [
         "eval_batch": 1,
     },
     {"sharding": "zero3", "offload": "full"},
-    {"sharding": "fsdp_grad", "quantization": "4bit"},
+    {"sharding": "fsdp_grad", "optimizer": "8bit"},
+    {"sharding": "fsdp_full", "quantization": "4bit", "offload": "full"},
     {"sharding": "zero1", "quantization": "8bit"},
 ]
 
@@ -74,6 +75,8 @@ def test_every_knob_comes_into_force(project_in, framework):
     failures = []
     for layout in LAYOUTS:
         knobs = {"micro_batch": 4, "checkpointing": "on", "quantization": "none", "optimizer": "own", **layout}
+        if framework == "trl":  # it chunks its loss whatever it is told
+            knobs["fused_loss"] = "off"
         ran = project.autofit(f"tune {pins(**knobs)} -- {COMMANDS[framework]}", expect=None)
         if ran.status:
             failures.append((layout, ran.err[-1500:]))

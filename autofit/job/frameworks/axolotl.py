@@ -94,6 +94,8 @@ class _Fsdp(Fsdp):
             super().write(candidate, problem)
             return
         version, strategy = version_for(candidate, problem), self._script.place("fsdp")
+        if candidate.offload == "full" and not self.in_use():
+            version = 1  # FSDP2 clips offloaded gradients through gloo, which Axolotl's process group lacks
         settings = {} if self.in_use() else generated(version, problem)
         settings = {key: value for key, value in settings.items() if key not in ("version", "backward_prefetch")}
         settings["offload_params"] = candidate.offload == "full"
@@ -102,6 +104,7 @@ class _Fsdp(Fsdp):
         elif strategy:
             words = strategy.get() if isinstance(strategy.get(), list) else ["auto_wrap"]
             strategy.set([self.strategy(candidate).lower(), *(word for word in words if "shard" not in word)])
+            self._draft.environment["FSDP_SHARDING_STRATEGY"] = self.strategy(candidate)  # it beats the list
         for key, value in settings.items():
             if place := self._script_setting(key):
                 place.set(value)

@@ -73,5 +73,9 @@ class Trl(OwnScript):
 
     def traits(self, given: Candidate) -> Traits:
         traits = super().traits(given)
+        fixed, trainer = dict(traits.fixed), self._facts.trainer
+        chunks = '"fused_linear_cross_entropy": False' in self._installed.source("trl/trainer/sft_trainer.py")
+        if chunks and trainer and "SFTTrainer" in trainer.trainer_classes:
+            fixed.setdefault("fused_loss=on", "this TRL computes its loss in chunks already, and turns Liger's off")
         # Its trainers and scripts give a device_map only to quantized models, and none under ZeRO-3 or FSDP.
-        return dataclasses.replace(traits, places_by_engine=not self._code.sources)
+        return dataclasses.replace(traits, fixed=fixed, places_by_engine=not self._code.sources)
