@@ -12,7 +12,7 @@ IN_CUDA := PATH="$(CURDIR)/$(CUDA)/bin:$$PATH"
 STACKS := $(foreach name,llamafactory axolotl trl oldest,.venv-$(name)/stack)
 ENGINES := dev,transformers,deepspeed,bitsandbytes
 
-.PHONY: demo test test-cuda test-slow test-frameworks test-frameworks-quick soak gpu-check lint bench clean
+.PHONY: demo test test-cuda test-slurm test-slow test-frameworks test-frameworks-quick soak gpu-check lint bench clean
 
 demo: $(CPU)/ready
 	$(IN_CPU) python examples/demo.py
@@ -23,9 +23,12 @@ test: $(CPU)/ready
 test-cuda: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/cuda -n 2 -m "not slow"
 
+test-slurm: $(CUDA)/ready
+	$(IN_CUDA) pytest tests/slurm -n 2 -m "not slow"
+
 test-slow: $(CPU)/ready $(CUDA)/ready
 	$(IN_CPU) pytest -m slow
-	$(IN_CUDA) pytest tests/cuda -m slow
+	$(IN_CUDA) pytest tests/cuda tests/slurm -m slow
 
 test-frameworks: $(STACKS)
 	$(IN_CUDA) pytest tests/frameworks -n 2
@@ -49,6 +52,7 @@ lint: $(CPU)/ready
 bench: $(CPU)/ready
 	$(IN_CPU) python benchmarks/overheads.py
 	$(IN_CPU) python benchmarks/scan.py
+	$(IN_CPU) python benchmarks/coordination.py
 
 clean:
 	rm -rf $(CPU) $(CUDA) $(GPU) $(dir $(STACKS)) build

@@ -27,6 +27,7 @@ _SWITCHES = {"--retune": "ignore a stored result", "--json": "print the result a
 @dataclass(frozen=True)
 class Arguments:
     own: dict[str, list[str]]  # by option name without dashes; a switch has no values
+    own_words: list[str]  # as they would be typed again
     command: list[str]
     implied: bool  # `accelerate launch` was put in front
 
@@ -85,7 +86,7 @@ def parse(name: str, words: list[str]) -> Arguments:
         parser.error("no training script was given")
     if whole and passed:
         parser.error(f"{passed[0]} is not one of autofit's options; a launcher's go after its name in the command")
-    return Arguments(values, rest[1:] if whole else ["accelerate", "launch", *passed, *rest], implied=not whole)
+    return Arguments(values, own, rest[1:] if whole else ["accelerate", "launch", *passed, *rest], implied=not whole)
 
 
 def _refuse_typo(word: str) -> None:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
+import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 
 from autofit import __version__
 from autofit.core.errors import Exit, UsageError
+from autofit.hardware import slurm
 
 _COMMANDS = {
     "launch": "tune or reuse, then train",
     "tune": "stop once the vetted config is written",
+    "sbatch": "write a SLURM script",
     "show": "print a result again",
 }
+_GOES_ON = "the same command goes on from the finished trials"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,15 +53,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(importlib.import_module(f"autofit.cli.{command}").run(words[1:]))
     except UsageError as error:
-        print(f"autofit: error: {error}\nhint: {error.hint}", file=sys.stderr)
-        return Exit.USAGE
+        return _end(f"error: {error}\nhint: {error.hint}", error.exit)
     except OSError as error:
         if error.filename is None and error.errno not in (28, 122):  # a full disk or quota names no file
             raise
         where = f": {error.filename}" if error.filename else ""
-        print(f"autofit: error: {error.strerror}{where}", file=sys.stderr)
-        print("hint: mend that, or name another --out, and run the same command again.", file=sys.stderr)
-        return Exit.USAGE
+        hint = "mend that, or name another --out, and run the same command again."
+        return _end(f"error: {error.strerror}{where}\nhint: {hint}", Exit.USAGE)
     except KeyboardInterrupt:
-        print("autofit: interrupted; the same command goes on from the finished trials", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return _end(f"interrupted; {_GOES_ON}", 128 + signal.SIGINT)
+    except SystemExit as stop:
+        if not isinstance(stop.code, int) or stop.code <= 128:
+            raise
+        return _end(f"stopped by {signal.Signals(stop.code - 128).name}; {_GOES_ON}", stop.code)
+
+
+def _end(text: str, status: int) -> int:
+    if slurm.task(os.environ) == 0:
+        with contextlib.suppress(OSError):  # a terminal that has hung up
+            print(f"autofit: {text}", file=sys.stderr)
+    elif status == Exit.USAGE:
+        time.sleep(1)  # the first task says it for all, unless srun kills it for this one's failure
+    return status

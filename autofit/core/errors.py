@@ -18,9 +18,17 @@ class Exit(IntEnum):
 class UsageError(Exception):
     """Wrong usage or unreadable input: the cause, and the next step."""
 
+    exit = Exit.USAGE
+
     def __init__(self, message: str, hint: str) -> None:
         super().__init__(message)
         self.hint = hint
+
+
+class NodeError(UsageError):
+    """One of the job's nodes is gone."""
+
+    exit = Exit.JOB_FAILED
 
 
 class OutOfScopeError(Exception):

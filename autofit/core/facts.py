@@ -39,11 +39,16 @@ class TrainerFacts:
     use_liger_kernel: bool = False
     bf16: bool = False
     fp16: bool = False
+    save_strategy: str = "no"
     save_only_model: bool = False
     load_best_model_at_end: bool = False
     auto_find_batch_size: bool = False
     loss_type: str | list[str] | None = None
     sums_tokens: bool = True  # the loss is a mean over the whole update, not over each micro-batch
+
+    @property
+    def saves_optimizer(self) -> bool:
+        return self.save_strategy != "no" and not self.save_only_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +60,8 @@ class DeviceFacts:
     card_bytes: int | None = None
     capability: int = 0
     cap_by_variable: bool = False  # torch takes a memory cap from its allocator variable
+    nodes: int = 1
+    uneven: bool = False  # the launchers start different numbers of ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +153,9 @@ class Facts:
     training: TrainingFacts | None = None
     sources: tuple[str, ...] = ()  # the project's own modules that it imports
     output_follows_config: bool = False  # it takes a relative output path from its config's folder
+
+    def without_lengths(self) -> Facts:
+        return dataclasses.replace(self, data=self.data and dataclasses.replace(self.data, lengths=()))
 
     def completed_by(self, later: Facts, same_data: bool) -> Facts:
         """Adds what a later launch saw of the job itself, where this one failed too early to see it."""

@@ -49,12 +49,20 @@ class Problem:
     options: Options = field(default_factory=Options)
     traits: Traits = field(default_factory=Traits)
     packages: dict[str, str] = field(default_factory=dict)  # installed in the job's environment, with versions
-    host_bytes: int | None = None  # for all ranks of a node
+    host_bytes: int | None = None  # for all ranks of the node that has the least
     resumed: Candidate | None = None  # what wrote the checkpoints that the output folder holds
 
     @property
     def world_size(self) -> int:
         return self.facts.device.world_size if self.facts.device else 1
+
+    @property
+    def nodes(self) -> int:
+        return self.facts.device.nodes if self.facts.device else 1
+
+    @property
+    def ranks_on_node(self) -> int:
+        return math.ceil(self.world_size / self.nodes)
 
     @property
     def on_cuda(self) -> bool:

@@ -74,6 +74,8 @@ class Result(Vetted):
     advice: list[str] = field(default_factory=list)
     global_batch: int | None = None
     world_size: int | None = None
+    nodes: int = 1
+    tasks: int = 1  # how often the command is started: once for each node, or for each rank
     device: str | None = None
     as_given: Outcome | None = None
     proposals: list[Proposal] = field(default_factory=list)

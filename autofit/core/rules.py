@@ -29,6 +29,10 @@ class Rule:
         return not (self.advisory and any(knob in problem.options.pins for knob in changed))
 
 
+def _hybrid(candidate: Candidate) -> bool:
+    return candidate.sharding == "fsdp_hybrid"
+
+
 def _model(problem: Problem) -> ModelFacts:
     return problem.facts.model or _UNKNOWN_MODEL
 
@@ -96,7 +100,14 @@ RULES = (
         "on one GPU there is nothing to shard across",
         advisory=True,
     ),
-    Rule(_SHARDING, lambda c, p: c.sharding == "fsdp_hybrid", "on one node it is fsdp_full", advisory=True),
+    Rule(_SHARDING, lambda c, p: _hybrid(c) and p.nodes == 1, "on one node it is fsdp_full", advisory=True),
+    Rule(
+        _SHARDING,
+        lambda c, p: (
+            _hybrid(c) and p.nodes > 1 and (p.ranks_on_node == 1 or bool(p.facts.device and p.facts.device.uneven))
+        ),
+        "it needs the same number of GPUs on each node, and more than one",
+    ),
     # What the model offers.
     Rule(
         ("checkpointing",),
@@ -198,6 +209,12 @@ RULES = (
             c.optimizer == "8bit" and c.engine == "fsdp" and (c.offload != "none" or p.facts.fsdp_version == 2)
         ),
         "8-bit Adam works neither on FSDP2's tensors nor on offloaded ones",
+    ),
+    Rule(
+        (*_BOTH, "optimizer"),
+        lambda c, p: c.optimizer == "8bit" and c.engine == "fsdp" and _trainer(p).saves_optimizer,
+        "FSDP cannot gather 8-bit Adam's state for a checkpoint; save_only_model brings it in",
+        advisory=True,
     ),
     # The same training.
     Rule(

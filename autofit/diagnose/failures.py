@@ -41,6 +41,12 @@ class Failure:
     detail: str = ""
 
 
+def failed_rank(log: str) -> int | None:
+    """The one that torchrun's closing summary blames."""
+    blamed = re.search(r"Root Cause .*?\brank\s*: (\d+)", log, re.S)
+    return int(blamed[1]) if blamed else None
+
+
 def is_aftermath(error: str) -> bool:
     return bool(_AFTERMATH.search(error))
 

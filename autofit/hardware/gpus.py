@@ -73,7 +73,11 @@ def visible(environment: Mapping[str, str]) -> list[Gpu] | None:
     return None if cards is None else select(cards, environment)
 
 
-def wait_until_free(before: list[Gpu], seconds: float) -> bool:
+def held_bytes() -> dict[str, int]:
+    return {gpu.uuid: gpu.used_bytes for gpu in installed() or []}
+
+
+def wait_until_free(before: list[Gpu], seconds: float = 60) -> bool:
     """A killed process's memory comes back a moment after it has gone."""
     deadline = time.monotonic() + seconds
     allowed = {card.uuid: card.used_bytes + _SETTLED_BYTES for card in before}

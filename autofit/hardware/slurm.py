@@ -2,32 +2,78 @@
 
 from __future__ import annotations
 
+import re
 import subprocess
 import time
 from collections.abc import Mapping
 
+Environment = Mapping[str, str]
 
-def remaining_seconds(environment: Mapping[str, str]) -> float | None:
-    job = environment.get("SLURM_JOB_ID")
-    if not job:
+
+def _number(environment: Environment, name: str) -> int | None:
+    text = environment.get(name, "")
+    return int(text) if text.isdecimal() else None
+
+
+def _ask(environment: Environment, *command: str) -> str:
+    """Empty where SLURM's commands are missing, as in a container, or do not answer."""
+    try:
+        timed = {**environment, "SLURM_TIME_FORMAT": "%s"}
+        return subprocess.run(command, env=timed, capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def job_id(environment: Environment) -> str | None:
+    return None if _number(environment, "SLURM_JOB_ID") is None else environment["SLURM_JOB_ID"]
+
+
+def array_task(environment: Environment) -> int | None:
+    return _number(environment, "SLURM_ARRAY_TASK_ID")
+
+
+def is_requeued(environment: Environment) -> bool:
+    return bool(_number(environment, "SLURM_RESTART_COUNT"))
+
+
+def step_tasks(environment: Environment) -> int:
+    """How many of this command srun started. The batch shell has task variables too, but no step."""
+    return ("SLURM_STEP_ID" in environment and _number(environment, "SLURM_STEP_NUM_TASKS")) or 1
+
+
+def task(environment: Environment) -> int:
+    return (step_tasks(environment) > 1 and _number(environment, "SLURM_PROCID")) or 0
+
+
+def step_name(environment: Environment) -> str:
+    """The same for all tasks of one start of a step, and for no other."""
+    names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+    return ".".join(str(_number(environment, name) or 0) for name in names)
+
+
+def remaining_seconds(environment: Environment) -> float | None:
+    job = job_id(environment)
+    if job is None:
         return None
-    end = environment.get("SLURM_JOB_END_TIME", "")
-    if not end.isdigit():  # not set before SLURM 23.02
-        try:
-            query = ["squeue", "-h", "-j", job, "-o", "%e"]
-            timed = {**environment, "SLURM_TIME_FORMAT": "%s"}
-            end = subprocess.run(query, env=timed, capture_output=True, text=True, timeout=10).stdout.strip()
-        except (OSError, subprocess.TimeoutExpired):
-            return None
-    return max(int(end) - time.time(), 0) if end.isdigit() else None
+    end = _number(environment, "SLURM_JOB_END_TIME")
+    if end is None:  # not set before SLURM 23.02. An array's own id also lists its other tasks
+        listed = re.search(rf"^{job} (\d+)$", _ask(environment, "squeue", "-h", "-j", job, "-o", "%A %e"), re.M)
+        end = int(listed[1]) if listed else None
+    return None if end is None else max(end - time.time(), 0)
 
 
-def has_sibling_tasks(environment: Mapping[str, str]) -> bool:
-    """Whether srun started several of this command. The batch shell has task variables too, but no step."""
-    return "SLURM_STEP_ID" in environment and environment.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+def node_names(environment: Environment) -> list[str]:
+    listed = environment.get("SLURM_JOB_NODELIST")
+    return _ask(environment, "scontrol", "show", "hostnames", listed).split() if listed else []
 
 
-def node_rank_slip(environment: Mapping[str, str]) -> str | None:
+def address_of(node: str, environment: Environment) -> str:
+    """A node's name need not be one that resolves."""
+    found = re.search(r"\bNodeAddr=(\S+)", _ask(environment, "scontrol", "show", "node", node))
+    return found[1] if found else node
+
+
+def node_rank_slip(environment: Environment) -> str | None:
     """`export NODE_RANK=$SLURM_PROCID` in the batch script is expanded once, there, so every node gets 0."""
     name = next((name for name in ("NODE_RANK", "MACHINE_RANK") if environment.get(name) == "0"), None)
     in_batch_script = "SLURM_STEP_ID" not in environment

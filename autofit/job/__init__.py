@@ -3,5 +3,5 @@
 A `Job` is the user's command and files as they were read. Writing a candidate edits a `Draft` of them:
 `launchers/` know a launcher's options, `frameworks/` how a script spells its knobs, and `engines/` DeepSpeed's and
 FSDP's settings. All three edit through a `Place`, which is a flag, a key in a `Document`, or a variable.
-Imports only `core`.
+Imports `hardware` and `core`.
 """

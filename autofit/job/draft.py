@@ -55,6 +55,7 @@ class Draft:
         self._unreadable: list[Document] = []
         self._names: dict[str, Document] = {}
         self._links: dict[str, Path] = {}
+        self._added: dict[str, str] = {}
 
     @property
     def documents(self) -> list[Document]:
@@ -106,6 +107,13 @@ class Draft:
             self._links.update(links)
         place.set(self._shown(name))
 
+    def add_file(self, name: str, text: str, place: Place) -> None:
+        """One that is neither YAML nor JSON."""
+        while name in self._names or name in self._links:
+            name = f"_{name}"
+        self._added[name] = text
+        place.set(self._shown(name))
+
     def _shown(self, name: str) -> str:
         assert self.folder
         path = self.folder / name
@@ -122,7 +130,7 @@ class Draft:
             command=command,
             environment=self.environment,
             folder=self.folder,
-            files={name: document.text for name, document in names.items()},
+            files={name: document.text for name, document in names.items()} | self._added,
             links={
                 link: to for link, to in self._links.items() if not any(Path(n).is_relative_to(link) for n in names)
             },

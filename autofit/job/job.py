@@ -11,8 +11,9 @@ from typing import Any
 
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts
-from autofit.core.knobs import Candidate
+from autofit.core.knobs import Candidate, Values
 from autofit.core.problem import Problem, Traits
+from autofit.hardware import slurm
 from autofit.job import engines, frameworks, launchers
 from autofit.job.code import Code
 from autofit.job.draft import Draft, Written
@@ -23,6 +24,7 @@ from autofit.job.installed import Installed
 from autofit.job.launchers.base import is_python
 from autofit.job.places import KeyPlace, VariablePlace
 from autofit.job.remarks import Remark, refuse_faults
+from autofit.job.rendezvous import Rendezvous, reference
 from autofit.job.saving import needs_whole_weights
 from autofit.job.settings import Setting, in_files
 from autofit.job.words import Words, canonical
@@ -53,8 +55,6 @@ class Job:
         self._kind = frameworks.recognise(parts, self._code)
         self._framework = self._open(None, Facts())
         draft = self._framework.script.draft
-        if self._launcher.spans_nodes(draft):
-            raise OutOfScopeError("it runs on several nodes, and autofit tunes on one")
         if is_python(command[0]) and any(re.fullmatch(r"-\w*[IES]\w*", word) for word in parts.program[1:]):
             raise OutOfScopeError("python's -I, -E and -S keep the probe out")
         if reason := self._framework.out_of_scope():
@@ -64,6 +64,9 @@ class Job:
             hint = f"check the path; it is taken from {Path.cwd()}."
             remarks.insert(0, Remark(f"there is no script {self.target}", hint))
         refuse_faults([*draft.remarks, *remarks])
+        self.rendezvous = self._launcher.rendezvous(draft)
+        # Then no node's name, port or job id may stay in what is written.
+        self.moves = self.rendezvous.launchers > 1 or slurm.job_id(environment) is not None
         self.warnings = list(dict.fromkeys(remarks))
         self.packages = self._installed.versions
 
@@ -92,6 +95,9 @@ class Job:
         """Every config file of the job, the launcher's and the engine's too."""
         return [Path(os.path.abspath(document.path)) for document in self._framework.script.draft.documents]
 
+    def stated(self) -> Values:
+        return self._framework.stated()
+
     def stated_update(self) -> int | None:
         """Samples in an update on each rank, if the command and files state both factors."""
         stated = self._framework.stated()
@@ -111,7 +117,11 @@ class Job:
         found = [Setting("launcher", type(self._launcher).__name__), Setting("script name", self.target)]
         found += [Setting(f"launcher --{canonical(use.name)}", use.value) for use in draft.options.uses()]
         found += [Setting(*setting) for setting in self._framework.script.settings()]
-        return [*found, *in_files(draft.documents), *self._framework.implied()]
+        found += [*in_files(draft.documents), *self._framework.implied()]
+        if self.rendezvous.launchers == 1:
+            return found
+        own = (s for s in found if not (s.name in self._launcher.naming_nodes and s.label.startswith("launcher")))
+        return [*(s for s in own if s.name != "deepspeed_hostfile"), Setting("ranks", self.world_size(None))]
 
     def outputs(self, folder: Path | None = None) -> list[Path]:
         """Where the job may write: a script takes a relative path from the working folder or from its config's."""
@@ -151,13 +161,22 @@ class Job:
         saves = needs_whole_weights(self._code.and_also(facts.sources))
         return dataclasses.replace(self._open(None, facts).traits(given), saves_whole_weights_at=saves)
 
-    def as_given(self, port: int | None = None) -> Written:
-        return self._finish(self._open(None, Facts()).script.draft, port)
+    def as_given(self, port: int | None = None, rendezvous: Rendezvous | None = None) -> Written:
+        return self._finish(self._open(None, Facts()).script.draft, port, rendezvous)
 
     def write(
-        self, candidate: Candidate, problem: Problem, folder: Path, port: int | None = None, cap: float | None = None
+        self,
+        candidate: Candidate,
+        problem: Problem,
+        folder: Path,
+        port: int | None = None,
+        cap: float | None = None,
+        rendezvous: Rendezvous | None = None,
     ) -> Written:
-        """The job with this candidate's knobs, its files bound for `folder`. `cap` is a share of each card."""
+        """The job with this candidate's knobs, its files bound for `folder`.
+
+        `port` gives it a fresh rendezvous, and `cap` is a share of each card.
+        """
         framework = self._open(folder, problem.facts)
         draft = framework.script.draft
         draft.variables += [s.label for s in framework.implied() if isinstance(s.place, VariablePlace)]
@@ -170,16 +189,29 @@ class Job:
         if cap or "allocator" in changes:
             self._claim_allocator(framework, problem.world_size)
         engines.write(self._launcher, draft, framework.deepspeed, framework.fsdp, candidate, problem, cap)
-        if problem.on_cuda:
+        if problem.on_cuda and not (problem.facts.device and problem.facts.device.uneven):
             self._launcher.hold_world_size(draft, problem.world_size)
         if problem.facts.output_follows_config:
             for setting in in_files(draft.documents):
                 if setting.is_output and isinstance(setting.place, KeyPlace) and setting.value[0] not in "/~$":
                     home = setting.place.document.path.absolute().parent
                     setting.place.set(os.path.normpath(home / setting.value))
-        return self._finish(draft, port)
+        if rendezvous and (job_id := slurm.job_id(self.environment)):
+            self._refer_to_job(draft, job_id)
+        return self._finish(draft, port, rendezvous)
 
-    def _finish(self, draft: Draft, port: int | None) -> Written:
-        if port:
+    def _refer_to_job(self, draft: Draft, job_id: str) -> None:
+        """As in `--output_dir runs/$SLURM_JOB_ID`. A short id could be any number."""
+        named = {s.value for s in self.settings() if s.names_run and len(job_id) > 3}
+        words = draft.arguments.words
+        for index, word in enumerate(words):
+            if word in named or word.partition("=")[2] in named:
+                words[index] = re.sub(rf"(?<!\d){job_id}(?!\d)", reference("JOB_ID"), word)
+
+    def _finish(self, draft: Draft, port: int | None, rendezvous: Rendezvous | None) -> Written:
+        rendezvous, several = rendezvous or self.rendezvous, self.rendezvous.launchers > 1
+        if self.moves:
+            self._launcher.join(draft, rendezvous.afresh(port) if port and several else rendezvous)
+        if port and not several:
             self._launcher.bind(draft, port)
         return draft.finish()

@@ -56,6 +56,10 @@ class Setting:
         return self.is_output or (bool(_MAYBE_OUTPUT.fullmatch(self.name)) and self._is_text)
 
     @property
+    def names_run(self) -> bool:
+        return self.is_output or (self.is_volatile and self.name.endswith("_name") and self._is_text)
+
+    @property
     def names_checkpoint(self) -> bool:
         return self.name.startswith("resume") and self._is_text
 

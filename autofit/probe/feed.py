@@ -72,7 +72,11 @@ class Feed:
             scan.store(cache, scan.scan(self.rows, self._collate, self._tick, targets))
         ranks.barrier(self._session)
         sizes = scan.load(cache, len(self.rows))
-        assert sizes is not None, "the ranks' data sets differ in length"
+        missing, most, fewest = ranks.largest(self._session, sizes is None, len(self.rows), -len(self.rows))
+        assert most == -fewest, "the ranks' data sets differ in length"
+        sizes = array.array("q", [0]) * len(self.rows) if sizes is None else sizes
+        if missing:  # NFS shows another node's new file late
+            ranks.copy_from_first(self._session, sizes)
         return sizes
 
     def describe(self) -> dict[str, Any]:

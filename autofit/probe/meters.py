@@ -45,6 +45,7 @@ class Meter(Protocol):
 
 def start(session: Session, state: Any) -> Meter:
     meter: Meter
+    session.emit.rank = state.process_index  # under srun, the script may have set RANK itself
     if state.device.type == "cuda":
         from .cuda_meter import CudaMeter
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import array
+
 import torch
 import torch.distributed as dist
 
 from .session import Session
+
+_PIECE = 8192  # numbers: too few to show in a peak
 
 
 def _joined() -> bool:
@@ -31,3 +35,10 @@ def largest(session: Session, *values: float) -> list[float]:
 
 def barrier(session: Session) -> None:
     largest(session, 0)
+
+
+def copy_from_first(session: Session, numbers: array.array[int]) -> None:
+    for start in range(0, len(numbers), _PIECE):
+        tensor = torch.tensor(numbers[start : start + _PIECE], dtype=torch.int64, device=session.meter.device)
+        dist.broadcast(tensor, 0)
+        numbers[start : start + _PIECE] = array.array("q", tensor.tolist())

@@ -7,6 +7,7 @@ import contextlib
 import math
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -144,6 +145,6 @@ def load(path: str, count: int) -> array.array[int] | None:
 
 
 def store(path: str, sizes: array.array[int]) -> None:
-    with open(f"{path}.{os.getpid()}", "wb") as file:
+    with open(f"{path}.{uuid.uuid4().hex}", "wb") as file:
         sizes.tofile(file)
     os.replace(file.name, path)

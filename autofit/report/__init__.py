@@ -1,1 +1,4 @@
-"""What the user reads: progress while trials run, and the closing summary. Talk goes to stderr. Imports only `core`."""
+"""What the user reads: progress while trials run, and the closing summary. Talk goes to stderr.
+
+Imports `hardware` and `core`.
+"""

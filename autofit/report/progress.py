@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from autofit.core.knobs import Candidate
 from autofit.core.trial import Purpose, Request, Speed, Trial
 from autofit.core.units import duration, size
+from autofit.hardware import slurm
 from autofit.report import words
 
 _PURPOSES = {
@@ -34,7 +35,9 @@ class Moment:
 
 
 def say(text: str) -> None:
-    print(f"autofit: {text}", file=sys.stderr, flush=True)
+    """Of srun's tasks, only the first talks."""
+    if slurm.task(os.environ) == 0:
+        print(f"autofit: {text}", file=sys.stderr, flush=True)
 
 
 def _headline(number: int, request: Request | None, given: Candidate | None) -> str:
@@ -58,10 +61,11 @@ def _live_line(number: int, moment: Moment) -> str:
 
 
 @contextlib.contextmanager
-def running(number: int, request: Request | None, given: Candidate | None) -> Iterator[Callable[[Moment], None]]:
+def running(number: int, request: Request | None, given: Candidate | None) -> Iterator[Callable[[Moment], None] | None]:
+    """Gives None where there is no live line."""
     say(_headline(number, request, given))
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        yield lambda moment: None
+        yield None
         return
     from rich.console import Console  # slow to import, and a log has no use for it
     from rich.text import Text

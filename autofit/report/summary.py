@@ -22,10 +22,8 @@ def _changes(vetted: Vetted, result: Result) -> list[str]:
 
 def _figures(vetted: Vetted, result: Result) -> Iterator[Row]:
     yield "changed", ", ".join(_changes(vetted, result)) or "nothing: the job as given is the best that was found"
-    yield (
-        "global batch",
-        f"{result.global_batch} on {result.world_size} {result.device} rank{'s' * (result.world_size != 1)}",
-    )
+    ranks = f"{result.world_size} {result.device} rank{'s' * (result.world_size != 1)}"
+    yield "global batch", f"{result.global_batch} on {ranks}" + f" of {result.nodes} nodes" * (result.nodes > 1)
     for cost in vetted.costs:
         yield "cost", cost
     if vetted.samples_per_second:
@@ -38,11 +36,11 @@ def _figures(vetted: Vetted, result: Result) -> Iterator[Row]:
         yield "gain", f"{vetted.speedup:.2f} times the speed of the job as given (measured)"
     if vetted.peak_device_bytes:
         limit = f" of {size(vetted.device_capacity_bytes)}" if vetted.device_capacity_bytes else ""
-        host = size(vetted.peak_host_bytes or 0)
+        host = f"{size(vetted.peak_host_bytes or 0)} on the {'fullest ' * (result.nodes > 1)}host"
         kind = "on the device" if result.device == "cuda" else "of tensors"
         yield (
             "peak",
-            f"{size(vetted.peak_device_bytes)}{limit} {kind}, {host} on the host (measured)",
+            f"{size(vetted.peak_device_bytes)}{limit} {kind}, {host} (measured)",
         )
     if vetted.projected_training_seconds:
         yield "training", f"about {duration(vetted.projected_training_seconds)} of steps (projected from the speed)"

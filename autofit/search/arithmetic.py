@@ -32,6 +32,7 @@ _FACTORS: dict[tuple[str, object], tuple[float, float]] = {
 }
 # A micro-batch's fixed cost, as the number of tokens that take as long. Gathering weights adds to it.
 _OVERHEAD_TOKENS = {"zero2": 400, "zero3": 1000, "fsdp_full": 600, "fsdp_hybrid": 600}
+_BETWEEN_NODES = 3  # what that grows by when each micro-batch's gathers cross the network
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ class Arithmetic:
         state = self._states * (1 if c.optimizer == "8bit" else master)
         return (0 if self._model.provisional else self._model.trainable), master, state
 
+    def _sharded_over(self, c: Candidate) -> int:
+        return self._problem.ranks_on_node if c.sharding == "fsdp_hybrid" else self._problem.world_size
+
     def parts(self, c: Candidate) -> Parts:
         model, ranks, width = self._model, self._problem.world_size, self._width
         (count, master, state), frozen = self._trained(c), self._frozen_bytes(c)
@@ -91,7 +95,7 @@ class Arithmetic:
             buckets = count * master if ranks > 1 else 0.0
             return Parts(frozen + count * (master + state) + buckets, count * master, temporary, self._activations(c))
         if c.engine == "fsdp":
-            shards = 0.0 if c.offload == "full" else 1 / ranks
+            shards = 0.0 if c.offload == "full" else 1 / self._sharded_over(c)
             whole = frozen + count * width if c.sharding == "fsdp_grad" else gathered
             # Until the last micro-batch of an update, every rank keeps whole gradients.
             gradients = count * master * shards + (count * width if c.accumulation > 1 else 0.0)
@@ -125,14 +129,17 @@ class Arithmetic:
         model, (count, master, state) = self._model, self._trained(c)
         optimizer = count * (2 * master + state) if c.offload != "none" else 0.0
         weights = self._frozen_bytes(c) + (count * self._width if c.engine == "deepspeed" else 0)
+        ranks = self._problem.ranks_on_node
         per_token = model.layers * model.hidden * self._width if c.checkpointing == "offload" else 0
-        activations = self._problem.world_size * c.micro_batch * self.tokens(c) * per_token
-        return optimizer + (weights if c.offload == "full" else 0.0) + activations
+        activations = ranks * c.micro_batch * self.tokens(c) * per_token
+        return (optimizer + (weights if c.offload == "full" else 0.0)) * ranks / self._sharded_over(c) + activations
 
     def speed(self, c: Candidate, hopeful: frozenset[tuple[str, object]] = frozenset()) -> float:
         """Values in `hopeful` count at their best."""
         tokens = c.micro_batch * self.tokens(c)
         overhead = _OVERHEAD_TOKENS.get(c.sharding, 200) * (4 if c.offload == "full" else 1)
+        if self._problem.nodes > 1 and c.sharding in ("zero2", "zero3", "fsdp_full"):
+            overhead *= _BETWEEN_NODES
         speed = tokens / (tokens + overhead)
         for pair in vars(c).items():
             speed *= _FACTORS.get(pair, (1.0, 1.0))[pair in hopeful]

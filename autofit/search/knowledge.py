@@ -13,7 +13,7 @@ from autofit.core.trial import Outcome, Purpose, Trial, Verdict
 # From the most memory to the least. Values on different chains are not ordered.
 _LEANER: dict[str, list[tuple[str, ...]]] = {
     "checkpointing": [("off", "on", "offload")],
-    "sharding": [("zero1", "zero2", "zero3"), ("fsdp_grad", "fsdp_hybrid", "fsdp_full")],
+    "sharding": [("zero1", "zero2", "zero3"), ("fsdp_grad", "fsdp_full"), ("fsdp_hybrid", "fsdp_full")],
     "offload": [("none", "optimizer", "full")],
     "attention": [("eager", "sdpa", "flash")],
     "fused_loss": [("off", "on")],
@@ -195,7 +195,9 @@ class Knowledge:
                 not self._problem.on_cuda and candidate.checkpointing == "off"
             )
             return same and offloads_more and larger and heavier
-        return self.key(failed) == self.key(candidate)
+        # What breaks at the job's own cutoff is not mended by a shorter one.
+        cutoff = failed.cutoff if failed.cutoff == given.cutoff and failure.verdict is Verdict.CRASHED else None
+        return self.key(failed) == self.key(candidate.but(cutoff=cutoff or candidate.cutoff))
 
 
 def _is_shortened(trial: Trial) -> bool:

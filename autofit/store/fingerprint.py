@@ -7,13 +7,14 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from autofit.core.secrets import Secrets, is_secret_name
 from autofit.core.units import GiB, MiB, size
-from autofit.hardware.gpus import Gpu
+from autofit.hardware.node import Node
 from autofit.job.draft import mentioned_paths
 from autofit.job.environment import is_carried
 from autofit.job.job import Job
@@ -82,7 +83,7 @@ def sources(paths: Iterable[str]) -> Parts:
     return {CONTENTS + os.path.relpath(path): _file(Path(path)) for path in paths}
 
 
-def take(job: Job, gpus: list[Gpu] | None, memory_limit_bytes: int | None, host_bytes: int, secrets: Secrets) -> Parts:
+def take(job: Job, nodes: Sequence[Node], memory_limit_bytes: int | None, secrets: Secrets) -> Parts:
     """All but the inputs and the sources."""
     parts = {}
     for setting in job.settings():
@@ -91,15 +92,30 @@ def take(job: Job, gpus: list[Gpu] | None, memory_limit_bytes: int | None, host_
             parts[setting.label] = text if len(text) <= 80 else digest(text)
     parts |= {name: value for name, value in job.environment.items() if is_carried(name) and name != "PYTHONPATH"}
     parts |= job.packages | {f"--map {knob}": place for knob, place in job.mapped.items()}
-    if gpus is None:
-        parts["GPUs"] = f"unknown ({len(job.environment.get('CUDA_VISIBLE_DEVICES', '').split(','))} listed)"
-    else:
-        parts["GPUs"] = ", ".join(sorted(f"{gpu.name} {size(gpu.total_bytes)}" for gpu in gpus)) or "none"
-        parts["GPU memory that others hold"] = f"{max((gpu.used_bytes for gpu in gpus), default=0) // GiB} GiB"
-    parts["host memory"] = f"{round(host_bytes / GiB)} GiB"
+    parts["GPUs"] = _tally(_cards(node, job) for node in nodes)
+    if any(node.gpus is not None for node in nodes):
+        held = max((gpu.used_bytes for node in nodes for gpu in node.gpus or ()), default=0)
+        parts["GPU memory that others hold"] = f"{held // GiB} GiB"
+    parts["host memory"] = _tally(
+        f"{round(limit / GiB)} GiB" for limit in {n.name: n.host_bytes for n in nodes}.values()
+    )
     if memory_limit_bytes:
         parts["--memory-limit"] = f"{memory_limit_bytes:,} bytes"
     return parts
+
+
+def _cards(node: Node, job: Job) -> str:
+    if node.gpus is None:
+        return f"unknown ({len(job.environment.get('CUDA_VISIBLE_DEVICES', '').split(','))} listed)"
+    return ", ".join(sorted(f"{gpu.name} {size(gpu.total_bytes)}" for gpu in node.gpus)) or "none"
+
+
+def _tally(texts: Iterable[str]) -> str:
+    """Without names and order: any allocation of the same shape gives the same."""
+    counts = Counter(texts)
+    if counts.total() == 1:
+        return next(iter(counts))
+    return "; ".join(f"{count} × ({text})" for text, count in sorted(counts.items()))
 
 
 def variant(job: Job) -> str:

@@ -21,7 +21,7 @@ from autofit.core.trial import Trial
 from autofit.job.draft import Written
 
 RUNS = Path("autofit-runs")
-_OWN_NAMES = ("result.json", "run.sh", "proposal.sh", "config", "trials", "cache", "state.json")
+_OWN_NAMES = ("result.json", "run.sh", "proposal.sh", "config", "trials", "cache", "state.json", "started")
 
 
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
@@ -42,7 +42,12 @@ class State:
 
     first_trial: int = 1  # those before it were set aside by --retune
     retuning: bool = False  # a --retune that was interrupted goes on from its own trials
+    retuned_by: str | None = None  # the SLURM job that last did
     written_for: dict[str, Values] = dataclasses.field(default_factory=dict)  # knobs, by the job's output folder
+
+
+def task_folder(trial_folder: Path, task: int) -> Path:
+    return trial_folder / f"task-{task}"
 
 
 class ResultFolder:
@@ -99,6 +104,15 @@ class ResultFolder:
         for path in (self.result_file, self.run_script, self.proposal_script):
             path.unlink(missing_ok=True)
 
+    def read_started(self, name: str) -> Result | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return build(Result, json.loads((self.path / "started" / f"{name}.json").read_bytes()))
+        return None
+
+    def write_started(self, name: str, result: Result) -> None:
+        (self.path / "started").mkdir(exist_ok=True)
+        write_whole(self.path / "started" / f"{name}.json", as_json(result))
+
     def read_state(self) -> State:
         with contextlib.suppress(OSError, ValueError, TypeError):
             return build(State, json.loads((self.path / "state.json").read_bytes()))
@@ -148,7 +162,7 @@ class ResultFolder:
         for count in itertools.count(1):
             written = write(self.path / ("config" if count == 1 else f"config-{count}"))
             assert written.folder
-            if _is_on_disk(written):
+            if is_on_disk(written):
                 return written
             with open(self._use_marker(written.folder), "a") as marker:
                 if _try_lock(marker.fileno(), fcntl.LOCK_EX):
@@ -177,14 +191,22 @@ def _try_lock(fd: int, kind: int) -> bool:
     return True
 
 
-def _is_on_disk(written: Written) -> bool:
+def is_on_disk(written: Written) -> bool:
     assert written.folder
     home = written.folder
     with contextlib.suppress(OSError):
         same_files = all((home / name).read_bytes() == text.encode() for name, text in written.files.items())
-        same_links = all(Path(os.readlink(home / name)) == to for name, to in written.links.items())
+        same_links = all(
+            Path(os.readlink(home / name)) == _target(home / name, to) for name, to in written.links.items()
+        )
         return home.is_dir() and same_files and same_links and _config_files(home) == set(written.files)
     return False
+
+
+def _target(link: Path, to: Path) -> Path:
+    """Relative within the project, which a colleague may have elsewhere."""
+    home, project = Path(os.path.realpath(link.parent)), Path.cwd()
+    return Path(os.path.relpath(to, home)) if home.is_relative_to(project) and to.is_relative_to(project) else to
 
 
 def _config_files(home: Path) -> set[str]:
@@ -203,6 +225,6 @@ def put_on_disk(written: Written) -> None:
     for name, to in sorted(written.links.items()):
         if not os.path.lexists(fresh / name):
             (fresh / name).parent.mkdir(parents=True, exist_ok=True)
-            (fresh / name).symlink_to(to)
+            (fresh / name).symlink_to(_target(written.folder / name, to))
     shutil.rmtree(written.folder, ignore_errors=True)
     fresh.rename(written.folder)

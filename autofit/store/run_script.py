@@ -4,12 +4,37 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from autofit.core.secrets import Secrets
+from autofit.hardware import slurm
 from autofit.job.draft import Written
 from autofit.job.environment import is_carried
+from autofit.job.rendezvous import MARK, reference
+
+_FIRST_NODE = """\
+if [ -z "$MASTER_ADDR" ] && [ -n "$SLURM_JOB_ID" ]; then
+  first=$(scontrol show hostnames "${SLURM_STEP_NODELIST:-$SLURM_JOB_NODELIST}" | head -n 1)
+  MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
+fi
+export MASTER_ADDR="${MASTER_ADDR:?set it to the address of the first node}\""""
+_DEFAULTS = {
+    "MASTER_PORT": 'MASTER_PORT="${MASTER_PORT:-$((20000 + ${SLURM_JOB_ID:-9500} % 10000))}"',
+    "JOB_ID": 'JOB_ID="${SLURM_JOB_ID:-0}"',
+    "NODE_RANK": '[ "${SLURM_STEP_NUM_TASKS:-1}" = 1 ] || NODE_RANK="$SLURM_PROCID"\n'
+    ': "${NODE_RANK:?set it to the rank of this node, from 0}"',
+    "LOCAL_RANK": 'LOCAL_RANK="${SLURM_LOCALID:-${LOCAL_RANK:?set it to the rank of this task on its node}}"',
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tasks:
+    """How often the command is started, and the options with which srun does that."""
+
+    count: int = 1
+    srun: Sequence[str] = ()
 
 
 def variables(written: Written, original: Mapping[str, str]) -> dict[str, str]:
@@ -21,15 +46,48 @@ def variables(written: Written, original: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def render(written: Written, original: Mapping[str, str], home: Path, secrets: Secrets, title: str) -> str:
+def quote(word: str, secrets: Secrets) -> str:
+    """One word for a shell."""
+    parts = [f'"${part}"' if at % 2 else secrets.quote(part) for at, part in enumerate(word.split(MARK)) if part]
+    return "".join(parts) or "''"
+
+
+def shown(word: str, secrets: Secrets) -> str:
+    """One word for result.json."""
+    return "".join(f"${{{part}}}" if at % 2 else secrets.hide(part) for at, part in enumerate(word.split(MARK)))
+
+
+def _allocation(used: str, tasks: Tasks, secrets: Secrets) -> Iterator[str]:
+    """Lines that take from the allocation at hand what differs from one to the next."""
+    if reference("MASTER_ADDR") in used:
+        yield _FIRST_NODE if tasks.count > 1 else "MASTER_ADDR=127.0.0.1"
+    if tasks.count > 1 or tasks.srun:
+        options = " ".join(quote(word, secrets) for word in tasks.srun)
+        # salloc's shell is a step too, with one of the highest numbers.
+        yield f"# It runs as {tasks.count} task{'s' * (tasks.count > 1)}. From a batch script, it starts them itself."
+        yield 'if [ -n "$SLURM_JOB_ID" ] && [ "${SLURM_STEP_ID:-4294967290}" -ge 4294967290 ]; then'
+        yield f'  exec srun {options} sh "$self" "$@"'
+        yield "fi"
+    yield from (line for name, line in _DEFAULTS.items() if reference(name) in used)
+
+
+def render(
+    written: Written, original: Mapping[str, str], home: Path, secrets: Secrets, title: str, tasks: Tasks | None = None
+) -> str:
     # Relative, so that a project can be moved with its results.
     inside = Path(os.path.realpath(home)).is_relative_to(Path.cwd())
     steps_up = os.path.relpath(Path.cwd(), os.path.realpath(home))
-    folder = f'"$(dirname -- "$(readlink -f -- "$0")")"/{steps_up}' if inside else shlex.quote(str(Path.cwd()))
-    lines = ["#!/bin/sh", f"# {title}", "set -e", "# The job's relative paths start here.", f"cd -P -- {folder}"]
+    folder = f'"$(dirname -- "$self")"/{steps_up}' if inside else shlex.quote(str(Path.cwd()))
+    exported, (program, *words) = variables(written, original), written.command
+    lines = ["#!/bin/sh", f"# {title}", "set -e", *['self=$(readlink -f -- "$0")'] * bool(inside or tasks)]
+    lines += ["# The job's relative paths start here.", f"cd -P -- {folder}"]
+    lines += _allocation(" ".join([*words, *exported.values()]), tasks or Tasks(), secrets)
     lines += [f"unset {name}" for name in sorted(original) if name not in written.environment and name.isidentifier()]
-    lines += [f"export {name}={secrets.quote(value)}" for name, value in variables(written, original).items()]
-    if "CUDA_VISIBLE_DEVICES" in original:  # some launchers take every GPU that they see
+    lines += [f"export {name}={quote(value, secrets)}" for name, value in exported.items()]
+    # Some launchers take every GPU that they see. Under SLURM, which cards those are is the allocation's matter.
+    if "CUDA_VISIBLE_DEVICES" in original and not (slurm.job_id(original) and original["CUDA_VISIBLE_DEVICES"]):
         default = f"CUDA_VISIBLE_DEVICES={shlex.quote(original['CUDA_VISIBLE_DEVICES'])}"
         lines.append(f'[ -n "${{CUDA_VISIBLE_DEVICES+set}}" ] || export {default}')
-    return "\n".join([*lines, "exec " + " ".join(map(secrets.quote, written.command)) + ' "$@"', ""])
+    lines += [f"program={shlex.quote(program)}"]
+    lines += [f'[ -x "$program" ] || program={shlex.quote(os.path.basename(program))}  # on another machine']
+    return "\n".join([*lines, " ".join(['exec "$program"', *(quote(word, secrets) for word in words), '"$@"']), ""])

@@ -75,9 +75,9 @@ def main() -> int:
     with contextlib.suppress(AttributeError):  # Linux only
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # SLURM signals every process of a job. Handlers, unlike ignoring, are not passed on to the launcher.
-    stopping = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: stopping.append(True))
+    stopping: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda received, _: stopping.append(received))
     shm_before = {_SHM + name for name in _listing(_SHM)}
     os.makedirs(job["scratch"], mode=0o700, exist_ok=True)
     used: set[str] = set()
@@ -99,6 +99,9 @@ def main() -> int:
         with contextlib.suppress(OSError):
             os.unlink(path)
     shutil.rmtree(job["scratch"], ignore_errors=True)
+    if stopping:  # told apart from any end of the launcher's: it says nothing about the trial
+        signal.signal(stopping[0], signal.SIG_DFL)
+        os.kill(os.getpid(), stopping[0])
     return 1 if status is None else status if status >= 0 else 128 - status
 
 

@@ -96,11 +96,16 @@ def _outcome(index: int, request: Request, observation: Observation, problem: Pr
     if memory.exceeds(problem.options.headroom):
         projected = " for the whole evaluation set (projected)" if tightest["projected_bytes"] else ""
         room = f"{size(problem.budget_bytes)} with headroom"
+        if len(reading.nodes) > 1:  # they may differ
+            budget = (memory.capacity_bytes or 0) * (1 - problem.options.headroom)
+            room = f"{size(budget)} with headroom{reading.where(tightest)}"
         return failed(
             Verdict.OVER_LIMIT, f"it needs {size(memory.device_bytes)}{projected}, of {room}", tightest["phase"]
         )
-    if problem.host_bytes and memory.host_bytes > problem.host_bytes * (1 - problem.options.headroom):
-        reason = f"it needs {size(memory.host_bytes)} of the job's {size(problem.host_bytes)} of host memory"
+    node = reading.fullest_host()[0]
+    if node and memory.host_bytes > node.host_bytes * (1 - problem.options.headroom):
+        reason = f"it needs {size(memory.host_bytes)} of the job's {size(node.host_bytes)} of host memory"
+        reason += f" (on {node.name})" * (len(reading.nodes) > 1)
         return failed(Verdict.HOST_OOM, reason, "eval" if reading.all("host_projection") else "step")
     if strain := _strain(reading, index, problem.budget_bytes - memory.device_bytes, problem):
         return failed(Verdict.TOO_TIGHT, strain, "step")

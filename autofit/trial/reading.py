@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +24,51 @@ from autofit.core.facts import (
 from autofit.core.knobs import Values
 from autofit.core.serial import build
 from autofit.core.trial import Memory, Speed
+from autofit.hardware.node import Node
 from autofit.probe.records import Record
 
 _PHASES = {"scan": "load", "first_step": "step", "worst_step": "step", "timing": "step"}
 
 
+Process = tuple[int, int]
+
+
+def task_of(record: Record) -> int:
+    return int(record.get("task", 0))
+
+
+def process_of(record: Record) -> Process:
+    return task_of(record), record["pid"]
+
+
 class Reading:
-    def __init__(self, config_folder: Path | None = None) -> None:
+    def __init__(self, config_folder: Path | None = None, nodes: Sequence[Node] = ()) -> None:
         self._config_folder = config_folder
+        self.nodes = nodes  # by task
+        self.ranks: dict[Process, Record] = {}  # with its device
         self._records: dict[str, list[Record]] = defaultdict(list)
-        self._beats: dict[int, Record] = {}
+        self._beats: dict[Process, Record] = {}
+        self._phases: Counter[Process] = Counter()
+        self._host_peaks: Counter[Process] = Counter()
+        self._on_host: Counter[int] = Counter()  # by task
 
     def add(self, records: Iterable[Record]) -> None:
         for record in records:
-            if record["kind"] == "beat":
-                self._beats[record["pid"]] = record
+            kind, process = record["kind"], process_of(record)
+            growth = max(record.get("host_bytes", 0) - self._host_peaks[process], 0)
+            self._host_peaks[process] += growth
+            self._on_host[process[0]] += growth + (record["bytes"] if kind == "host_projection" else 0)
+            if kind == "device":
+                self.ranks[process] = record
+            if kind == "beat":
+                self._beats[process] = record
+            elif kind == "phase":
+                # All ranks go through the same phases, and a slow node's word must not turn the launch back.
+                self._phases[process] += 1
+                if self._phases[process] > len(self._records[kind]):
+                    self._records[kind].append(record)
             else:
-                self._records[record["kind"]].append(record)
+                self._records[kind].append(record)
 
     def all(self, kind: str, **matching: Any) -> list[Record]:
         return [record for record in self._records[kind] if matching.items() <= record.items()]
@@ -70,19 +98,41 @@ class Reading:
         return int(self.last("device").get("world_size", 1))
 
     @property
-    def rank_pids(self) -> set[int]:
-        return {record["pid"] for record in self._records["device"]}
+    def trains_apart(self) -> bool:
+        """Whether several tasks each make a job of their own."""
+        tasks = {(record["rank"], task) for (task, _), record in self.ranks.items()}
+        return bool(tasks) and (self.world_size < len(self.nodes) or len(tasks) > len({rank for rank, _ in tasks}))
 
     @property
     def finished(self) -> bool:
         return len({record["rank"] for record in self._records["done"]}) >= self.world_size
 
+    def fullest_host(self) -> tuple[Node | None, int]:
+        """The node that is nearest to its limit, and what its ranks take."""
+        taken: Counter[str] = Counter()
+        for task, node in enumerate(self.nodes):
+            taken[node.name] += self._on_host[task]
+        fullest = max(self.nodes, key=lambda node: taken[node.name] / node.host_bytes, default=None)
+        return fullest, taken[fullest.name] if fullest else self._on_host[0]
+
     @property
     def host_bytes(self) -> int:
-        peaks: dict[int, int] = defaultdict(int)
-        for record in (*self._beats.values(), *self._records["memory"], *self._records["done"]):
-            peaks[record["pid"]] = max(peaks[record["pid"]], record["host_bytes"])
-        return sum(peaks.values()) + sum(record["bytes"] for record in self._records["host_projection"])
+        return self.fullest_host()[1]
+
+    def furthest_behind(self) -> Record | None:
+        """The rank that has done less than any other, if there is one."""
+        beats = sorted((self._beats[rank] for rank in self.ranks if rank in self._beats), key=lambda b: b["progress"])
+        workers = [beat for beat in beats if beat["rank"]]  # the first also scans the data
+        return workers[0] if len(workers) > 1 and workers[0]["progress"] < workers[1]["progress"] else None
+
+    def on_node(self, record: Record) -> str:
+        return f" on {self.nodes[task_of(record)].name}" if len(self.nodes) > 1 else ""
+
+    def where(self, record: Record) -> str:
+        """To follow a message."""
+        several = self.world_size > 1 or len(self.nodes) > 1
+        rank = f"rank {record['rank']}" if several and record.get("rank") is not None else ""
+        return f" ({place})" if (place := (rank + self.on_node(record)).strip()) else ""
 
     def knobs(self) -> Values:
         values: Values = dict(self.last("accelerator").get("knobs", {}))
@@ -121,12 +171,19 @@ class Reading:
         )
 
     def _device(self) -> DeviceFacts | None:
-        latest = {record["pid"]: record for record in self._records["device"]}.values()
+        latest = self.ranks.values()
         if not latest:
             return None
         tightest = min(latest, key=lambda record: record["capacity_bytes"] or math.inf)
         contexts = [record.get("context_bytes", 0) for record in (*latest, *self._records["memory"])]
-        return dataclasses.replace(build(DeviceFacts, tightest), context_bytes=max(contexts))
+        return dataclasses.replace(
+            build(DeviceFacts, tightest),
+            context_bytes=max(contexts),
+            nodes=len({node.name for node in self.nodes}) or 1,
+            uneven=len(set(Counter(task for task, _ in self.ranks).values())) > 1,
+            # One share of the card is written for all nodes.
+            cap_by_variable=all(r.get("cap_by_variable") and r["card_bytes"] == tightest["card_bytes"] for r in latest),
+        )
 
     def gradient(self) -> Gradient | None:
         """None where there is nothing to compare: a random loss, or values that are not finite or all zero."""

@@ -1,35 +1,40 @@
-"""Runs one launch with the probe in it."""
+"""Follows one launch on all its nodes until it is over, and says what ended it."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-import shutil
+import math
 import socket
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
-from autofit import probe
 from autofit.core.guards import Fault
-from autofit.core.secrets import Secrets
 from autofit.core.trial import Verdict
 from autofit.diagnose import failures
 from autofit.diagnose.failures import Failure
-from autofit.hardware.host import HostMemory
+from autofit.hardware.node import Node
 from autofit.job.draft import Written
-from autofit.probe.records import PLAN_VARIABLE, Plan, Reader
-from autofit.trial.reading import Reading
+from autofit.probe.records import Plan, Record
+from autofit.trial.launch import Machine
+from autofit.trial.reading import Reading, process_of, task_of
 from autofit.trial.watchdog import Patience, Watchdog
 
-LOG, RECORDS = "log.txt", "records"
-_POLL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 _HELLO_SECONDS = 60.0
-_LOG_TAIL_BYTES = 256 * 1024
+
+
+class Others(Protocol):
+    """The other tasks' launches. Each of their records has its `task`, and this machine's time."""
+
+    def news(self) -> list[Record]: ...
+
+    def stop(self) -> None:
+        """Does not wait."""
+
+    def last_words(self) -> list[Record]:
+        """Waits until nothing of the trial is left on any node."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +48,9 @@ class Observation:
 
 @dataclass(frozen=True, kw_only=True)
 class Runner:
-    host: HostMemory
-    secrets: Secrets
-    keep_open: Sequence[int] = ()  # locks that must outlive autofit for as long as a rank does
+    machine: Machine
+    others: Others
+    nodes: Sequence[Node]  # by task
     patience: Patience = field(default_factory=Patience)
 
     def observe(
@@ -57,74 +62,42 @@ class Runner:
         deadline: float | None = None,
     ) -> Observation:
         """`guard` sees the reading several times a second, and ends the launch by finding a fault."""
-        started, oom_kills = time.monotonic(), self.host.oom_kills()
-        reading, reader = Reading(written.folder), Reader(plan.records)
+        started, reading, watchdog = time.monotonic(), Reading(written.folder, self.nodes), Watchdog(self.patience)
         stopped: Failure | None = None
-        fault, status = None, None
-        with self._launched(written, plan, folder) as guardian:
-            watchdog = Watchdog(guardian.pid, folder / LOG, self.host, self.patience)
-            while status is None and not (reading.finished or stopped or fault or self._has_failed(reading)):
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    status = guardian.wait(_POLL_SECONDS)
-                reading.add(reader.new())
+        fault = None
+        with self.machine.start(written, plan, folder) as launch:
+            while not (reading.finished or stopped or fault or self._is_over(reading)):
+                reading.add([*launch.news(POLL_SECONDS), *self.others.news()])
                 fault = guard(reading)
-                stopped = watchdog.check(reading) if status is None else None
+                stopped = None if reading.all("exit") else watchdog.check(reading)
                 if deadline and time.time() > deadline:
                     stopped = Failure(Verdict.CUT_SHORT, "the time budget ended")
                 if not reading.all("hello") and time.monotonic() - started > _HELLO_SECONDS:
                     break
-            reading.add(reader.new())
-        seconds = time.monotonic() - started
-        if reading.finished or fault:
+            reading.add([*launch.news(0), launch.account()])
+            ended = time.time()
+            self.others.stop()
+        # A rank whose neighbours have just been killed fails too.
+        late = self.others.last_words()
+        reading.add(record for record in late if record["time"] < ended or record["kind"] not in ("failure", "exit"))
+        return self._observation(reading, time.monotonic() - started, stopped, fault)
+
+    def _is_over(self, reading: Reading) -> bool:
+        """The other ranks would wait for a failed one until their own timeout, which may be years."""
+        ends = [record for record in reading.all("failure") if process_of(record) in reading.ranks]
+        ends += reading.all("oom") + reading.all("unsupported") + reading.all("exit")
+        waited = any(time.time() - record["time"] > self.patience.after_failure for record in ends)
+        return waited or len(reading.all("exit")) == len(self.nodes) or reading.trains_apart
+
+    def _observation(
+        self, reading: Reading, seconds: float, stopped: Failure | None, fault: Fault | None
+    ) -> Observation:
+        if (reading.finished or fault) and not reading.trains_apart:
             return Observation(reading=reading, seconds=seconds, fault=fault)
-        if reason := _out_of_scope(reading, status):
-            return Observation(reading=reading, seconds=seconds, out_of_scope=self.secrets.hide(reason))
-        killed = None if oom_kills is None else self.host.oom_kills() != oom_kills
-        failure = _first_failure(reading, stopped) or failures.from_log(_tail(folder / LOG), status, killed)
-        hidden = Failure(failure.verdict, self.secrets.hide(failure.reason), self.secrets.hide(failure.detail))
-        return Observation(reading=reading, seconds=seconds, failure=hidden)
-
-    def _has_failed(self, reading: Reading) -> bool:
-        """The other ranks would wait for the failed one until their own timeout, which may be years."""
-        ends = [record for record in reading.all("failure") if record["pid"] in reading.rank_pids]
-        ends += reading.all("oom") + reading.all("unsupported")
-        return any(time.time() - record["time"] > self.patience.after_failure for record in ends)
-
-    @contextlib.contextmanager
-    def _launched(self, written: Written, plan: Plan, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-        environment = {**written.environment, **_inject(plan, folder, written.environment)}
-        job = {"command": written.command, "env": environment, "scratch": plan.scratch}
-        with (folder / LOG).open("wb") as log:  # not a pipe, which an orphan would hold open
-            guardian = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(Path(__file__).with_name("guardian.py"))],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                pass_fds=self.keep_open,
-            )
-        assert guardian.stdin
-        try:
-            guardian.stdin.write(json.dumps(job).encode() + b"\n")
-            guardian.stdin.flush()
-            yield guardian
-        finally:
-            guardian.stdin.close()
-            guardian.wait()
-            shutil.rmtree(folder / "probe", ignore_errors=True)
-            for path in (folder / LOG, *(folder / RECORDS).iterdir()):
-                self._scrub(path)
-
-    def _scrub(self, path: Path) -> None:
-        clean = path.with_suffix(".clean")
-        with contextlib.suppress(OSError):
-            with path.open(errors="surrogateescape", newline="") as source:
-                if all(self.secrets.hide(line) == line for line in source):
-                    return
-                source.seek(0)
-                with clean.open("w", errors="surrogateescape", newline="") as target:
-                    target.writelines(map(self.secrets.hide, source))
-            clean.replace(path)
+        if reason := _out_of_scope(reading):
+            return Observation(reading=reading, seconds=seconds, out_of_scope=reason)
+        failure = _first_failure(reading, stopped) or _from_logs(reading)
+        return Observation(reading=reading, seconds=seconds, failure=failure)
 
 
 def free_port() -> int:
@@ -133,35 +106,21 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _inject(plan: Plan, folder: Path, environment: dict[str, str]) -> dict[str, str]:
-    home, source = folder / "probe", Path(probe.__file__).parent
-    shutil.copytree(source, home / "_autofit_probe", ignore=shutil.ignore_patterns("__pycache__", "boot.py"))
-    shutil.copy(source / "boot.py", home / "sitecustomize.py")
-    os.makedirs(plan.records, exist_ok=True)
-    plan.save(str(folder / "plan.json"))
-    return {
-        PLAN_VARIABLE: str(folder / "plan.json"),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(home), environment.get("PYTHONPATH")])),
-        "PYTHONUNBUFFERED": "1",
-    }
-
-
-def _tail(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-        return file.read().decode(errors="replace")
-
-
-def _out_of_scope(reading: Reading, status: int | None) -> str:
+def _out_of_scope(reading: Reading) -> str:
+    statuses = [record["status"] for record in reading.all("exit")]
+    if reading.trains_apart:
+        return f"its {len(reading.nodes)} tasks do not train as one job; each needs the others' number and address"
     if unsupported := reading.last("unsupported"):
         return str(unsupported["reason"])
-    if not reading.all("hello") and not status:
+    if not reading.all("hello") and not any(statuses):
         return "the probe did not start in it; something in the command clears PYTHONPATH"
     if failure := next(iter(reading.all("failure", in_probe=True)), None):
-        if failures.from_exception(failure["error"], failure["traceback"]).verdict is Verdict.CRASHED:
+        # The probe's own collectives fail like any other when a rank elsewhere has died.
+        crashed = failures.from_exception(failure["error"], failure["traceback"]).verdict is Verdict.CRASHED
+        if crashed and not failures.is_aftermath(failure["error"]):
             return f"autofit's probe failed in it ({failure['error']})"
         return ""
-    if status == 0 and not reading.all("failure") and not reading.all("oom"):
+    if statuses and not any(statuses) and not reading.all("failure") and not reading.all("oom"):
         if reading.all("data"):
             return "its loop ended before the measurements did; give it at least 100 steps to run"
         return "it ended without training through Trainer or Accelerator"
@@ -171,14 +130,28 @@ def _out_of_scope(reading: Reading, status: int | None) -> str:
 def _first_failure(reading: Reading, stopped: Failure | None) -> Failure | None:
     """The earliest is the cause. Processes other than ranks may fail harmlessly, so they count only without ranks."""
     records = [record for record in reading.all("failure") if not failures.is_aftermath(record["error"])]
-    of_ranks = [record for record in records if record["pid"] in reading.rank_pids]
-    for record in of_ranks or ([] if stopped or reading.rank_pids else records):
+    records.sort(key=lambda record: record["time"])
+    of_ranks = [record for record in records if process_of(record) in reading.ranks]
+    for record in of_ranks or ([] if stopped or reading.ranks else records):
         failure = failures.from_exception(record["error"], record["traceback"])
         if not reading.all("oom") or failure.verdict.lacks_memory:
-            where = f" (rank {record['rank']})" if reading.world_size > 1 else ""
-            return Failure(failure.verdict, failure.reason + where, failure.detail)
+            return Failure(failure.verdict, failure.reason + reading.where(record), failure.detail)
     if oom := reading.last("oom"):
-        return Failure(
-            Verdict.DEVICE_OOM, f"rank {oom['rank']} ran out of device memory, and the script caught the error"
-        )
+        who = f"rank {oom['rank']}{reading.on_node(oom)}"
+        return Failure(Verdict.DEVICE_OOM, f"{who} ran out of device memory, and the script caught the error")
     return stopped
+
+
+def _from_logs(reading: Reading) -> Failure:
+    """A task whose ranks saw their connections break is not where it began."""
+    bystanders = {task_of(record) for record in reading.all("failure") if failures.is_aftermath(record["error"])}
+    ended = {task_of(record): record["time"] for record in reading.all("exit") if record["status"]}
+
+    def innocence(log: Record) -> tuple[bool, bool, float]:
+        return task_of(log) in bystanders, log["verdict"] == Verdict.CRASHED, ended.get(task_of(log), math.inf)
+
+    log = min(reading.all("log"), key=innocence)
+    own = [record["rank"] for record in reading.all("device") if task_of(record) == task_of(log)]
+    rank = own[0] if len(set(own)) == 1 else log["blamed"]
+    where = reading.where({**log, "rank": rank}) if len(reading.nodes) > 1 else ""
+    return Failure(Verdict(log["verdict"]), log["reason"] + where, log["detail"])

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from autofit.core.trial import Trial
+from autofit.core.units import duration
 from autofit.hardware import slurm
 
 ALLOCATION_SHARE = 0.15
@@ -14,11 +15,22 @@ _MARGIN = 1.3
 
 class Budget:
     def __init__(self, seconds: float | None, environment: Mapping[str, str]) -> None:
-        remaining = slurm.remaining_seconds(environment)
+        remaining = self._remaining = slurm.remaining_seconds(environment)
         self.seconds = seconds or (remaining and remaining * ALLOCATION_SHARE)
         self._end = None if self.seconds is None else time.time() + self.seconds
         # The user's own budget is firm. The default one stretches until something is confirmed.
         self.deadline = self._end if seconds else None
+
+    def cost(self, gpus: int) -> str | None:
+        """What to expect, before anything has been measured."""
+        if self.seconds is None:
+            return None
+        hours = f" ({self.seconds * gpus / 3600:,.1f} GPU-hours)" * (self.seconds * gpus >= 360)
+        share = (
+            f", {self.seconds / self._remaining:.0%} of the {duration(self._remaining)} left" if self._remaining else ""
+        )
+        longer = "" if self.deadline else "; more only while nothing fits"
+        return f"expected cost: a few loads of the job, in at most {duration(self.seconds)}{hours}{share}{longer}"
 
     def left(self) -> float | None:
         return None if self._end is None else self._end - time.time()

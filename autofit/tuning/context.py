@@ -1,4 +1,4 @@
-"""A job on this machine with these options: all that is known before any trial."""
+"""A job on these nodes with these options: all that is known before any trial."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from autofit.cluster.team import Team
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate
@@ -14,25 +15,50 @@ from autofit.core.options import Options
 from autofit.core.problem import Problem
 from autofit.core.secrets import Secrets
 from autofit.core.serial import build
-from autofit.hardware import gpus
+from autofit.hardware import slurm
 from autofit.hardware.host import HostMemory
+from autofit.hardware.node import Node
 from autofit.job.job import Job
-from autofit.store import fingerprint
+from autofit.store import arrays, fingerprint
 from autofit.store.folder import ResultFolder
+from autofit.store.run_script import Tasks
 from autofit.tuning import checkpoints
 
 
+def scratch_for(options: Options) -> Path:
+    return Path(os.path.abspath(options.scratch or tempfile.gettempdir()))
+
+
 class Context:
-    def __init__(self, job: Job, options: Options) -> None:
-        self.job, self.options = job, options
-        self.folder = ResultFolder(options.out or fingerprint.default_folder(job))
+    def __init__(self, job: Job, options: Options, team: Team | None = None, srun: list[str] | None = None) -> None:
+        """`srun` is the options with which autofit itself had the tasks started."""
+        self.job, self.options, self.team = job, options, team or Team()
         self.secrets = Secrets(job.command, job.environment)
-        self.host = HostMemory(job.environment)
-        self.gpus = gpus.visible(job.environment)
-        self.scratch = Path(os.path.abspath(options.scratch or tempfile.gettempdir()))
-        self.world_size = job.world_size(None if self.gpus is None else len(self.gpus))
-        self._fixed = fingerprint.take(job, self.gpus, options.memory_limit_bytes, self.host.limit_bytes, self.secrets)
+        self.host, self.scratch = HostMemory(job.environment), scratch_for(options)
+        self.nodes = [Node.here(job.environment), *(member.node for member in self.team.members)]
+        self.tasks = Tasks(count=len(self.nodes), srun=self._srun_options() if srun is None else srun)
+        shared, task = options.out or fingerprint.default_folder(job), slurm.array_task(job.environment)
+        own = arrays.own_folder(shared, task, is_default=options.out is None)
+        self.folder = ResultFolder(own)
+        self.relatives = [] if task is None else list(map(ResultFolder, arrays.relatives(shared, own)))
+        counts = {None if node.gpus is None else len(node.gpus) for node in self.nodes}
+        self.world_size = job.world_size(counts.pop() if len(counts) == 1 else None)
+        self._fixed = fingerprint.take(job, self.nodes, options.memory_limit_bytes, self.secrets)
         self.inputs = fingerprint.inputs(job, self.folder.path)
+
+    @property
+    def node_count(self) -> int:
+        return len({node.name for node in self.nodes})
+
+    @property
+    def gpu_count(self) -> int:
+        return len({(node.name, gpu.uuid) for node in self.nodes for gpu in node.gpus or ()})
+
+    def _srun_options(self) -> list[str]:
+        if len(self.nodes) == 1:
+            return []
+        nodes = self.node_count if slurm.step_tasks(self.job.environment) > 1 else len(self.nodes)
+        return [f"--nodes={nodes}", f"--ntasks={len(self.nodes)}", "--cpu-bind=none", "--kill-on-bad-exit"]
 
     def check(self) -> None:
         if inside := next((path for path in self.job.files if path.is_relative_to(self.folder.path / "config")), None):
@@ -54,7 +80,7 @@ class Context:
             options=self.options,
             traits=self.job.traits(facts, given),
             packages=self.job.packages,
-            host_bytes=self.host.limit_bytes,
+            host_bytes=min(node.host_bytes for node in self.nodes),
             resumed=self.resumed(facts, given),
         )
 

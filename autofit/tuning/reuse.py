@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
+from autofit.core.errors import UsageError
 from autofit.core.knobs import Candidate
 from autofit.core.result import Proposal, Result, Status, Vetted
 from autofit.core.rules import KEPT_ON_RESUME
@@ -35,6 +37,18 @@ def reusable(context: Context, stored: Result) -> Result | None:
         say("the output folder holds checkpoints from another config, which the stored result would not load")
         return None
     return result
+
+
+def borrowed(context: Context) -> Result | None:
+    """For a task of an array: what was vetted for the same job before the array, or by another of its tasks."""
+    for folder in context.relatives:
+        with contextlib.suppress(UsageError):
+            stored = folder.read_result()
+            holds = stored and stored.facts and stored.fingerprint == context.fingerprint(stored.facts.sources)
+            if stored and holds and (result := reusable(context, stored)):
+                source = [f"its trials are in {folder}"] * folder.trial_folder(1).is_dir()
+                return dataclasses.replace(result, notes=[*result.notes, *source])
+    return None
 
 
 def _accepts(context: Context, stored: Result, proposal: Proposal) -> bool:

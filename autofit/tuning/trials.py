@@ -19,12 +19,12 @@ from autofit.report import progress
 from autofit.store import fingerprint, run_script
 from autofit.store.folder import put_on_disk, write_whole
 from autofit.trial import judge
+from autofit.trial.launch import RECORDS, Machine
 from autofit.trial.reading import Reading
-from autofit.trial.runner import RECORDS, Observation, Runner, free_port
+from autofit.trial.runner import Observation, Runner, free_port
+from autofit.tuning import recipe
 from autofit.tuning.budget import Budget
 from autofit.tuning.context import Context
-
-_RELEASE_SECONDS = 60
 
 
 class Trials:
@@ -33,7 +33,8 @@ class Trials:
         self._variant = fingerprint.variant(context.job)
         self.all = self._stored(first)
         locks = [] if context.folder.lock_fd is None else [context.folder.lock_fd]
-        self._runner = Runner(host=context.host, secrets=context.secrets, keep_open=locks)
+        machine = Machine(host=context.host, secrets=context.secrets, keep_open=locks)
+        self._runner = Runner(machine=machine, others=context.team, nodes=context.nodes)
 
     def _digest(self, as_given: Trial) -> str:
         return fingerprint.digest(self._context.fingerprint(as_given.facts.sources))
@@ -59,7 +60,9 @@ class Trials:
         context = self._context
         number, folder = context.folder.start_trial()
         plan = self._plan(folder, context.job.outputs(), [Setting()], Purpose.AS_GIVEN, context.job.stated_cutoff())
-        observation = self._observe(number, None, context.job.as_given(free_port()), plan, lambda reading: None)
+        port = free_port()
+        context.team.tell("trial", folder=str(folder), plan=dataclasses.asdict(plan), port=port, recipe=None)
+        observation = self._observe(number, None, context.job.as_given(port), plan, lambda reading: None)
         facts = observation.reading.facts()
         given = context.job.given(facts)
         request = Request(purpose=Purpose.AS_GIVEN, candidates=(given,), window=given.accumulation)
@@ -79,6 +82,8 @@ class Trials:
         outputs = [*context.job.outputs(written.folder), *context.outputs(problem.facts)]
         plan = self._plan(folder, outputs, settings, request.purpose, launched.cutoff)
         same_variant = self._variant == self.all[0].variant
+        how = recipe.of(written, launched, problem)
+        context.team.tell("trial", folder=str(folder), plan=dataclasses.asdict(plan), port=port, recipe=how)
         observation = self._observe(
             number, request, written, plan, lambda reading: judge.fault(reading, request, problem, same_variant)
         )
@@ -103,7 +108,7 @@ class Trials:
             has_caches=purpose is not Purpose.AS_GIVEN,
             memory_limit_bytes=context.options.memory_limit_bytes,
             headroom=context.options.headroom,
-            held_before_bytes={gpu.uuid: gpu.used_bytes for gpu in gpus.installed() or []},
+            held_before_bytes=gpus.held_bytes(),
             cutoff=cutoff,
             hurry_after=self._budget.hurry_after(self.all),
         )
@@ -126,6 +131,8 @@ class Trials:
         with progress.running(number, request, given) as show:
 
             def watch(reading: Reading) -> Fault | None:
+                if show is None:
+                    return guard(reading)
                 candidate = request.candidates[reading.setting] if request else None
                 memory = reading.memory(reading.setting)
                 moment = progress.Moment(
@@ -140,7 +147,7 @@ class Trials:
                 return guard(reading)
 
             observation = self._runner.observe(written, plan, folder, watch, self._budget.deadline)
-        if not gpus.wait_until_free(before, _RELEASE_SECONDS):
+        if not gpus.wait_until_free(before):
             progress.say("warning: more GPU memory is in use than before this trial; another process may have taken it")
         return observation
 

@@ -12,12 +12,13 @@ from autofit.core.result import Result, Status, Vetted
 from autofit.core.serial import build
 from autofit.core.splits import splits
 from autofit.core.units import duration
-from autofit.job.draft import Written
+from autofit.hardware import slurm
 from autofit.report.progress import say
 from autofit.store import fingerprint, run_script
 from autofit.store.folder import write_whole
+from autofit.tuning import requeue
 from autofit.tuning.context import Context
-from autofit.tuning.reuse import reusable
+from autofit.tuning.reuse import borrowed, reusable
 
 V = TypeVar("V", bound=Vetted)
 
@@ -25,7 +26,6 @@ V = TypeVar("V", bound=Vetted)
 @dataclasses.dataclass(frozen=True)
 class Tuned:
     result: Result
-    written: Written | None  # what to train with, if it is vetted
     reused: bool
     runs_as_given: bool = False  # it is not vetted, and nothing is known against the job as it is
 
@@ -36,15 +36,20 @@ def tune(context: Context) -> Tuned:
     _check_split(context)
     folder = context.folder
     folder.lock(on_wait=lambda: say(f"waiting for another autofit that is using {folder}"))
-    stored = None if context.options.retune else folder.read_result()
-    reused = stored and reusable(context, stored)
-    result, written = reused or _search(context), None
+    retunes = context.options.retune and not requeue.has_retuned(context)
+    reused = requeue.begun_with(context)
+    if reused is None and not retunes:
+        stored = folder.read_result()
+        reused = (stored and reusable(context, stored)) or borrowed(context)
+    result = dataclasses.replace(
+        reused or _search(context, retunes), nodes=context.node_count, tasks=context.tasks.count
+    )
     if result.status is Status.VETTED:
-        result, written = _write_out(context, result, result)
-    proposals = [_write_out(context, proposal, result)[0] for proposal in result.proposals]
+        result = _write_out(context, result, result)
+    proposals = [_write_out(context, proposal, result) for proposal in result.proposals]
     result = dataclasses.replace(result, proposals=proposals)
     folder.write_result(result)
-    return Tuned(result, written, reused is not None, _runs_as_given(context, result))
+    return Tuned(result, reused is not None, _runs_as_given(context, result))
 
 
 def _runs_as_given(context: Context, result: Result) -> bool:
@@ -67,7 +72,7 @@ def _check_split(context: Context) -> None:
             splits(total, world_size, options)
 
 
-def _search(context: Context) -> Result:
+def _search(context: Context, retunes: bool) -> Result:
     from autofit.search.search import search
     from autofit.tuning import conclusion
     from autofit.tuning.budget import Budget
@@ -75,15 +80,19 @@ def _search(context: Context) -> Result:
 
     folder, options = context.folder, context.options
     state = folder.read_state()
-    if options.retune and not state.retuning:
+    if retunes and not state.retuning:
         state.first_trial, state.retuning = folder.next_number(), True
+    state.retuned_by = slurm.job_id(context.job.environment) if retunes else state.retuned_by
     folder.write_state(state)
     folder.withdraw_result()
     budget = Budget(options.time_budget_seconds, context.job.environment)
     trials = Trials(context, budget, state.first_trial)
+    nodes = f" on {context.node_count} nodes" * (context.node_count > 1)
     within = f", within {duration(budget.seconds)}" if budget.seconds is not None else ""
     going_on = f", going on from {len(trials.all)} stored trials" if trials.all else ""
-    say(f"tuning in {folder}{within}{going_on}")
+    say(f"tuning in {folder}{nodes}{within}{going_on}")
+    if cost := budget.cost(context.gpu_count):
+        say(cost)
     own = trials.all[0] if trials.all else trials.run_as_given()
     result = conclusion.without_search(trials.problem(), own)
     if result is None:
@@ -109,16 +118,19 @@ def _check_pins(fixed: dict[str, str], given: Candidate, context: Context) -> No
 def _for_reuse(facts: Facts | None, own: Facts) -> Facts | None:
     if facts is None:
         return None
-    data = facts.data and dataclasses.replace(facts.data, lengths=())
-    return dataclasses.replace(facts, data=data, sources=own.sources)
+    return dataclasses.replace(facts.without_lengths(), sources=own.sources)
 
 
-def _write_out(context: Context, vetted: V, result: Result) -> tuple[V, Written]:
+def _write_out(context: Context, vetted: V, result: Result) -> V:
     """The stored knobs, applied to today's files."""
     assert result.facts and result.as_given
     job, folder, secrets = context.job, context.folder, context.secrets
     problem, candidate = context.problem(result.facts, result.as_given.candidate), build(Candidate, vetted.knobs)
-    written = folder.place_config(lambda home: job.write(candidate, problem, home, cap=vetted.memory_fraction))
+    local_ranks_differ = any(member.hello["local_rank"] != job.rendezvous.local_rank for member in context.team.members)
+    anywhere = job.rendezvous.anywhere(local_ranks_differ)
+    written = folder.place_config(
+        lambda home: job.write(candidate, problem, home, None, vetted.memory_fraction, anywhere)
+    )
     if vetted is result:
         path, title = folder.run_script, "The job with the settings that autofit vetted. It does not need autofit."
         folder.proposal_script.unlink(missing_ok=True)
@@ -127,6 +139,10 @@ def _write_out(context: Context, vetted: V, result: Result) -> tuple[V, Written]
         folder.write_state(state)
     else:
         path, title = folder.proposal_script, "A proposal: it fits, but it changes the training. See result.json."
-    write_whole(path, run_script.render(written, job.environment, folder.path, secrets, title), mode=0o777)
-    variables = {name: secrets.hide(value) for name, value in run_script.variables(written, job.environment).items()}
-    return dataclasses.replace(vetted, command=list(map(secrets.hide, written.command)), env=variables), written
+    write_whole(path, run_script.render(written, job.environment, folder.path, secrets, title, context.tasks), 0o777)
+    variables = run_script.variables(written, job.environment)
+    return dataclasses.replace(
+        vetted,
+        command=[run_script.shown(word, secrets) for word in written.command],
+        env={name: run_script.shown(value, secrets) for name, value in variables.items()},
+    )

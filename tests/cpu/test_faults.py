@@ -12,6 +12,7 @@ import pytest
 
 from autofit.hardware.host import HostMemory
 from autofit.trial.reading import Reading
+from autofit.trial.vitals import Vitals
 from autofit.trial.watchdog import Patience, Watchdog
 from tests.project import QUIET, GiB, wait_until
 
@@ -89,9 +90,11 @@ def test_a_slow_load_is_no_hang(tmp_path, loading, verdict):
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {'import time' + chr(10) + loading!r}])"
     with subprocess.Popen([sys.executable, "-c", parent], start_new_session=True) as process:
         try:
-            watchdog = Watchdog(process.pid, tmp_path / "log", HostMemory({}), Patience(loading=3))
+            vitals, reading = Vitals(process.pid, tmp_path / "log", HostMemory({})), Reading()
+            watchdog = Watchdog(Patience(loading=3))
             end, failure = time.monotonic() + (30 if verdict else 7), None
-            while time.monotonic() < end and not (failure := watchdog.check(Reading())):
+            while time.monotonic() < end and not (failure := watchdog.check(reading)):
+                reading.add([{"kind": "busy", "pid": 0}] * vitals.is_working(reading))
                 time.sleep(0.1)
         finally:
             os.killpg(process.pid, signal.SIGKILL)

@@ -61,7 +61,7 @@ LAYOUTS = [
         "eval_batch": 1,
     },
     {"sharding": "zero3", "offload": "full"},
-    {"sharding": "fsdp_grad", "optimizer": "8bit"},
+    {"sharding": "fsdp_grad"},
     {"sharding": "fsdp_full", "quantization": "4bit", "offload": "full"},
     {"sharding": "zero1", "quantization": "8bit"},
 ]

@@ -156,7 +156,7 @@ def test_the_allocator_variable_is_added_to(desk, name):
         ("torchrun --standalone", UsageError, "names no script"),
         ("python t.py --config missing.yaml", UsageError, "no file missing.yaml"),
         ("accelerate launch --num_processes 0 t.py", UsageError, "num_processes is '0'"),
-        ("accelerate launch --num_machines 2 t.py", OutOfScopeError, "several nodes"),
+        ("accelerate launch --num_machines 2 t.py", UsageError, "no main_process_ip"),
         ("torchrun --nnodes=1:4 t.py", OutOfScopeError, "several nodes"),
         ("python -I t.py", OutOfScopeError, "probe"),
         ("srun python t.py", OutOfScopeError, "srun"),

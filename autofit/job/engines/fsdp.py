@@ -106,7 +106,7 @@ class Fsdp:
 def _loads_on_rank_0_only(problem: Problem, bytes_per_weight: int) -> bool:
     """Only where the host needs it: a model that the script does not prepare would be left empty on the other ranks."""
     weights = problem.facts.model.parameters if problem.facts.model else 0
-    return weights * bytes_per_weight * problem.world_size > (problem.host_bytes or float("inf")) / 2
+    return weights * bytes_per_weight * problem.ranks_on_node > (problem.host_bytes or float("inf")) / 2
 
 
 def version_for(candidate: Candidate, problem: Problem) -> int:

@@ -5,6 +5,7 @@ A framework's own command, such as `axolotl train`, starts one of them, and diff
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
 from autofit.job.installed import Installed
@@ -21,7 +22,17 @@ from autofit.job.launchers.trl import TrlCommand
 # Python comes last, since the others can also be started as `python -m`.
 LAUNCHERS: tuple[Launcher, ...] = (Accelerate(), Torchrun(), DeepSpeed(), Python())
 FRONT_ENDS = (LlamaFactoryCommand, AxolotlCommand, TrlCommand)
+_PROGRAMS = ("llamafactory-cli", "lmf", "axolotl", "trl")
 KNOWN = "accelerate launch, torchrun, deepspeed, python, llamafactory-cli train, axolotl train and trl"
+
+
+def is_named_by(words: list[str]) -> bool:
+    """Whether the words begin a command that `recognise` would read."""
+    return os.path.basename(words[0]) in _PROGRAMS or any(launcher.named_by(words) for launcher in LAUNCHERS)
+
+
+def is_bare_python(words: list[str]) -> bool:
+    return isinstance(next((launcher for launcher in LAUNCHERS if launcher.named_by(words)), None), Python)
 
 
 def recognise(words: list[str], environment: Mapping[str, str], installed: Installed) -> Command | None:

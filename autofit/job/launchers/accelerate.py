@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autofit.core.errors import OutOfScopeError
+from autofit.core.errors import OutOfScopeError, UsageError
+from autofit.job import hostfile
 from autofit.job.document import Document
 from autofit.job.draft import Draft
 from autofit.job.launchers.base import Launcher
 from autofit.job.places import FlagPlace, KeyPlace, Place, where, whole_number
 from autofit.job.remarks import Remark
 from autofit.job.renamed import unknown_keys, unknown_value
+from autofit.job.rendezvous import Rendezvous, text
 from autofit.job.words import canonical
 
 _TYPES = {"deepspeed": "DEEPSPEED", "fsdp": "FSDP"}
+_MEETING = ("machine_rank", "main_process_ip", "main_process_port")
 _DEEPSPEED_FLAGS = ("deepspeed_", "zero_stage", "zero3_", "offload_", "gradient_")
 
 
@@ -51,6 +55,7 @@ class Accelerate(Launcher):
         "use_fsdp",
         "gpu_ids",
     )
+    naming_nodes = ("deepspeed_hostfile",)
     has_engine_config = True
 
     def open(self, draft: Draft) -> None:
@@ -96,6 +101,9 @@ class Accelerate(Launcher):
         config = self._config(draft)
         return draft.options.get(key) or (config.get((key,)) if config else None)
 
+    def _machines(self, draft: Draft) -> int:
+        return whole_number(self._value(draft, "num_machines")) or 1
+
     def _type(self, draft: Draft) -> str | None:
         flags = {"--cpu": "NO", "--use_deepspeed": "DEEPSPEED", "--use_fsdp": "FSDP", "--multi_gpu": "MULTI_GPU"}
         config = self._config(draft)
@@ -104,6 +112,8 @@ class Accelerate(Launcher):
 
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
         kind, count = self._type(draft), whole_number(self._value(draft, "num_processes"))
+        if self._machines(draft) > 1:
+            return count
         if kind is None:  # it turns on --multi_gpu by itself only if it sees several GPUs
             return None if gpus is None else (count or gpus) if gpus > 1 else 1
         if kind in ("MULTI_GPU", *_TYPES.values()):
@@ -114,8 +124,48 @@ class Accelerate(Launcher):
         if self._value(draft, "num_processes") is None:
             draft.options.set("--num_processes", str(ranks))
 
-    def spans_nodes(self, draft: Draft) -> bool:
-        return (whole_number(self._value(draft, "num_machines")) or 1) > 1
+    def rendezvous(self, draft: Draft) -> Rendezvous:
+        rank, address, port = (text(self._value(draft, key)) for key in _MEETING)
+        if (count := self._machines(draft)) == 1:
+            return Rendezvous(address=address, port=port)
+        hosts = self._hosts(draft)[:count]
+        if not (address or hosts):
+            raise UsageError(
+                f"accelerate has {count} machines and no main_process_ip", "add --main_process_ip with the first's."
+            )
+        return Rendezvous(
+            launchers=count,
+            rank=rank or "0",
+            address=address or hosts[0],
+            port=port or "29500",
+            ranks_itself=self._value(draft, "rdzv_backend") not in (None, "static"),
+            hosts=hosts,
+        )
+
+    def _hosts(self, draft: Draft) -> tuple[str, ...]:
+        """Unless it is told "standard" or "nossh", accelerate has DeepSpeed reach the other nodes through pdsh."""
+        if self.engine(draft) != "deepspeed":
+            return ()
+        setting = functools.partial(self.engine_setting, draft)
+        if any(setting(f"deepspeed_{kind}_filter").get() for kind in ("inclusion", "exclusion")):
+            raise OutOfScopeError("accelerate's filters for DeepSpeed's hosts are not read; list only those to use")
+        by_itself = setting("deepspeed_multinode_launcher").get() not in ("standard", "nossh")
+        return tuple(hostfile.read(str(setting("deepspeed_hostfile").get()))) if by_itself else ()
+
+    def join(self, draft: Draft, rendezvous: Rendezvous) -> None:
+        config = self._config(draft)
+        for key, value in zip(_MEETING, (rendezvous.rank, rendezvous.address, rendezvous.port), strict=True):
+            if value is not None:
+                draft.options.set(f"--{key}", value)
+                if config:
+                    config.remove((key,))
+        if rendezvous.launchers > 1 and self.engine(draft) == "deepspeed":
+            # Any other way appends the whole environment, the probe's too, to ./.deepspeed_env.
+            way = self.engine_setting(draft, "deepspeed_multinode_launcher")
+            if way.get() != "standard":
+                (way if draft.folder else FlagPlace(draft.options, "--deepspeed_multinode_launcher")).set("standard")
+            if (hosts := self.engine_setting(draft, "deepspeed_hostfile")).present():
+                hosts.clear()
 
     def bind(self, draft: Draft, port: int) -> None:
         draft.options.set("--main_process_port", str(port))

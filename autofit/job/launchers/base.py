@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from autofit.job.draft import Draft
 from autofit.job.places import Place, VariablePlace, truth
 from autofit.job.remarks import Remark
+from autofit.job.rendezvous import Rendezvous
 from autofit.job.words import canonical
 
 _SWITCHES = {"deepspeed": "ACCELERATE_USE_DEEPSPEED", "fsdp": "ACCELERATE_USE_FSDP"}
@@ -37,11 +38,19 @@ def python_options_end(command: list[str]) -> int:
     return index
 
 
+def join_by_variables(draft: Draft, stated: dict[str, str | None]) -> None:
+    for name, value in stated.items():
+        if value is not None:
+            draft.environment[name] = value
+            draft.variables.append(name)
+
+
 class Launcher(ABC):
     names: tuple[tuple[str, ...], ...] = ()
     modules: tuple[str, ...] = ()
     valueless: tuple[str, ...] = ()  # every other option takes one value
     telltale: tuple[str, ...] = ()  # options that a script hardly ever has too
+    naming_nodes: tuple[str, ...] = ()  # options that, on several nodes, differ between allocations of one shape
     has_engine_config = False  # a file of its own says which engine to use
 
     def named_by(self, command: list[str]) -> int:
@@ -71,17 +80,21 @@ class Launcher(ABC):
 
     @abstractmethod
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
-        """The ranks that it will start, if that can be told without starting them."""
+        """The ranks that it will start on all nodes, if that can be told without starting them."""
 
     def hold_world_size(self, draft: Draft, ranks: int) -> None:  # noqa: B027
         """States a count that was left to the machine: on one with more GPUs, the global batch would grow."""
 
     @abstractmethod
-    def spans_nodes(self, draft: Draft) -> bool: ...
+    def rendezvous(self, draft: Draft) -> Rendezvous: ...
+
+    @abstractmethod
+    def join(self, draft: Draft, rendezvous: Rendezvous) -> None:
+        """Makes it this node's launcher alone. No file keeps any of the rendezvous, so all nodes share the files."""
 
     @abstractmethod
     def bind(self, draft: Draft, port: int) -> None:
-        """Gives one trial a rendezvous of its own."""
+        """Gives one trial on one node a rendezvous of its own."""
 
     def engine(self, draft: Draft) -> str | None:
         return next((engine for engine, name in _SWITCHES.items() if truth(draft.environment.get(name))), None)

@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
+from autofit.job import hostfile
 from autofit.job.draft import Draft
 from autofit.job.launchers.base import Launcher
-from autofit.job.places import whole_number
+from autofit.job.places import FlagPlace, whole_number
 from autofit.job.remarks import Remark
+from autofit.job.rendezvous import Rendezvous
+
+_CHOOSERS = ("--num_gpus", "--num_accelerators", "--num_nodes", "--include", "--exclude", "-i", "-e")
+
+
+def _option(draft: Draft, *names: str) -> str:
+    return next(filter(None, map(draft.options.get, names)), "")
+
+
+def _cards(draft: Draft) -> dict[str, list[int]]:
+    """By host, for a job on several. Empty for a job on one."""
+    slots = hostfile.read(_option(draft, "--hostfile", "-H") or hostfile.DEFAULT)
+    if len(slots) < 2:
+        return {}
+    cards = hostfile.chosen(slots, _option(draft, "--include", "-i"), _option(draft, "--exclude", "-e"))
+    nodes, gpus = (whole_number(_option(draft, *names)) for names in (["--num_nodes"], _CHOOSERS[:2]))
+    cards = {host: list(range(gpus)) if gpus else own for host, own in list(cards.items())[: nodes or None]}
+    return cards if len(cards) > 1 else {}
 
 
 class DeepSpeed(Launcher):
@@ -20,35 +37,59 @@ class DeepSpeed(Launcher):
         *("--save_pid", "--elastic_training", "--bind_cores_to_rank", "-q", "--quiet"),
     )
     telltale = ("num_gpus", "num_nodes", "hostfile", "no_ssh")
+    naming_nodes = ("hostfile", "H", "include", "i", "exclude", "e")
 
     def review(self, draft: Draft) -> Iterator[Remark]:
-        choosers = ("--num_gpus", "--num_nodes", "--include", "--exclude", "-i", "-e")
-        chooser = next(filter(draft.options.find, choosers), None)
+        chooser = next(filter(draft.options.find, _CHOOSERS), None)
         if chooser and (visible := draft.environment.get("CUDA_VISIBLE_DEVICES")):
             message = f"with {chooser}, deepspeed discards CUDA_VISIBLE_DEVICES={visible} and counts cards from 0"
             yield Remark(message, f"drop {chooser} to train on the visible cards.", is_fault=False)
+        if draft.options.find("--no_ssh") and _cards(draft) and not draft.options.find("--node_rank"):
+            yield Remark("deepspeed --no_ssh has no --node_rank", "give each node its line's number, from 0.")
 
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
-        options = draft.options
-        if included := options.get("--include") or options.get("-i"):
+        if cards := _cards(draft):
+            return sum(map(len, cards.values()))
+        if included := _option(draft, "--include", "-i"):
             slots = included.partition(":")[2]
             return len(slots.split(",")) if slots else gpus
-        if options.find("--exclude") or options.find("-e"):
+        if _option(draft, "--exclude", "-e"):
             return None
-        return whole_number(options.get("--num_gpus") or options.get("--num_accelerators")) or gpus or None
+        return whole_number(_option(draft, *_CHOOSERS[:2])) or gpus or None
 
-    def spans_nodes(self, draft: Draft) -> bool:
-        if count := whole_number(draft.options.get("--num_nodes")):
-            return count > 1
-        hosts: list[str] = []
-        with contextlib.suppress(OSError):
-            hostfile = draft.options.get("--hostfile") or draft.options.get("-H") or "/job/hostfile"
-            hosts = [
-                line
-                for line in Path(hostfile).read_text(errors="replace").splitlines()
-                if line.partition("#")[0].strip()
-            ]
-        return len(hosts) > 1
+    def rendezvous(self, draft: Draft) -> Rendezvous:
+        hosts, address, port = tuple(_cards(draft)), draft.options.get("master_addr"), draft.options.get("master_port")
+        if not hosts:
+            return Rendezvous(address=address, port=port)
+        return Rendezvous(
+            launchers=len(hosts),
+            rank=draft.options.get("--node_rank") or "0",
+            address=address or hosts[0],
+            port=port or "29500",
+            hosts=() if draft.options.find("--no_ssh") else hosts,
+        )
+
+    def join(self, draft: Draft, rendezvous: Rendezvous) -> None:
+        options, cards = draft.options, list(_cards(draft).values())
+        stated = {"--node_rank": rendezvous.rank, "--master_addr": rendezvous.address, "--master_port": rendezvous.port}
+        for name, value in stated.items():
+            if value is not None:
+                options.set(name, value)
+        if not cards:
+            return
+        # With MPI's launchers the script gets no --local_rank, and may not know that flag.
+        if not options.find("--no_ssh") and (options.get("--launcher") or "pdsh").lower() != "pdsh":
+            options.set("--no_local_rank", None)
+        options.set("--no_ssh", None)
+        if draft.folder is None:
+            return
+        # Without ssh the names are mere labels, so the written hostfile holds for any nodes.
+        for name in (*_CHOOSERS, "-H"):
+            options.remove(name)
+        lines = "".join(f"node{index} slots={own[-1] + 1}\n" for index, own in enumerate(cards))
+        draft.add_file("hostfile", lines, FlagPlace(options, "--hostfile"))
+        if any(own[-1] + 1 != len(own) for own in cards):
+            options.set("--include", "@".join(f"node{at}:{','.join(map(str, own))}" for at, own in enumerate(cards)))
 
     def bind(self, draft: Draft, port: int) -> None:
         draft.options.set("--master_port", str(port))

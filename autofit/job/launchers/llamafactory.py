@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.job.draft import Draft
 from autofit.job.installed import Installed
-from autofit.job.launchers.base import Launcher
+from autofit.job.launchers.base import Launcher, join_by_variables
 from autofit.job.launchers.command import Command, program_length
+from autofit.job.launchers.torchrun import node_count
 from autofit.job.places import whole_number
+from autofit.job.rendezvous import Rendezvous, text
 
 
 def is_enabled(environment: Mapping[str, str], name: str, default: str = "0") -> bool:
@@ -19,14 +21,34 @@ def is_enabled(environment: Mapping[str, str], name: str, default: str = "0") ->
 class _ByVariables(Launcher):
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
         if is_enabled(draft.environment, "FORCE_TORCHRUN") or (gpus or 0) > 1:
-            return whole_number(draft.environment.get("NPROC_PER_NODE")) or gpus or None
+            each = whole_number(draft.environment.get("NPROC_PER_NODE")) or gpus
+            return each * self.rendezvous(draft).launchers if each else None
         return None if gpus is None else 1
 
     def hold_world_size(self, draft: Draft, ranks: int) -> None:
-        draft.environment.setdefault("NPROC_PER_NODE", str(ranks))
+        draft.environment.setdefault("NPROC_PER_NODE", str(ranks // self.rendezvous(draft).launchers))
 
-    def spans_nodes(self, draft: Draft) -> bool:
-        return any((whole_number(draft.environment.get(name)) or 1) > 1 for name in ("NNODES", "MAX_NNODES"))
+    def rendezvous(self, draft: Draft) -> Rendezvous:
+        environment = draft.environment
+        run_id, bounds = text(environment.get("RDZV_ID")), [environment.get(f"{end}_NNODES") for end in ("MIN", "MAX")]
+        count = node_count(":".join(map(str, bounds)) if run_id and all(bounds) else environment.get("NNODES", "1"))
+        if count == 1:
+            return Rendezvous()
+        if "MASTER_PORT" not in environment:
+            raise UsageError("without MASTER_PORT, LLaMA-Factory picks another port on each node", "export one.")
+        return Rendezvous(
+            launchers=count,
+            rank=environment.get("NODE_RANK", "0"),
+            address=environment.get("MASTER_ADDR", "127.0.0.1"),
+            port=environment["MASTER_PORT"],
+            run_id=run_id,
+            ranks_itself=run_id is not None,
+        )
+
+    def join(self, draft: Draft, rendezvous: Rendezvous) -> None:
+        if rendezvous.launchers > 1:
+            where = {"MASTER_ADDR": rendezvous.address, "MASTER_PORT": rendezvous.port, "RDZV_ID": rendezvous.run_id}
+            join_by_variables(draft, {"NNODES": str(rendezvous.launchers), "NODE_RANK": rendezvous.rank, **where})
 
     def bind(self, draft: Draft, port: int) -> None:
         draft.environment["MASTER_PORT"] = str(port)

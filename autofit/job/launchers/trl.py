@@ -44,11 +44,11 @@ class _Torchrun(Torchrun):
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
         if draft.options.find("--nproc_per_node"):
             return super().world_size(draft, gpus)
-        return None if gpus is None else max(gpus, 1)
+        return None if gpus is None else max(gpus, 1) * self.rendezvous(draft).launchers
 
     def hold_world_size(self, draft: Draft, ranks: int) -> None:
         if (ranks > 1 or draft.options.words) and not whole_number(draft.options.get("--nproc_per_node")):
-            draft.options.set("--nproc_per_node", str(ranks))
+            draft.options.set("--nproc_per_node", str(ranks // self.rendezvous(draft).launchers))
 
     def bind(self, draft: Draft, port: int) -> None:
         if draft.options.words:
@@ -57,7 +57,8 @@ class _Torchrun(Torchrun):
             draft.environment["PET_MASTER_PORT"] = str(port)
 
     def provide_process_group(self, draft: Draft, ranks: int) -> None:
-        draft.options.set("--nproc_per_node", str(ranks))
+        if self.rendezvous(draft).launchers == 1:
+            draft.options.set("--nproc_per_node", str(ranks))
 
 
 def _in_config(arguments: Words) -> set[str]:

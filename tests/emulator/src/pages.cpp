@@ -17,7 +17,9 @@ void* map_lazy(size_t bytes) {
 }
 
 void* map_shared(const std::string& name, size_t bytes, int* keep_fd) {
-  const char* folder = getenv("NOGPU_STATE");
+  // The ledger belongs to one machine. Collectives may join several.
+  const char* fabric = name == "ledger" ? nullptr : getenv("NOGPU_FABRIC");
+  const char* folder = fabric ? fabric : getenv("NOGPU_STATE");
   if (!folder) die("NOGPU_STATE is not set; start through `run`");
   int fd = open((folder + ("/" + name)).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
   if (fd < 0 || ftruncate(fd, bytes)) die(name);

@@ -1,0 +1,93 @@
+"""`autofit sbatch`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+
+from autofit.cli import arguments
+from autofit.cluster import templates
+from autofit.core.errors import Exit, UsageError
+
+_TIME = (r"(\d+-)?\d+(:\d\d){0,2}", "SLURM's form, such as 08:00:00 or 2-00:00:00")
+_COUNT = (r"[1-9]\d{0,5}", "a whole number")
+_TEXT = (r"(?s).+", "text")
+# The form of each value, in a pattern and in words.
+_DIRECTIVES = {
+    "nodes": _COUNT,
+    "gpus-per-node": (r"([\w.-]+:)?[1-9]\d{0,3}", "a count, or a type and a count such as a100:8"),
+    "cpus-per-task": _COUNT,
+    "mem": (r"\d+[KMGTkmgt]?", "each node's memory, such as 256G"),
+    "time": _TIME,
+    **dict.fromkeys(("job-name", "partition", "account", "qos", "constraint", "array", "output"), _TEXT),
+}
+_VARIABLES = {"training-time": _TIME, "image": _TEXT}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="autofit sbatch",
+        usage="%(prog)s [OPTIONS] [autofit launch's options] [SCRIPT [ARGS]]",
+        description="Prints a SLURM script, for `> job.sbatch` or `| sbatch`. SCRIPT can also go to sbatch later.",
+        allow_abbrev=False,
+    )
+    choices = ", ".join(templates.names())
+    parser.add_argument("--template", metavar="NAME", help=f"{choices} (default: one_node, or accelerate on several)")
+    for name, (_, form) in (_DIRECTIVES | _VARIABLES).items():
+        parser.add_argument(f"--{name}", dest=name, metavar="VALUE", help=form)
+    return parser
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """This command's own options, which may stand among `launch`'s, and the rest."""
+    from autofit.job.launchers.accelerate import Accelerate
+
+    own: list[str] = []
+    rest: list[str] = []
+    index = 0
+    while index < len(words) and words[index].startswith("-") and words[index] != "--":
+        word = words[index]
+        name = word.partition("=")[0].lstrip("-").replace("_", "-")
+        alone = word in ("--retune", "--json") or Accelerate().script_index([word]) == 1
+        taken = words[index : index + (1 if alone else 2)]
+        if name in (*_DIRECTIVES, *_VARIABLES, "template") and len(taken) + ("=" in word) == 2:
+            own.append(f"--{name}={taken[1] if len(taken) == 2 else word.partition('=')[2]}")
+        else:
+            (own if name in (*_DIRECTIVES, *_VARIABLES, "template", "h", "help") else rest).extend(taken)
+        index += len(taken)
+    return own, rest + words[index:]
+
+
+def run(words: list[str]) -> int:
+    own, rest = _split(words)
+    given = {name: value for name, value in vars(_parser().parse_args(own)).items() if value is not None}
+    name = given.pop("template", "one_node" if given.get("nodes", "1") == "1" else "accelerate")
+    name = name.lower().replace("-", "_").removesuffix(".sbatch")
+    for key, value in given.items():
+        pattern, form = (_DIRECTIVES | _VARIABLES)[key]
+        if not re.fullmatch(pattern, value, re.A):
+            raise UsageError(f"--{key} cannot be {value!r}", f"give {form}.")
+    if name == "one_node" and given.get("nodes", "1") != "1":
+        raise UsageError("the template one_node is for one node", "pick accelerate, torchrun or deepspeed.")
+    variables = {key.replace("-", "_"): given.pop(key) for key in _VARIABLES if key in given}
+    directives = {"gres" if key == "gpus-per-node" else key: value for key, value in given.items()}
+    if "gres" in directives:
+        directives["gres"] = f"gpu:{directives['gres']}"
+    sys.stdout.buffer.write(templates.fill(name, directives, variables, *_job(name, rest)).encode())
+    return Exit.DONE
+
+
+def _job(template: str, words: list[str]) -> tuple[list[str], list[str]]:
+    """autofit's options, and what follows the template's launcher."""
+    if not words:
+        return [], []
+    from autofit.cli import options
+
+    parsed = arguments.parse("sbatch", words)
+    options.read(parsed.own)  # a slip would otherwise show only after the wait in the queue
+    if parsed.implied:
+        return parsed.own_words, parsed.command[2:]
+    if template != "one_node":
+        raise UsageError(f"the template {template} has its launcher already", "give only the script and its arguments.")
+    return parsed.own_words, ["--", *parsed.command]

@@ -1,0 +1,142 @@
+"""One `autofit tune` or `autofit launch`: it finds its place in the job, and then leads or follows."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+
+from autofit.cli import arguments, options
+from autofit.cli.arguments import Arguments
+from autofit.cluster import seat as seats
+from autofit.cluster import spread, wrappers
+from autofit.cluster.follower import Follower
+from autofit.cluster.meeting import Meeting
+from autofit.cluster.seat import Seat
+from autofit.cluster.team import Team
+from autofit.core.errors import Exit, NodeError, OutOfScopeError, UsageError
+from autofit.core.result import Result, Status
+from autofit.hardware import slurm
+from autofit.job.job import Job, resolve_program
+from autofit.report.progress import say
+from autofit.report.summary import summary
+from autofit.store.folder import RUNS, as_json
+from autofit.tuning import assembly, handover
+from autofit.tuning.context import Context
+from autofit.tuning.follow import follow
+from autofit.tuning.tune import tune
+
+_SRUN_VARIABLE = "AUTOFIT_SRUN_OPTIONS"  # from the autofit that started srun to those in its tasks, for run.sh
+_LOOK_ALIKE = ("--memory-limit", "--pin", "--allow", "--retune", "--time-budget")
+
+
+class Task:
+    def __init__(self, verb: str, parsed: Arguments) -> None:
+        self._verb, self._parsed, self._command = verb, parsed, parsed.command
+        self._options = options.read(parsed.own)
+        self._again = [verb, *parsed.own_words]
+        told = os.environ.pop(_SRUN_VARIABLE, None)
+        self._srun: list[str] | None = json.loads(told) if told else None
+
+    def run(self) -> int:
+        if slip := slurm.node_rank_slip(os.environ):
+            say(f"warning: {slip}")
+        job: Job | UsageError
+        try:
+            self._command = resolve_program(self._command, os.environ, self._parsed.implied)
+            if wrappers.is_wrapped(self._command):
+                self._go_inside()
+            job = Job(self._command, os.environ, self._options.places)
+            if job.rendezvous.hosts and slurm.step_tasks(os.environ) == 1:
+                return self._spread(job)
+            seat = seats.take(job.rendezvous, os.environ)
+        except OutOfScopeError as error:
+            return self._unvetted(error, Team())
+        except UsageError as error:  # the other tasks must hear of it
+            job, seat = error, seats.from_srun(os.environ)
+        if seat.index != 0:
+            return self._follow(seat, job)
+        with self._gathered(seat, job) as team:
+            if isinstance(job, UsageError):
+                raise job
+            status = self._lead(job, team)
+            team.tell("leave", status=status)
+            return status
+
+    def _go_inside(self) -> None:
+        command = wrappers.with_autofit(self._command, self._again)
+        name = os.path.basename(self._command[0])
+        if command is None:
+            raise OutOfScopeError(f"it is not clear which launcher {name} starts; put autofit directly before it")
+        if wrappers.enters_container(self._command):
+            say("starting autofit inside the container, where it must be installed and see the result folder")
+        srun = {_SRUN_VARIABLE: json.dumps(wrappers.lasting_srun_options(self._command))} if name == "srun" else {}
+        handover.become(command, {**os.environ, **srun})
+
+    def _spread(self, job: Job) -> int:
+        if by_srun := spread.by_srun(job, self._again):
+            command, environment = by_srun
+            handover.become(resolve_program(command, environment, implied=False), environment)
+        return spread.by_ssh(job, self._again)
+
+    def _meeting(self, seat: Seat) -> Meeting:
+        return Meeting(seat, self._options.out or RUNS, os.environ)
+
+    def _follow(self, seat: Seat, job: Job | UsageError) -> int:
+        if not seat.by_srun and sys.stderr.isatty():
+            say("this node follows the first, which reports for all")
+        try:
+            follower = Follower(*self._meeting(seat).join(**assembly.hello(job, os.environ)))
+            return follow(follower, job if isinstance(job, Job) else None, self._options)
+        except UsageError as error:
+            if slurm.task(os.environ) == 1 and isinstance(error, NodeError):
+                print(f"autofit: error: {error}\nhint: {error.hint}", file=sys.stderr)  # the leader cannot say it
+            raise
+
+    @contextlib.contextmanager
+    def _gathered(self, seat: Seat, job: Job | UsageError) -> Iterator[Team]:
+        try:
+            team = Team(self._meeting(seat).host(say) if seat.count > 1 else ())
+        except UsageError as absence:
+            raise job if isinstance(job, UsageError) else absence from None
+        finally:
+            if seat.claim:
+                seat.claim.close()
+        try:
+            yield team
+        except BaseException as error:
+            stopped = error.code if isinstance(error, SystemExit) else Exit.USAGE
+            team.tell("leave", status=error.exit if isinstance(error, UsageError) else stopped)
+            raise
+
+    def _lead(self, job: Job, team: Team) -> int:
+        warnings = [f"{warning.message}; {warning.hint}" for warning in job.warnings]
+        for word in job.arguments:
+            if arguments.own_flag(word) in _LOOK_ALIKE:
+                warnings.append(f"{word} comes after the script, so it is the script's; autofit's options go before it")
+        try:
+            warnings += assembly.check(job, team)
+        except OutOfScopeError as error:
+            return self._unvetted(error, team)
+        for warning in warnings:
+            say(f"warning: {warning}")
+        context = Context(job, self._options, team, self._srun)
+        tuned = tune(context)
+        say(f"{'reusing the stored result, ' * tuned.reused}{summary(tuned.result, str(context.folder))}")
+        self._print(tuned.result)
+        if self._verb == "launch" and (tuned.result.status is Status.VETTED or tuned.runs_as_given):
+            handover.train(context, tuned.result)
+        return tuned.result.status.exit
+
+    def _unvetted(self, error: OutOfScopeError, team: Team) -> int:
+        say(f"this job cannot be tuned: {error}")
+        self._print(Result(status=Status.UNVETTED, reason=str(error)))
+        if self._verb == "launch":
+            handover.as_given(self._command, team)
+        return Status.UNVETTED.exit
+
+    def _print(self, result: Result) -> None:
+        if "json" in self._parsed.own and slurm.task(os.environ) == 0:
+            sys.stdout.write(as_json(result))

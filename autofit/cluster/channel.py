@@ -1,0 +1,68 @@
+"""JSON messages over TCP, each signed with the job's key. They are not encrypted, and carry no secret."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import json
+import secrets
+import socket
+from typing import Any
+
+Message = dict[str, Any]
+
+HANDSHAKE_SECONDS = 10.0
+_NONCE_BYTES = 16
+_FIRST_BYTES = 2**20  # until the other end has proved itself
+_LARGEST_BYTES = 2**28
+# A node that has lost power closes nothing: the kernel finds that out within two minutes.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9, "TCP_USER_TIMEOUT": 120_000, "TCP_NODELAY": 1}
+
+
+class Channel:
+    """Both ends' nonces and a count go into each signature, so no message can be replayed, reflected or dropped."""
+
+    def __init__(self, connection: socket.socket, key: bytes, *, leads: bool) -> None:
+        self._socket, self._file = connection, connection.makefile("rb")
+        self._leads, self._sent, self._received = leads, 0, 0
+        connection.settimeout(HANDSHAKE_SECONDS)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEP_ALIVE.items():
+            with contextlib.suppress(AttributeError, OSError):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        mine = secrets.token_bytes(_NONCE_BYTES)
+        try:
+            connection.sendall(mine)
+            theirs = self._file.read(_NONCE_BYTES)
+        except OSError:
+            self.close()
+            raise
+        self._key = hmac.digest(key, mine + theirs if leads else theirs + mine, "sha256")
+
+    def _signature(self, by_leader: bool, count: int, body: bytes) -> bytes:
+        return hmac.digest(self._key, b"%d %d " % (by_leader, count) + body, "sha256").hex().encode()
+
+    def send(self, kind: str, /, **values: Any) -> None:
+        body = json.dumps({"kind": kind, **values}).encode() + b"\n"
+        self._socket.sendall(self._signature(self._leads, self._sent, body) + b" " + body)
+        self._sent += 1
+
+    def receive(self) -> Message | None:
+        """None once the other end is gone, or has sent what it could not sign. Only the first has a time limit."""
+        try:
+            line = self._file.readline(_LARGEST_BYTES if self._received else _FIRST_BYTES)
+            signature, _, body = line.partition(b" ")
+            if not hmac.compare_digest(signature, self._signature(not self._leads, self._received, body)):
+                return None
+            self._socket.settimeout(None)
+        except (OSError, ValueError):  # the second if this end has been closed
+            return None
+        self._received += 1
+        message: Message = json.loads(body)
+        return message
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._file.close()
+        self._socket.close()

@@ -1,0 +1,103 @@
+"""A command that would reach the nodes of a hostfile through pdsh: autofit is started on each of them instead.
+
+Inside an allocation srun does that. Outside, it is ssh, which pdsh would have used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from autofit.cluster.meeting import WAIT_VARIABLE
+from autofit.core.secrets import Secrets
+from autofit.hardware import slurm
+from autofit.job.job import Job
+from autofit.job.rendezvous import reference
+from autofit.job.words import Words
+from autofit.store import run_script
+
+_FORWARDED = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW", WAIT_VARIABLE)  # but for the last, as DeepSpeed does
+_GRACE_SECONDS = 15
+# Without a terminal, sshd leaves a command running when its client dies. It does close the command's stdin.
+_TIED_TO_CLIENT = "exec 3<&0; {} </dev/null 3<&- & job=$!; (cat <&3; kill $job) >/dev/null 2>&1 & wait $job"
+
+
+def _from_files(environment: Mapping[str, str]) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    for home in (os.path.expanduser("~"), "."):
+        with contextlib.suppress(OSError):
+            text = Path(home, environment.get("DS_ENV_FILE", ".deepspeed_env")).read_text("utf-8-sig", "replace")
+            pairs = (line.partition("=") for line in text.splitlines())
+            variables |= {name.strip(): _unquoted(value.strip()) for name, equals, value in pairs if equals}
+    return {name: value for name, value in variables.items() if name.isidentifier()}
+
+
+def _unquoted(value: str) -> str:
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
+
+
+def _on_each_node(job: Job, own: list[str], address: str | None) -> str:
+    """A shell command that takes the node's rank from NODE_RANK."""
+    rendezvous = dataclasses.replace(job.rendezvous, rank=reference("NODE_RANK"), address=address)
+    words = [sys.executable, "-m", "autofit", *own, "--", *job.as_given(rendezvous=rendezvous).command]
+    return " ".join(run_script.quote(word, Secrets([], {})) for word in words)
+
+
+def by_srun(job: Job, own: list[str]) -> tuple[list[str], dict[str, str]] | None:
+    """The command and its environment, if the hosts are nodes of this allocation."""
+    hosts, address, environment = job.rendezvous.hosts, job.rendezvous.address, job.environment
+    if not set(hosts) <= set(slurm.node_names(environment)):
+        return None
+    line = _on_each_node(job, own, slurm.address_of(hosts[0], environment) if address == hosts[0] else address)
+    placement = [f"--nodelist={','.join(hosts)}", f"--ntasks={len(hosts)}", "--distribution=arbitrary"]
+    command = ["srun", *placement, "--cpu-bind=none", "--kill-on-bad-exit", "sh", "-c"]
+    # The batch script's own task counts would clash with this step's.
+    kept = {name: value for name, value in environment.items() if name != "SLURM_NTASKS_PER_NODE"}
+    return [*command, f"NODE_RANK=$SLURM_PROCID; exec {line}"], kept | _from_files(environment)
+
+
+def by_ssh(job: Job, own: list[str]) -> int:
+    """Gives the status of the first node to fail, which ends the others."""
+    environment, line = job.environment, _on_each_node(job, own, job.rendezvous.address)
+    variables = {name: value for name, value in environment.items() if name.startswith(_FORWARDED)}
+    variables = {name: value for name, value in variables.items() if name.isidentifier()} | _from_files(environment)
+    exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in variables.items())
+    port = Words(job.command).get("--ssh_port")
+    ssh = ["ssh", "-o", "BatchMode=yes", *(["-p", port] if port else [])]
+    with contextlib.ExitStack() as stack:
+        clients = []
+        for rank, host in enumerate(job.rendezvous.hosts):
+            script = (
+                f"cd {shlex.quote(os.getcwd())} || exit 2; {exports}NODE_RANK={rank}; {_TIED_TO_CLIENT.format(line)}"
+            )
+            client = subprocess.Popen([*ssh, "--", host, f"sh -c {shlex.quote(script)}"], stdin=subprocess.PIPE)
+            stack.callback(_hang_up, client)
+            clients.append(client)
+        return _first_failure(clients)
+
+
+def _first_failure(clients: list[subprocess.Popen[bytes]]) -> int:
+    status, deadline = 0, float("inf")
+    while True:
+        statuses = [client.poll() for client in clients]
+        if not status and any(statuses):
+            status, deadline = next(filter(None, statuses)), time.monotonic() + _GRACE_SECONDS
+        if None not in statuses or time.monotonic() > deadline:
+            return status if status >= 0 else 128 - status
+        time.sleep(0.2)
+
+
+def _hang_up(client: subprocess.Popen[bytes]) -> None:
+    assert client.stdin
+    client.stdin.close()
+    try:
+        client.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        client.kill()

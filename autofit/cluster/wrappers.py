@@ -1,0 +1,118 @@
+"""Commands that start a launcher in their turn: srun, `bash -c`, `uv run`, a container.
+
+autofit puts itself directly in front of the launcher and becomes that command. So it runs where the launcher would,
+once in each task, after the shell has put in each task's own variables.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+
+from autofit.job import launchers
+from autofit.job.launchers.base import is_python
+
+_SHELLS = ("bash", "sh", "dash", "zsh")
+_CONTAINERS = ("apptainer", "singularity", "enroot")
+_OTHERS = (
+    "srun",
+    "uv",
+    "poetry",
+    "pixi",
+    "conda",
+    "mamba",
+    "micromamba",
+    "env",
+    "nice",
+    "numactl",
+    "taskset",
+    "stdbuf",
+)
+# srun's options that take no value, or only after "=".
+_VALUELESS = re.compile(
+    r"-[XHlZOsEQuv]*([IKk].*)?|--(bcast|compress|contiguous|disable-status|exact|exclusive|hold|immediate|label|nice|"
+    r"kill-on-bad-exit|multi-prog|no-allocate|no-kill|overcommit|overlap|oversubscribe|preserve-env|propagate|pty|"
+    r"quiet|quit-on-interrupt|reboot|resv-ports|send-libs|spread-job|unbuffered|use-min-nodes|verbose|whole|x11|"
+    r"(no-)?container-(mount-home|remap-root|writable|readonly|entrypoint(-log)?))"
+)
+_NAMING_NODES = re.compile(r"-[wxFr].*|--(nodelist|exclude|nodefile|relative|jobid|output|error)(=.*)?|-[oe].*")
+_TOKEN = re.compile(r"""#[^\n]*|\\\n|([;&|()\n])|((?:[^\s'"\\;&|()]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+)""", re.S)
+
+
+def is_wrapped(command: list[str]) -> bool:
+    return os.path.basename(command[0]) in (*_SHELLS, *_CONTAINERS, *_OTHERS)
+
+
+def _srun_options(command: list[str]) -> Iterator[list[str]]:
+    """Each with its value."""
+    index = 1
+    while os.path.basename(command[0]) == "srun" and index < len(command) and command[index].startswith("-"):
+        word = command[index]
+        length = 1 if _VALUELESS.fullmatch(word) or "=" in word or re.match(r"-[^-].", word) else 2
+        yield command[index : index + length]
+        index += length
+
+
+def lasting_srun_options(command: list[str]) -> list[str]:
+    """Those that hold in any allocation."""
+    return [word for option in _srun_options(command) if not _NAMING_NODES.fullmatch(option[0]) for word in option]
+
+
+def enters_container(command: list[str]) -> bool:
+    return any(re.search(rf"\b({'|'.join(_CONTAINERS)})\s|--container(-image|-name)?\b", f"{w} ") for w in command)
+
+
+def with_autofit(command: list[str], own: list[str]) -> list[str] | None:
+    """`own` is autofit's verb and options. None if no launcher, or no one launcher, can be told."""
+    program = ["autofit"] if enters_container(command) else [sys.executable, "-m", "autofit"]
+    place = _place(command)
+    if place is None:
+        return None
+    index, offset = place
+    words = [*program, *own, "--"]
+    if offset is None:
+        return [*command[:index], *words, *command[index:]]
+    text = command[index]
+    return [*command[:index], f"{text[:offset]}{shlex.join(words)} {text[offset:]}", *command[index + 1 :]]
+
+
+def _place(words: list[str]) -> tuple[int, int | None] | None:
+    """The launcher's word, or the word that is a shell's script and the launcher's offset in it."""
+    first, doubtful = 1 + sum(map(len, _srun_options(words))), None
+    for index in range(first, len(words)):
+        before = words[index - 1]
+        if re.fullmatch(r"-\w*c", before) and any(os.path.basename(word) in _SHELLS for word in words[:index]):
+            offset = _offset_in(words[index])
+            return None if offset is None else (index, offset)
+        if launchers.is_named_by(words[index:]):
+            # It may be an option's value, as in `conda run -n deepspeed`.
+            if index == first or not re.fullmatch(r"--?\w[\w-]*", before):
+                return doubtful if doubtful and is_python(words[index]) else (index, None)
+            doubtful = doubtful or (index, None)
+    return doubtful
+
+
+def _commands(script: str) -> Iterator[list[tuple[int, str]]]:
+    """The words of each simple command, without quotes and with their offsets."""
+    words: list[tuple[int, str]] = []
+    for token in _TOKEN.finditer(script + "\n"):
+        if token[1]:
+            yield words
+            words = []
+        elif token[2] and (words or not re.match(r"\w+=|(exec|time|then|do|else|\{)$", token[2])):
+            words.append((token.start(), re.sub(r"""\\\n|['"\\]""", "", token[2])))
+
+
+def _offset_in(script: str) -> int | None:
+    found = []
+    for command in filter(None, _commands(script)):
+        words = [word for _, word in command]
+        place = (0, None) if launchers.is_named_by(words) else _place(words) if is_wrapped(words) else None
+        if place and place[1] is None:
+            found.append((command[place[0]][0], launchers.is_bare_python(words[place[0] :])))
+    # A bare interpreter beside a launcher prepares data or the like.
+    chosen = [offset for offset, bare in found if not bare] or [offset for offset, _ in found]
+    return chosen[0] if len(chosen) == 1 else None

@@ -1,0 +1,129 @@
+"""This task's part of a trial: its launcher under the guardian, with the probe in it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from autofit import probe
+from autofit.core.secrets import Secrets
+from autofit.diagnose import failures
+from autofit.hardware.host import HostMemory
+from autofit.job.draft import Written
+from autofit.probe.records import PLAN_VARIABLE, Plan, Reader, Record
+from autofit.trial.reading import Reading
+from autofit.trial.vitals import Vitals
+
+LOG, RECORDS = "log.txt", "records"
+_LOG_TAIL_BYTES = 256 * 1024
+
+
+def _record(kind: str, **values: object) -> Record:
+    return {"kind": kind, "time": time.time(), "pid": 0, **values}
+
+
+class Launch:
+    """Tells all that it sees as records, which can be sent to another node.
+
+    To the probe's it adds `busy`, `short_of_host`, `exit` and, at the end, `log`.
+    """
+
+    def __init__(self, guardian: subprocess.Popen[bytes], plan: Plan, log: Path, machine: Machine) -> None:
+        host, self._hide = machine.host, machine.secrets.hide
+        self._guardian, self._log, self._host = guardian, log, host
+        self._reader, self._reading = Reader(plan.records), Reading()
+        self._vitals, self._oom_kills = Vitals(guardian.pid, log, host), host.oom_kills()
+        self._status: int | None = None
+
+    def news(self, wait_seconds: float) -> list[Record]:
+        if self._status is not None:
+            time.sleep(wait_seconds)
+            return []
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._status = self._guardian.wait(wait_seconds)
+        records = self._reader.new()
+        for failure in (record for record in records if record["kind"] == "failure"):
+            failure.update(error=self._hide(failure["error"]), traceback=self._hide(failure["traceback"]))
+        self._reading.add(records)
+        if self._status is None:
+            if reason := self._vitals.short_of_host(self._reading):
+                records.append(_record("short_of_host", reason=reason))
+            return [*records, _record("busy")] if self._vitals.is_working(self._reading) else records
+        if self._status < 0 and self._status != -signal.SIGKILL:  # SLURM signals every process, in no order
+            raise SystemExit(128 - self._status)
+        return [*records, _record("exit", status=self._status)]
+
+    def account(self) -> Record:
+        """What the log says went wrong, for when no rank could tell."""
+        with self._log.open("rb") as file:
+            file.seek(max(0, self._log.stat().st_size - _LOG_TAIL_BYTES))
+            tail = self._hide(file.read().decode(errors="replace"))
+        killed = None if self._oom_kills is None else self._host.oom_kills() != self._oom_kills
+        failure = failures.from_log(tail, self._status, killed)
+        return _record("log", blamed=failures.failed_rank(tail), **dataclasses.asdict(failure))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Machine:
+    host: HostMemory
+    secrets: Secrets
+    keep_open: Sequence[int] = ()  # locks that must outlive autofit for as long as a rank does
+
+    @contextlib.contextmanager
+    def start(self, written: Written, plan: Plan, folder: Path) -> Iterator[Launch]:
+        environment = {**written.environment, **_inject(plan, folder, written.environment)}
+        job = {"command": written.command, "env": environment, "scratch": plan.scratch}
+        with (folder / LOG).open("wb") as log:  # not a pipe, which an orphan would hold open
+            guardian = subprocess.Popen(
+                [sys.executable, "-I", "-S", str(Path(__file__).with_name("guardian.py"))],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                pass_fds=self.keep_open,
+            )
+        assert guardian.stdin
+        try:
+            launch = Launch(guardian, plan, folder / LOG, self)
+            guardian.stdin.write(json.dumps(job).encode() + b"\n")
+            guardian.stdin.flush()
+            yield launch
+        finally:
+            guardian.stdin.close()
+            guardian.wait()
+            shutil.rmtree(folder / "probe", ignore_errors=True)
+            for path in (folder / LOG, *(folder / RECORDS).glob("*.jsonl")):
+                self._scrub(path)
+
+    def _scrub(self, path: Path) -> None:
+        clean = path.with_suffix(".clean")
+        with contextlib.suppress(OSError):
+            with path.open(errors="surrogateescape", newline="") as source:
+                if all(self.secrets.hide(line) == line for line in source):
+                    return
+                source.seek(0)
+                with clean.open("w", errors="surrogateescape", newline="") as target:
+                    target.writelines(map(self.secrets.hide, source))
+            clean.replace(path)
+
+
+def _inject(plan: Plan, folder: Path, environment: dict[str, str]) -> dict[str, str]:
+    home, source = folder / "probe", Path(probe.__file__).parent
+    shutil.copytree(source, home / "_autofit_probe", ignore=shutil.ignore_patterns("__pycache__", "boot.py"))
+    shutil.copy(source / "boot.py", home / "sitecustomize.py")
+    os.makedirs(plan.records, exist_ok=True)
+    plan.save(str(folder / "plan.json"))
+    return {
+        PLAN_VARIABLE: str(folder / "plan.json"),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(home), environment.get("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",
+    }

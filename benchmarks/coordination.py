@@ -1,0 +1,146 @@
+"""What keeping 128 tasks in step adds to a trial. Simulated: the agents are real processes that talk over loopback,
+but in place of a launch each plays back the records of 8 ranks, which a small real trial has left."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from autofit.cluster.follower import Follower
+from autofit.cluster.meeting import Meeting
+from autofit.cluster.seat import Seat
+from autofit.cluster.team import Team
+from autofit.core.options import Options
+from autofit.core.secrets import Secrets
+from autofit.core.serial import build
+from autofit.core.trial import Trial
+from autofit.hardware.host import HostMemory
+from autofit.hardware.node import Node
+from autofit.job.job import Job
+from autofit.probe.records import Plan, Reader
+from autofit.store.folder import put_on_disk
+from autofit.trial import judge
+from autofit.trial.launch import Machine
+from autofit.trial.runner import Runner
+from autofit.tuning import assembly, recipe
+from autofit.tuning.context import Context
+from autofit.tuning.follow import follow
+
+ROOT = Path(__file__).resolve().parents[1]
+SCRIPT = ["tiny.py", "--use_cpu", "--report_to", "none", "--output_dir", "output", "--max_steps", "2"]
+RANKS_PER_NODE, REPEATS, SECONDS = 8, 5, 6.0
+
+
+class Playback:
+    def __init__(self, task: int, tasks: int) -> None:
+        self._first, self._world, self._started = task * RANKS_PER_NODE, tasks * RANKS_PER_NODE, time.time()
+        self._script = json.loads(Path("records.json").read_text())
+
+    def news(self, wait_seconds: float) -> list[dict[str, Any]]:
+        time.sleep(wait_seconds)
+        records = []
+        while self._script and self._script[0]["time"] <= time.time() - self._started:
+            record = self._script.pop(0)
+            ranks = range(self._first, self._first + RANKS_PER_NODE) if record["rank"] else [0] * (self._first == 0)
+            sizes = {"world_size": self._world} if record["kind"] == "device" else {}
+            records += [{**record, **sizes, "rank": rank, "pid": rank + 1, "time": time.time()} for rank in ranks]
+        return records
+
+    def account(self) -> dict[str, Any]:
+        return {"kind": "log", "time": time.time(), "pid": 0}
+
+
+def machine(task: int, tasks: int) -> Any:
+    class Simulated(Machine):
+        @contextlib.contextmanager
+        def start(self, *_: Any) -> Iterator[Any]:
+            yield Playback(task, tasks)
+
+    return Simulated(host=HostMemory({}), secrets=Secrets([], {}))
+
+
+def job_of(task: int, tasks: int) -> Job:
+    launcher = ["torchrun", "--nnodes", str(tasks), "--node_rank", str(task), "--nproc_per_node", str(RANKS_PER_NODE)]
+    return Job([*launcher, *SCRIPT], {**os.environ, "SLURMD_NODENAME": f"n{task}"}, {})
+
+
+def meeting(task: int, tasks: int) -> Meeting:
+    return Meeting(Seat(index=task, count=tasks, job="simulated", address="127.0.0.1"), Path("result"), os.environ)
+
+
+def record_a_trial() -> None:
+    """Rank 1's records stand for every rank's. What only rank 0 tells is kept as well."""
+    Path("tiny.py").write_text((ROOT / "tests/jobs/tiny.py").read_text())
+    pins = [f"--pin={pin}" for pin in ("micro_batch=8", "checkpointing=off", "sharding=none")]
+    command = [sys.executable, "-m", "autofit", "tune", "--out=real", *pins, "--", "torchrun", "--nproc_per_node=2"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    subprocess.run([*command, *SCRIPT], env=os.environ | loopback, check=True, stderr=subprocess.DEVNULL)
+    records = Reader("real/trials/1/records").new()
+    everyones = {record["kind"] for record in records if record["rank"]}
+    records = [record for record in records if record["rank"] or record["kind"] not in everyones]
+    end = max(record["time"] for record in records if record["kind"] == "done")
+    start = records[0]["time"]
+    scaled = [{**r, "time": (r["time"] - start) / (end - start) * SECONDS} for r in records]
+    Path("records.json").write_text(json.dumps(scaled))
+
+
+def lead(tasks: int) -> list[float]:
+    """Seconds from the order to each trial until its verdict."""
+    agents = [subprocess.Popen([sys.executable, __file__, str(task), str(tasks)]) for task in range(1, tasks)]
+    team = Team(meeting(0, tasks).host(lambda _: None) if agents else ())
+    context = Context(job_of(0, tasks), Options(out=Path("result")), team)
+    nodes = [dataclasses.replace(node, host_bytes=2**40) for node in context.nodes]
+    runner = Runner(machine=machine(0, tasks), others=team, nodes=nodes)
+    real = build(Trial, json.loads(Path("real/trials/1/trial.json").read_text()))
+    problem, seconds = context.problem(real.facts, real.request.launched), []
+    for number in range(1, REPEATS + 1):
+        started, folder = time.monotonic(), Path(f"result/trials/{number}").absolute()
+        candidate = problem.given.but(micro_batch=4, accumulation=2)
+        written = context.job.write(candidate, problem, folder / "config", 29400)
+        put_on_disk(written)
+        plan = Plan(records="", scratch="scratch", scan_cache="", owner_pid=0)
+        how = recipe.of(written, candidate, problem)
+        team.tell("trial", folder=str(folder), plan=dataclasses.asdict(plan), port=29400, recipe=how)
+        seen = runner.observe(written, plan, folder, lambda r: judge.fault(r, real.request, problem, True) and None)
+        (outcome,) = judge.judge(number, real.request, seen, problem).outcomes
+        assert outcome.speed and len(seen.reading.ranks) == tasks * RANKS_PER_NODE, outcome
+        seconds.append(time.monotonic() - started)
+    team.tell("leave", status=0)
+    for member in team.members:
+        member.channel.close()
+    assert not any(agent.wait() for agent in agents)
+    return seconds
+
+
+def main() -> None:
+    if len(sys.argv) == 3:
+        task, tasks = map(int, sys.argv[1:])
+        job = job_of(task, tasks)
+        follower = Follower(*meeting(task, tasks).join(**assembly.hello(job, job.environment)))
+        sys.exit(follow(follower, job, Options(), machine(task, tasks)))
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        record_a_trial()
+        print(
+            f"{Node.here({}).host_bytes >> 30} GiB, {os.cpu_count()} cores; seconds beyond the launch's own {SECONDS:.0f}"
+        )
+        for tasks in (1, 16, 128):
+            added = [seconds - SECONDS for seconds in lead(tasks)]
+            print(
+                f"{tasks:4} tasks: {statistics.fmean(added):.2f} ± {statistics.stdev(added):.2f}, at most {max(added):.2f}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+#!/bin/bash
+#SBATCH --job-name=finetune
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:8
+#SBATCH --cpus-per-task=32
+#SBATCH --mem=256G
+#SBATCH --time=08:00:00
+#SBATCH --open-mode=append
+#
+# IMAGE=train.sif sbatch apptainer.sbatch train.py --config x.yaml
+#
+# Several nodes in a container. autofit must be installed in the image, and this folder must be shared by the nodes.
+set -e
+options=() # autofit's own, such as (--allow cutoff)
+image=${IMAGE:?name the container image}
+
+gpus=${SLURM_GPUS_ON_NODE:-1}
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+address=$(scontrol show node "$first" | grep -oP 'NodeAddr=\K\S+')
+port=$((20000 + SLURM_JOB_ID % 10000))
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # since SLURM 22.05, srun does not inherit it
+
+# SLURM's commands are not in the container, so autofit is told when the allocation ends.
+SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
+export SLURM_JOB_END_TIME
+
+exec srun --kill-on-bad-exit apptainer exec --nv --bind "$PWD" "$image" autofit launch "${options[@]}" -- \
+  torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" \
+  --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_endpoint "$address:$port" "$@"

@@ -1,0 +1,25 @@
+#!/bin/bash
+#SBATCH --job-name=finetune
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:8
+#SBATCH --cpus-per-task=32
+#SBATCH --mem=256G
+#SBATCH --time=08:00:00
+#SBATCH --open-mode=append
+#
+# sbatch torchrun.sbatch train.py --config x.yaml
+#
+# Several nodes with torchrun.
+set -e
+options=() # autofit's own, such as (--allow cutoff)
+
+gpus=${SLURM_GPUS_ON_NODE:-1}
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+address=$(scontrol show node "$first" | grep -oP 'NodeAddr=\K\S+')
+port=$((20000 + SLURM_JOB_ID % 10000))
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # since SLURM 22.05, srun does not inherit it
+
+exec srun --kill-on-bad-exit autofit launch "${options[@]}" -- \
+  torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" \
+  --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_endpoint "$address:$port" "$@"

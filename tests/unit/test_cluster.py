@@ -1,0 +1,123 @@
+"""The tasks' meeting and their messages, on loopback."""
+
+import json
+import os
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from autofit.cluster import seat
+from autofit.cluster.channel import Channel
+from autofit.cluster.follower import Follower
+from autofit.cluster.meeting import Meeting
+from autofit.cluster.team import Team
+from autofit.core.errors import NodeError, OutOfScopeError, UsageError
+from autofit.hardware.node import Node
+from autofit.job.rendezvous import Rendezvous
+from autofit.trial.reading import Reading
+from autofit.trial.runner import free_port
+from tests.project import GiB, wait_until
+
+NODE = {"name": "second", "gpus": None, "host_bytes": GiB}
+
+
+def meeting(folder, index, count=2, wait="20s"):
+    place = seat.Seat(index=index, count=count, job="job", address="127.0.0.1")
+    return Meeting(place, folder, {"AUTOFIT_JOIN_TIMEOUT": wait})
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(8) as threads:
+        yield threads
+
+
+@pytest.fixture
+def pair(tmp_path, pool):
+    joining = pool.submit(meeting(tmp_path, 1).join, node=NODE)
+    team = Team(meeting(tmp_path, 0).host(print), silence=0.3)
+    return team, Follower(*joining.result())
+
+
+def test_callers_without_the_key_neither_join_nor_hold_the_job_up(tmp_path, pool):
+    (tmp_path / ".meeting-job").write_text(json.dumps({"addresses": ["127.0.0.1"], "port": free_port(), "key": "00"}))
+    hosting = pool.submit(meeting(tmp_path, 0).host, print)
+    wait_until(lambda: len((tmp_path / ".meeting-job").read_text()) > 100, 5)
+    assert os.stat(tmp_path / ".meeting-job").st_mode & 0o077 == 0
+    place = ("127.0.0.1", json.loads((tmp_path / ".meeting-job").read_text())["port"])
+    with socket.create_connection(place), socket.create_connection(place) as babbler:
+        babbler.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        other_job = Channel(socket.create_connection(place), b"another job's key", leads=False)
+        other_job.send("hello", index=1, node=NODE, who="other")
+        assert other_job.receive() is None
+        assert not hosting.done()
+        meeting(tmp_path, 1).join(node=NODE, who="ours")
+        assert [hello["who"] for _, hello in hosting.result(5)] == ["ours"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_message_that_is_sent_again_ends_the_line(pair):
+    team, follower = pair
+    follower.send("news", records=[])
+    follower._channel._sent -= 1
+    follower.send("news", records=[])
+    with pytest.raises(NodeError, match="task 1 on second is gone"):
+        team.last_words()
+
+
+def test_a_task_that_falls_silent_is_given_up(pair):
+    team, _ = pair
+    team.stop()
+    with pytest.raises(NodeError, match="task 1 on second has not answered"):
+        team.last_words()
+
+
+def test_records_come_in_the_leaders_time_whatever_the_nodes_clock(pair):
+    team, follower = pair
+    follower._channel.send("stopped", sent=1000.0, records=[{"kind": "oom", "time": 997.0}])
+    (record,) = team.last_words()
+    assert (record["task"], record["time"]) == (1, pytest.approx(time.time() - 3, abs=1))
+
+
+def test_followers_without_a_rank_are_numbered_and_a_rank_given_twice_is_refused(tmp_path, pool):
+    joining = [pool.submit(meeting(tmp_path, None, 3).join) for _ in range(2)]
+    assert len(meeting(tmp_path, 0, 3).host(print)) == 2
+    assert sorted(joined.result()[1] for joined in joining) == [1, 2]
+    for _ in range(2):
+        pool.submit(meeting(tmp_path, 1, 3, wait="1s").join)
+    with pytest.raises(UsageError, match="two nodes have the rank 1"):
+        meeting(tmp_path, 0, 3).host(print)
+
+
+def test_sruns_word_on_who_leads_counts_before_the_commands():
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
+    assert seat.take(Rendezvous(launchers=2, rank="0", ranks_itself=True), step).index == 1
+    with pytest.raises(OutOfScopeError, match="srun started 2 tasks, and the command of each is for 1 node"):
+        seat.take(Rendezvous(), step)
+    del step["SLURM_STEP_ID"]  # the batch shell
+    assert seat.take(Rendezvous(launchers=4, rank="3"), step).index == 3
+    with pytest.raises(UsageError, match="rank is '4'"):
+        seat.take(Rendezvous(launchers=4, rank="4"), step)
+
+
+def test_without_ranks_the_node_that_takes_the_endpoint_leads():
+    rendezvous = Rendezvous(launchers=2, address="127.0.0.1", port=str(free_port()), ranks_itself=True)
+    first, second = seat.take(rendezvous, {}), seat.take(rendezvous, {})
+    first.claim.close()
+    assert (first.index, second.index, first.job) == (0, None, second.job)
+
+
+def test_host_memory_is_summed_by_node_and_held_against_that_nodes_limit():
+    large, small = Node(name="large", gpus=None, host_bytes=100), Node(name="small", gpus=None, host_bytes=10)
+    reading = Reading(nodes=[large, small, small])
+    reading.add({"kind": "beat", "task": task, "pid": 1, "host_bytes": size} for task, size in enumerate([60, 4, 3]))
+    assert reading.fullest_host() == (small, 7)
+
+
+def test_a_slow_nodes_news_does_not_turn_the_phase_back():
+    reading = Reading()
+    steps = [(0, 0), (0, 1), (1, 0)]
+    reading.add({"kind": "phase", "task": task, "pid": 1, "phase": "worst_step", "setting": at} for task, at in steps)
+    assert reading.setting == 1
