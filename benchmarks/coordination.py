@@ -25,7 +25,6 @@ from autofit.core.secrets import Secrets
 from autofit.core.serial import build
 from autofit.core.trial import Trial
 from autofit.hardware.host import HostMemory
-from autofit.hardware.node import Node
 from autofit.job.job import Job
 from autofit.probe.records import Plan, Reader
 from autofit.store.folder import put_on_disk
@@ -132,14 +131,11 @@ def main() -> None:
         os.chdir(folder)
         os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         record_a_trial()
-        print(
-            f"{Node.here({}).host_bytes >> 30} GiB, {os.cpu_count()} cores; seconds beyond the launch's own {SECONDS:.0f}"
-        )
+        print(f"{os.cpu_count()} cores; seconds beyond the launch's own {SECONDS:.0f}")
         for tasks in (1, 16, 128):
             added = [seconds - SECONDS for seconds in lead(tasks)]
-            print(
-                f"{tasks:4} tasks: {statistics.fmean(added):.2f} ± {statistics.stdev(added):.2f}, at most {max(added):.2f}"
-            )
+            mean, spread = statistics.fmean(added), statistics.stdev(added)
+            print(f"{tasks:4} tasks: {mean:.2f} ± {spread:.2f}, at most {max(added):.2f}")
 
 
 if __name__ == "__main__":

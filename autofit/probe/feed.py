@@ -74,10 +74,8 @@ class Feed:
         sizes = scan.load(cache, len(self.rows))
         missing, most, fewest = ranks.largest(self._session, sizes is None, len(self.rows), -len(self.rows))
         assert most == -fewest, "the ranks' data sets differ in length"
-        sizes = array.array("q", [0]) * len(self.rows) if sizes is None else sizes
-        if missing:  # NFS shows another node's new file late
-            ranks.copy_from_first(self._session, sizes)
-        return sizes
+        # NFS shows another node's new file late.
+        return ranks.from_first(self._session, sizes or array.array("q")) if missing or sizes is None else sizes
 
     def describe(self) -> dict[str, Any]:
         width = max((tensor.shape[-1] for tensor in scan.token_tensors(self._batch(self._largest(1)))), default=0)
@@ -168,16 +166,13 @@ class Feed:
         """The beginning of an epoch as the job's sampler orders it, which may group samples by length."""
         if self.streams or self._packs:
             return list(self._scanned)
-        path = f"{self._session.plan.scratch}/order"
+        order: list[int] = []
         if self._rank == 0:
             sampler = self._base.batch_sampler
             sampler = getattr(sampler, "batch_sampler", sampler)  # without accelerate's sharding
             indices = itertools.islice(itertools.chain.from_iterable(sampler), ORDER_ROWS)
             order = [index for index in indices if isinstance(index, int) and self._sizes[index] != scan.UNSCANNED]
-            scan.store(path, array.array("q", order or self._scanned[:ORDER_ROWS]))
-        ranks.barrier(self._session)
-        with open(path, "rb") as file:
-            return list(array.array("q", file.read()))
+        return list(ranks.from_first(self._session, array.array("q", order))) or list(self._scanned[:ORDER_ROWS])
 
     def _typical_indices(self, micro_batch: int, window: int, steps: int) -> list[list[int]]:
         """This rank's batches of the steps whose padded size is nearest to the mean, so that a few stand for all."""

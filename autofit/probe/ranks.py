@@ -37,8 +37,14 @@ def barrier(session: Session) -> None:
     largest(session, 0)
 
 
-def copy_from_first(session: Session, numbers: array.array[int]) -> None:
-    for start in range(0, len(numbers), _PIECE):
-        tensor = torch.tensor(numbers[start : start + _PIECE], dtype=torch.int64, device=session.meter.device)
+def from_first(session: Session, numbers: array.array[int]) -> array.array[int]:
+    """Rank 0's, on every rank."""
+    if world_size() == 1:
+        return numbers
+    count, copy = int(largest(session, len(numbers) if rank() == 0 else 0)[0]), array.array("q")
+    for start in range(0, count, _PIECE):
+        piece = numbers[start : start + _PIECE].tolist() if rank() == 0 else [0] * min(_PIECE, count - start)
+        tensor = torch.tensor(piece, dtype=torch.int64, device=session.meter.device)
         dist.broadcast(tensor, 0)
-        numbers[start : start + _PIECE] = array.array("q", tensor.tolist())
+        copy.extend(tensor.tolist())
+    return copy

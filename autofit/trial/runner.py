@@ -144,7 +144,8 @@ def _first_failure(reading: Reading, stopped: Failure | None) -> Failure | None:
 
 def _from_logs(reading: Reading) -> Failure:
     """A task whose ranks saw their connections break is not where it began."""
-    bystanders = {task_of(record) for record in reading.all("failure") if failures.is_aftermath(record["error"])}
+    of_ranks = (record for record in reading.all("failure") if process_of(record) in reading.ranks)
+    bystanders = {task_of(record) for record in of_ranks if failures.is_aftermath(record["error"])}
     ended = {task_of(record): record["time"] for record in reading.all("exit") if record["status"]}
 
     def innocence(log: Record) -> tuple[bool, bool, float]:
