@@ -14,9 +14,10 @@
 set -e
 options=() # autofit's own, such as (--allow cutoff)
 
+gpus=${SLURM_GPUS_ON_NODE:-$(nvidia-smi -L | wc -l)}
 hostfile=$(mktemp "$PWD/.hostfile.XXXXXX") # where all nodes can read it
 trap 'rm -f "$hostfile"' EXIT
-scontrol show hostnames "$SLURM_JOB_NODELIST" | sed "s/$/ slots=${SLURM_GPUS_ON_NODE:-1}/" >"$hostfile"
+scontrol show hostnames "$SLURM_JOB_NODELIST" | sed "s/$/ slots=$gpus/" >"$hostfile"
+((SLURM_NNODES == 1)) || set -- --hostfile "$hostfile" "$@"
 
-autofit launch "${options[@]}" -- \
-  deepspeed --hostfile "$hostfile" --master_port $((20000 + SLURM_JOB_ID % 10000)) "$@"
+autofit launch "${options[@]}" -- deepspeed --master_port $((20000 + SLURM_JOB_ID % 10000)) "$@"

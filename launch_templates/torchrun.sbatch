@@ -14,12 +14,15 @@
 set -e
 options=() # autofit's own, such as (--allow cutoff)
 
-gpus=${SLURM_GPUS_ON_NODE:-1}
+gpus=${SLURM_GPUS_ON_NODE:-$(nvidia-smi -L | wc -l)}
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first" | grep -oP 'NodeAddr=\K\S+')
 port=$((20000 + SLURM_JOB_ID % 10000))
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # since SLURM 22.05, srun does not inherit it
 
-exec srun --kill-on-bad-exit autofit launch "${options[@]}" -- \
+# Each task's own shell must put in its rank, hence the single quotes.
+# shellcheck disable=SC2016
+exec srun --kill-on-bad-exit bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' bash \
+  autofit launch "${options[@]}" -- \
   torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" \
-  --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_endpoint "$address:$port" "$@"
+  --master_addr "$address" --master_port "$port" "$@"

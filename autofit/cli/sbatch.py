@@ -74,7 +74,9 @@ def run(words: list[str]) -> int:
     directives = {"gres" if key == "gpus-per-node" else key: value for key, value in given.items()}
     if "gres" in directives:
         directives["gres"] = f"gpu:{directives['gres']}"
-    sys.stdout.buffer.write(templates.fill(name, directives, variables, *_job(name, rest)).encode())
+    sys.stdout.buffer.write(
+        templates.fill(name, directives, variables, *_job(name, rest)).encode(errors="surrogateescape")
+    )
     return Exit.DONE
 
 
@@ -86,6 +88,13 @@ def _job(template: str, words: list[str]) -> tuple[list[str], list[str]]:
 
     parsed = arguments.parse("sbatch", words)
     options.read(parsed.own)  # a slip would otherwise show only after the wait in the queue
+    first = parsed.command[2] if parsed.implied else ""
+    if re.match(r"-[A-Za-ln-pr-z]|--(gres|gpus|ntasks|mem-|exclusive|mail-|dependency|reservation|error|wrap)", first):
+        raise UsageError(
+            f"there is no option {first}", "see `autofit sbatch --help`; give the others to sbatch itself."
+        )
+    if first.startswith("-") and template not in ("one_node", "accelerate"):
+        raise UsageError(f"the template {template} takes no launcher's option such as {first}", "add it to the script.")
     if parsed.implied:
         return parsed.own_words, parsed.command[2:]
     if template != "one_node":

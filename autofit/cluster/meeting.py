@@ -110,7 +110,7 @@ class Meeting:
         return [seated[index] for index in sorted(seated)]
 
     def _absence(self, what: str) -> UsageError:
-        start = "" if self._seat.by_srun else "start the same command on every node, each with its own rank, and "
+        start = "" if self._seat.by_srun else "start it on every node with the same main address and port, and "
         cause = f"{what}; perhaps not all nodes see {os.path.abspath(self._folder)}"
         return UsageError(cause, f"{start}{self._shared_hint()} {WAIT_VARIABLE} sets the wait.")
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -18,29 +19,24 @@ from pathlib import Path
 from autofit.cluster.meeting import WAIT_VARIABLE
 from autofit.core.secrets import Secrets
 from autofit.hardware import slurm
+from autofit.job import hostfile
+from autofit.job.environment import is_carried
 from autofit.job.job import Job
 from autofit.job.rendezvous import reference
 from autofit.job.words import Words
 from autofit.store import run_script
 
 _FORWARDED = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW", WAIT_VARIABLE)  # but for the last, as DeepSpeed does
+_PER_TASK = re.compile(r"S(LURM|RUN)_(NTASKS_PER_\w+|\w+_PER_TASK|GPU_BIND)")
 _GRACE_SECONDS = 15
 # Without a terminal, sshd leaves a command running when its client dies. It does close the command's stdin.
 _TIED_TO_CLIENT = "exec 3<&0; {} </dev/null 3<&- & job=$!; (cat <&3; kill $job) >/dev/null 2>&1 & wait $job"
 
 
-def _from_files(environment: Mapping[str, str]) -> dict[str, str]:
-    variables: dict[str, str] = {}
-    for home in (os.path.expanduser("~"), "."):
-        with contextlib.suppress(OSError):
-            text = Path(home, environment.get("DS_ENV_FILE", ".deepspeed_env")).read_text("utf-8-sig", "replace")
-            pairs = (line.partition("=") for line in text.splitlines())
-            variables |= {name.strip(): _unquoted(value.strip()) for name, equals, value in pairs if equals}
-    return {name: value for name, value in variables.items() if name.isidentifier()}
-
-
-def _unquoted(value: str) -> str:
-    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
+def _given_by_deepspeed(environment: Mapping[str, str]) -> dict[str, str]:
+    """What its runner adds on every node, and --no_ssh does not."""
+    path = os.pathsep.join(filter(None, [".", environment.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path} | hostfile.variables(environment)
 
 
 def _on_each_node(job: Job, own: list[str], address: str | None) -> str:
@@ -58,16 +54,20 @@ def by_srun(job: Job, own: list[str]) -> tuple[list[str], dict[str, str]] | None
     line = _on_each_node(job, own, slurm.address_of(hosts[0], environment) if address == hosts[0] else address)
     placement = [f"--nodelist={','.join(hosts)}", f"--ntasks={len(hosts)}", "--distribution=arbitrary"]
     command = ["srun", *placement, "--cpu-bind=none", "--kill-on-bad-exit", "sh", "-c"]
-    # The batch script's own task counts would clash with this step's.
-    kept = {name: value for name, value in environment.items() if name != "SLURM_NTASKS_PER_NODE"}
-    return [*command, f"NODE_RANK=$SLURM_PROCID; exec {line}"], kept | _from_files(environment)
+    # The batch script's shares for each task would clash with this step's one task for each node.
+    kept = {name: value for name, value in environment.items() if not _PER_TASK.fullmatch(name)}
+    return [*command, f"NODE_RANK=$SLURM_PROCID; exec {line}"], kept | _given_by_deepspeed(environment)
 
 
 def by_ssh(job: Job, own: list[str]) -> int:
     """Gives the status of the first node to fail, which ends the others."""
     environment, line = job.environment, _on_each_node(job, own, job.rendezvous.address)
-    variables = {name: value for name, value in environment.items() if name.startswith(_FORWARDED)}
-    variables = {name: value for name, value in variables.items() if name.isidentifier()} | _from_files(environment)
+    everything = "--deepspeed_multinode_launcher" in line  # accelerate passes its whole environment on
+    wanted = (*_FORWARDED, *(("HF_", "PATH", "LD_LIBRARY_PATH", "WANDB_") if everything else ()))
+    variables = {n: v for n, v in environment.items() if n.startswith(wanted) or (everything and is_carried(n))}
+    variables = {name: value for name, value in variables.items() if name.isidentifier()} | _given_by_deepspeed(
+        environment
+    )
     exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in variables.items())
     port = Words(job.command).get("--ssh_port")
     ssh = ["ssh", "-o", "BatchMode=yes", *(["-p", port] if port else [])]

@@ -39,6 +39,8 @@ _VALUELESS = re.compile(
     r"(no-)?container-(mount-home|remap-root|writable|readonly|entrypoint(-log)?))"
 )
 _NAMING_NODES = re.compile(r"-[wxFr].*|--(nodelist|exclude|nodefile|relative|jobid|output|error)(=.*)?|-[oe].*")
+# As in `conda run -n deepspeed`.
+_NAMING = ("-n", "--name", "-p", "--prefix", "--python", "--with", "-e", "--environment", "--extra", "--group", "-C")
 _TOKEN = re.compile(r"""#[^\n]*|\\\n|([;&|()\n])|((?:[^\s'"\\;&|()]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+)""", re.S)
 
 
@@ -58,7 +60,8 @@ def _srun_options(command: list[str]) -> Iterator[list[str]]:
 
 def lasting_srun_options(command: list[str]) -> list[str]:
     """Those that hold in any allocation."""
-    return [word for option in _srun_options(command) if not _NAMING_NODES.fullmatch(option[0]) for word in option]
+    kept = (word for option in _srun_options(command) if not _NAMING_NODES.fullmatch(option[0]) for word in option)
+    return [re.sub(r",(MASTER_ADDR|MASTER_PORT|NODE_RANK)=[^,]*", "", word) for word in kept]  # in --export
 
 
 def enters_container(command: list[str]) -> bool:
@@ -76,7 +79,11 @@ def with_autofit(command: list[str], own: list[str]) -> list[str] | None:
     if offset is None:
         return [*command[:index], *words, *command[index:]]
     text = command[index]
-    return [*command[:index], f"{text[:offset]}{shlex.join(words)} {text[offset:]}", *command[index + 1 :]]
+    # What follows the launcher, such as an upload, is meant for after the training, which `tune` does not reach.
+    start = max(found[0][0] for found in _commands(text) if found and found[0][0] <= offset)
+    last = "exec " * (own[0] == "tune" and not text[:start].rstrip().endswith(("exec", "time")))
+    text = f"{text[:start]}{last}{text[start:offset]}{shlex.join(words)} {text[offset:]}"
+    return [*command[:index], text, *command[index + 1 :]]
 
 
 def _place(words: list[str]) -> tuple[int, int | None] | None:
@@ -88,10 +95,10 @@ def _place(words: list[str]) -> tuple[int, int | None] | None:
             offset = _offset_in(words[index])
             return None if offset is None else (index, offset)
         if launchers.is_named_by(words[index:]):
-            # It may be an option's value, as in `conda run -n deepspeed`.
             if index == first or not re.fullmatch(r"--?\w[\w-]*", before):
                 return doubtful if doubtful and is_python(words[index]) else (index, None)
-            doubtful = doubtful or (index, None)
+            if before not in _NAMING:  # it may be the value of any other option too
+                doubtful = doubtful or (index, None)
     return doubtful
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import time
@@ -38,6 +39,8 @@ def is_requeued(environment: Environment) -> bool:
 
 def step_tasks(environment: Environment) -> int:
     """How many of this command srun started. The batch shell has task variables too, but no step."""
+    if "SLURM_PTY_PORT" in environment and os.isatty(0):  # with --pty, only the first task has a shell
+        return 1
     return ("SLURM_STEP_ID" in environment and _number(environment, "SLURM_STEP_NUM_TASKS")) or 1
 
 

@@ -1,15 +1,19 @@
-"""DeepSpeed's hostfile: a line "NAME slots=N" for each node."""
+"""DeepSpeed's hostfile: a line "NAME slots=N" for each node. And .deepspeed_env, with those nodes' variables."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from autofit.core.errors import UsageError
+from autofit.job.draft import Draft
 from autofit.job.reading import read_text
 
 DEFAULT = "/job/hostfile"
+_OF_A_JOB = re.compile(r"SLURM|SRUN_|MASTER_|(CUDA_VISIBLE_DEVICES|NODE_RANK|HOSTNAME|TMPDIR|PWD|_)$")
 
 
 def read(path: str) -> dict[str, int]:
@@ -43,3 +47,25 @@ def chosen(slots: dict[str, int], include: str, exclude: str) -> dict[str, list[
         return {host: named[host] for host in cards if host in named}
     left = {host: [card for card in own if card not in named.get(host, [])] for host, own in cards.items()}
     return {host: own for host, own in left.items() if own}
+
+
+def variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """accelerate appends its whole environment to the file, so it may hold those of a SLURM job long past."""
+    found: dict[str, str] = {}
+    for home in (os.path.expanduser("~"), "."):
+        with contextlib.suppress(OSError):
+            text = Path(home, environment.get("DS_ENV_FILE", ".deepspeed_env")).read_text("utf-8-sig", "replace")
+            pairs = (line.partition("=") for line in text.splitlines())
+            found |= {
+                name.strip(): re.sub(r"^(['\"])(.*)\1$", r"\2", value.strip())
+                for name, is_set, value in pairs
+                if is_set
+            }
+    return {name: value for name, value in found.items() if name.isidentifier() and not _OF_A_JOB.match(name)}
+
+
+def carry_variables(draft: Draft) -> None:
+    """Into run.sh, which reaches the nodes in a way that does not read the file."""
+    draft.variables += [
+        name for name, value in variables(draft.environment).items() if draft.environment.get(name) == value
+    ]

@@ -203,10 +203,10 @@ class Job:
     def _refer_to_job(self, draft: Draft, job_id: str) -> None:
         """As in `--output_dir runs/$SLURM_JOB_ID`. A short id could be any number."""
         named = {s.value for s in self.settings() if s.names_run and len(job_id) > 3}
-        words = draft.arguments.words
-        for index, word in enumerate(words):
-            if word in named or word.partition("=")[2] in named:
-                words[index] = re.sub(rf"(?<!\d){job_id}(?!\d)", reference("JOB_ID"), word)
+        for words in (draft.arguments.words, draft.options.words):
+            for index, word in enumerate(words):
+                if word in named or word.partition("=")[2] in named:
+                    words[index] = re.sub(rf"(?<!\d){job_id}(?!\d)", reference("JOB_ID"), word)
 
     def _finish(self, draft: Draft, port: int | None, rendezvous: Rendezvous | None) -> Written:
         rendezvous, several = rendezvous or self.rendezvous, self.rendezvous.launchers > 1

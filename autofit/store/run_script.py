@@ -17,7 +17,9 @@ from autofit.job.rendezvous import MARK, reference
 _FIRST_NODE = """\
 if [ -z "$MASTER_ADDR" ] && [ -n "$SLURM_JOB_ID" ]; then
   first=$(scontrol show hostnames "${SLURM_STEP_NODELIST:-$SLURM_JOB_NODELIST}" | head -n 1)
-  MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
+  MASTER_ADDR=$first  # c10d knows its host by this name, which need not resolve
+  getent hosts "$first" >/dev/null ||
+    MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
 fi
 export MASTER_ADDR="${MASTER_ADDR:?set it to the address of the first node}\""""
 _DEFAULTS = {
@@ -71,6 +73,16 @@ def _allocation(used: str, tasks: Tasks, secrets: Secrets) -> Iterator[str]:
     yield from (line for name, line in _DEFAULTS.items() if reference(name) in used)
 
 
+def _container(original: Mapping[str, str]) -> Iterator[str]:
+    """The host's libraries are not the ones that were vetted."""
+    for program in ("apptainer", "singularity"):
+        if image := original.get(f"{program.upper()}_CONTAINER"):
+            binds = ["--bind", bound] if (bound := original.get(f"{program.upper()}_BIND")) else []
+            enter = shlex.join([program, "exec", "--nv", *binds, image])
+            yield f'[ -n "${program.upper()}_CONTAINER" ] || exec {enter} sh "$self" "$@"'
+            return
+
+
 def render(
     written: Written, original: Mapping[str, str], home: Path, secrets: Secrets, title: str, tasks: Tasks | None = None
 ) -> str:
@@ -82,6 +94,7 @@ def render(
     lines = ["#!/bin/sh", f"# {title}", "set -e", *['self=$(readlink -f -- "$0")'] * bool(inside or tasks)]
     lines += ["# The job's relative paths start here.", f"cd -P -- {folder}"]
     lines += _allocation(" ".join([*words, *exported.values()]), tasks or Tasks(), secrets)
+    lines += _container(original) if tasks else []
     lines += [f"unset {name}" for name in sorted(original) if name not in written.environment and name.isidentifier()]
     lines += [f"export {name}={quote(value, secrets)}" for name, value in exported.items()]
     # Some launchers take every GPU that they see. Under SLURM, which cards those are is the allocation's matter.

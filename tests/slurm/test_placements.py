@@ -36,7 +36,7 @@ def assert_holds_anywhere(project, job):
 
 def test_inside_srun_with_ddp_and_out_of_memory_on_the_second_node_only(on_cluster):
     project = on_cluster(gib=(8, 1.75))
-    job = project.from_template(f"--nodes 2 --gpus-per-node 1 {project.own(pins())} --multi_gpu wide.py")
+    job = project.from_template(f"--nodes 2 --gpus-per-node 1 {project.own(pins())} wide.py")
     output = project.finish(job)
     result = result_of(project)
     assert result["as_given"]["verdict"] == "device_oom"
@@ -72,9 +72,9 @@ def test_inside_srun_with_fsdp_under_trainer_and_the_training_in_a_dependent_job
     assert_holds_anywhere(project, job)
 
 
-def test_around_srun_with_ddp_in_a_shell_string(on_cluster):
+def test_around_srun_with_ddp_and_c10d_in_a_shell_string(on_cluster):
     project = on_cluster()
-    launcher = "torchrun --nnodes 2 --node-rank \\$SLURM_PROCID --master-addr $MASTER_ADDR --master-port $MASTER_PORT"
+    launcher = "torchrun --nnodes 2 --rdzv_backend c10d --rdzv_id $SLURM_JOB_ID --rdzv_endpoint $MASTER_ADDR:$MASTER_PORT"
     command = f'CMD="cd . && {launcher} wide.py --output_dir out/$SLURM_JOB_ID 2>&1"\n'
     job = project.submit(
         f'{FIRST}{command}autofit launch {project.own(pins(micro_batch=2))} -- srun -K1 bash -c "$CMD"'

@@ -12,6 +12,7 @@ from autofit.cluster import wrappers
 from autofit.core.errors import UsageError
 from autofit.core.options import Options
 from autofit.core.secrets import Secrets
+from autofit.job import hostfile
 from autofit.store import arrays, run_script
 from autofit.tuning.context import Context
 
@@ -25,7 +26,7 @@ SHAPES = {
     "--main_process_port PORT t.py": "0",
     "torchrun --nnodes 2 --nproc_per_node 8 --rdzv_backend c10d --rdzv_id JOB --rdzv_endpoint HOST:PORT t.py": None,
     "python -u -m torch.distributed.run --nnodes=2:2 --node-rank 1 --nproc-per-node 8 --master-addr HOST "
-    "--master-port=PORT --local-addr HOST t.py --run_name try-JOB": "1",
+    "--master-port=PORT --local-addr HOST --role HOST: --log-dir logs/JOB t.py --run_name try-JOB": "1",
     "deepspeed --hostfile hosts-JOB --no_ssh --node_rank 1 --master_port PORT t.py": "1",
     "deepspeed -H hosts-JOB --exclude spare --master_port PORT t.py": "0",
     "axolotl train x.yaml --launcher torchrun -- --nnodes 2 --nproc_per_node 8 --rdzv_backend c10d --rdzv_id JOB "
@@ -109,6 +110,7 @@ def test_the_cards_that_a_filter_picks_are_kept(desk):
         "srun conda run -n deepspeed HERE llamafactory-cli train x.yaml",
         "uv run --frozen HERE torchrun --no-python python t.py",
         "uv run --with deepspeed HERE accelerate launch t.py",
+        "conda run -n deepspeed HERE python t.py",
         "env A=1 HERE python t.py",
         "srun bash -c 'source env.sh; python prep.py && A=\"b c\" HERE torchrun t.py 2>&1 | tee log'",
         "srun --wait 60 bash -lc '# torchrun\necho \"a; deepspeed b\"\nexec uv run HERE accelerate launch \\\n t.py'",
@@ -118,13 +120,23 @@ def test_the_cards_that_a_filter_picks_are_kept(desk):
 )
 def test_autofit_goes_directly_before_the_launcher(line):
     program = "autofit" if "img" in line else f"{sys.executable} -m autofit"
-    entered = wrappers.with_autofit(shlex.split(line.replace("HERE ", "")), ["tune", "--out=x"])
-    assert entered == shlex.split(line.replace("HERE", f"{program} tune --out=x --"))
+    entered = wrappers.with_autofit(shlex.split(line.replace("HERE ", "")), ["launch", "--out=x"])
+    assert entered == shlex.split(line.replace("HERE", f"{program} launch --out=x --"))
 
 
 @pytest.mark.parametrize("line", ["srun ./train.sh", "srun bash -c '$LAUNCHER t.py'", "sh -c 'torchrun a; torchrun b'"])
 def test_no_guess_is_made_at_the_launcher(line):
     assert wrappers.with_autofit(shlex.split(line), ["tune"]) is None
+
+
+def test_tune_ends_a_shell_string_at_the_launcher():
+    *_, script = wrappers.with_autofit(["sh", "-c", "cd x && A=1 uv run torchrun t.py && ./upload"], ["tune"])
+    assert script == f"cd x && A=1 exec uv run {sys.executable} -m autofit tune -- torchrun t.py && ./upload"
+
+
+def test_an_old_jobs_variables_in_deepspeed_env_are_not_passed_on(desk):
+    desk.file(".deepspeed_env", "SLURM_JOB_ID=99\r\nCUDA_VISIBLE_DEVICES=3\r\nNCCL_DEBUG='WARN'\r\n\r\n")
+    assert hostfile.variables({}) == {"NCCL_DEBUG": "WARN"}
 
 
 def test_sruns_options_are_kept_unless_they_name_nodes():

@@ -39,6 +39,8 @@ def test_options_of_both_kinds_may_be_mixed(desk, capfd):
     ("words", "told"),
     [
         (["--job-name", "a\nrm -r b"], "line breaks"),
+        (["--gres", "gpu:2", "t.py"], "give the others to sbatch"),
+        (["--template", "torchrun", "--config_file", "a.yaml", "t.py"], "no launcher's option"),
         (["--nodes", "two"], "a whole number"),
         (["--time", "8h"], "08:00:00"),
         (["--template", "torchrn"], "did you mean torchrun?"),

@@ -55,7 +55,7 @@ class Accelerate(Launcher):
         "use_fsdp",
         "gpu_ids",
     )
-    naming_nodes = ("deepspeed_hostfile",)
+    naming_nodes = ("deepspeed_hostfile", "role")
     has_engine_config = True
 
     def open(self, draft: Draft) -> None:
@@ -138,7 +138,7 @@ class Accelerate(Launcher):
             rank=rank or "0",
             address=address or hosts[0],
             port=port or "29500",
-            ranks_itself=self._value(draft, "rdzv_backend") not in (None, "static"),
+            ranks_itself=draft.options.get("rdzv_backend") not in (None, "static"),  # its default beats the YAML
             hosts=hosts,
         )
 
@@ -159,7 +159,10 @@ class Accelerate(Launcher):
                 draft.options.set(f"--{key}", value)
                 if config:
                     config.remove((key,))
+        if rendezvous.is_for_anywhere:
+            draft.options.remove("--role")  # people put the host's name there
         if rendezvous.launchers > 1 and self.engine(draft) == "deepspeed":
+            hostfile.carry_variables(draft)
             # Any other way appends the whole environment, the probe's too, to ./.deepspeed_env.
             way = self.engine_setting(draft, "deepspeed_multinode_launcher")
             if way.get() != "standard":

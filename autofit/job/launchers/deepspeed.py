@@ -81,6 +81,7 @@ class DeepSpeed(Launcher):
         if not options.find("--no_ssh") and (options.get("--launcher") or "pdsh").lower() != "pdsh":
             options.set("--no_local_rank", None)
         options.set("--no_ssh", None)
+        hostfile.carry_variables(draft)
         if draft.folder is None:
             return
         # Without ssh the names are mere labels, so the written hostfile holds for any nodes.

@@ -32,7 +32,7 @@ class Torchrun(Launcher):
         "--use_env",
     )
     telltale = ("nproc_per_node", "nnodes", "standalone", "rdzv_endpoint", "rdzv_backend", "rdzv_id")
-    naming_nodes = ("local_addr",)
+    naming_nodes = ("local_addr", "role")
 
     def world_size(self, draft: Draft, gpus: int | None) -> int | None:
         count = _value(draft, "nproc_per_node") or "1"
@@ -74,8 +74,8 @@ class Torchrun(Launcher):
         for name, value in stated.items():
             if value is not None:
                 draft.options.set(f"--{name}", value)
-        if rendezvous.is_for_anywhere:
-            draft.options.remove("--local_addr")
+        for name in self.naming_nodes if rendezvous.is_for_anywhere else ():
+            draft.options.remove(name)
 
     def bind(self, draft: Draft, port: int) -> None:
         if draft.options.find("--standalone"):  # it picks a free port itself
