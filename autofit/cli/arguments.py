@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
 from autofit.core.errors import UsageError
 from autofit.core.knobs import KNOBS
 
-_VALUED = {
+Valued = dict[str, tuple[str, str]]  # options with their value's name and their help
+
+_VALUED: Valued = {
     "--out": ("DIR", "where the result goes; by default a folder for this job under autofit-runs/"),
     "--pin": ("KNOB=V[,V...]", "fix a knob, or list the values to search; repeatable"),
     "--allow": ("KNOB[,KNOB...]", "let the search use knobs that change the training"),
@@ -37,7 +40,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(message, f"see `{self.prog} --help`.")
 
 
-def _parser(name: str) -> argparse.ArgumentParser:
+def _parser(name: str, more: Valued) -> argparse.ArgumentParser:
     knobs = "\n".join(f"  {knob.name:<14} {', '.join(knob.values) or 'a number'}" for knob in KNOBS.values())
     parser = _Parser(
         prog=f"autofit {name}",
@@ -50,38 +53,47 @@ def _parser(name: str) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    for flag, (metavar, summary) in _VALUED.items():
+    for flag, (metavar, summary) in (_VALUED | more).items():
         parser.add_argument(flag, metavar=metavar, help=summary, action="append")
     for flag, summary in _SWITCHES.items():
         parser.add_argument(flag, action="store_const", const=[], help=summary)
     return parser
 
 
-def own_flag(word: str) -> str | None:
+def own_flag(word: str, more: Iterable[str] = ()) -> str | None:
     flag = word.partition("=")[0].replace("_", "-")
-    return flag if flag in (*_VALUED, *_SWITCHES, "-h", "--help") else None
+    return flag if flag in (*_VALUED, *_SWITCHES, *more, "-h", "--help") else None
 
 
-def parse(name: str, words: list[str]) -> Arguments:
+def parse(name: str, words: list[str], more: Valued | None = None) -> Arguments:
+    """A command that has `more` options can do without a job."""
     from autofit.job.launchers.accelerate import Accelerate
 
+    more = more or {}
     own: list[str] = []
     passed: list[str] = []
     index = 0
     while index < len(words) and words[index].startswith("-") and words[index] != "--":
-        word, flag = words[index], own_flag(words[index])
+        word, flag = words[index], own_flag(words[index], more)
         if flag is None:
-            _refuse_typo(word)
+            _refuse_typo(word, more)
             length = 1 if Accelerate().script_index([word]) == 1 else 2
             passed += words[index : index + length]
-        elif flag in _VALUED and "=" not in word and index + 1 < len(words) and not words[index + 1].startswith("--"):
+        elif (
+            flag in _VALUED | more
+            and "=" not in word
+            and index + 1 < len(words)
+            and not words[index + 1].startswith("--")
+        ):
             own, length = [*own, f"{flag}={words[index + 1]}"], 2
         else:
             own, length = [*own, flag + word[len(flag) :]], 1
         index += length
-    parser = _parser(name)
+    parser = _parser(name, more)
     values = {key: value for key, value in vars(parser.parse_args(own)).items() if value is not None}
     whole, rest = words[index : index + 1] == ["--"], words[index:]
+    if more and not (rest or passed):
+        return Arguments(values, own, [], implied=False)
     if not rest[whole:]:
         parser.error("no training script was given")
     if whole and passed:
@@ -89,7 +101,9 @@ def parse(name: str, words: list[str]) -> Arguments:
     return Arguments(values, own, rest[1:] if whole else ["accelerate", "launch", *passed, *rest], implied=not whole)
 
 
-def _refuse_typo(word: str) -> None:
+def _refuse_typo(word: str, more: Iterable[str]) -> None:
     flag = word.partition("=")[0]
-    if close := difflib.get_close_matches(flag.replace("_", "-"), [*_VALUED, *_SWITCHES], n=1, cutoff=0.8):
+    if flag.replace("-", "_") == "__gpu_ids":  # accelerate's
+        return
+    if close := difflib.get_close_matches(flag.replace("_", "-"), [*_VALUED, *_SWITCHES, *more], n=1, cutoff=0.8):
         raise UsageError(f"there is no option {flag}", f"did you mean {close[0]}?")

@@ -18,6 +18,8 @@ from autofit.hardware import slurm
 _COMMANDS = {
     "launch": "tune or reuse, then train",
     "tune": "stop once the vetted config is written",
+    "plan": "predict what fits, with no GPU, no weights and no trial",
+    "explain": "say why a run failed, and what to change",
     "sbatch": "write a SLURM script",
     "show": "print a result again",
 }

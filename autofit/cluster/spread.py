@@ -14,7 +14,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 from autofit.cluster.meeting import WAIT_VARIABLE
 from autofit.core.secrets import Secrets

@@ -86,6 +86,12 @@ def with_autofit(command: list[str], own: list[str]) -> list[str] | None:
     return [*command[:index], text, *command[index + 1 :]]
 
 
+def inner(command: list[str]) -> list[str]:
+    """The launcher's own command, where no shell has to run to tell it. Otherwise the command as it is."""
+    place = _place(command)
+    return command[place[0] :] if place and place[1] is None else command
+
+
 def _place(words: list[str]) -> tuple[int, int | None] | None:
     """The launcher's word, or the word that is a shell's script and the launcher's offset in it."""
     first, doubtful = 1 + sum(map(len, _srun_options(words))), None

@@ -36,6 +36,7 @@ class Draft:
         *,
         options: Words,
         arguments: Words,
+        target: str,
         environment: dict[str, str],
         join: Callable[[list[str], list[str]], list[str]],
         installed: Installed,
@@ -44,6 +45,7 @@ class Draft:
     ) -> None:
         self.options = options  # the launcher's
         self.arguments = arguments  # the script's
+        self.target = target  # the script, the module or the subcommand
         self.environment = environment
         self._join = join  # the whole command from those two
         self.installed = installed

@@ -35,6 +35,10 @@ class Installed:
         self._program, self._environment = program, environment
         self.source = functools.cache(self._source)
 
+    @property
+    def python(self) -> str:
+        return _interpreter(self._program) or sys.executable
+
     @functools.cached_property
     def _folders(self) -> list[str]:
         interpreter = _interpreter(self._program)

@@ -51,8 +51,8 @@ class Job:
         self._texts: dict[Path, str] = {}
         is_file = not parts.framework and self._launcher.runs_file(self._draft(None))
         self.script = Path(self.target) if is_file else None
-        self._code = Code(filter(None, [self.script]))
-        self._kind = frameworks.recognise(parts, self._code)
+        self.code = Code(filter(None, [self.script]))
+        self._kind = frameworks.recognise(parts, self.code)
         self._framework = self._open(None, Facts())
         draft = self._framework.script.draft
         if is_python(command[0]) and any(re.fullmatch(r"-\w*[IES]\w*", word) for word in parts.program[1:]):
@@ -74,6 +74,7 @@ class Job:
         return Draft(
             options=Words(self._parts.options, self._launcher.valueless),
             arguments=Words(self._parts.arguments),
+            target=self._parts.target,
             environment=dict(self.environment),
             join=self._parts.join,
             installed=self._installed,
@@ -84,7 +85,19 @@ class Job:
     def _open(self, folder: Path | None, facts: Facts) -> Framework:
         draft = self._draft(folder)
         self._parts.open(draft)
-        return self._kind(draft, self._launcher, self._code.and_also(facts.sources), facts, self.mapped)
+        return self._kind(draft, self._launcher, self.code.and_also(facts.sources), facts, self.mapped)
+
+    def opened(self, facts: Facts) -> Framework:
+        """For reading."""
+        return self._open(None, facts)
+
+    @property
+    def python(self) -> str:
+        """The interpreter of the job's environment."""
+        return self._installed.python
+
+    def launcher_precision(self) -> str | None:
+        return self._launcher.mixed_precision(self._framework.script.draft)
 
     @property
     def config_paths(self) -> list[Path]:
@@ -158,7 +171,7 @@ class Job:
         framework.claim_allocator()
 
     def traits(self, facts: Facts, given: Candidate) -> Traits:
-        saves = needs_whole_weights(self._code.and_also(facts.sources))
+        saves = needs_whole_weights(self.code.and_also(facts.sources))
         return dataclasses.replace(self._open(None, facts).traits(given), saves_whole_weights_at=saves)
 
     def as_given(self, port: int | None = None, rendezvous: Rendezvous | None = None) -> Written:

@@ -74,7 +74,9 @@ def test_inside_srun_with_fsdp_under_trainer_and_the_training_in_a_dependent_job
 
 def test_around_srun_with_ddp_and_c10d_in_a_shell_string(on_cluster):
     project = on_cluster()
-    launcher = "torchrun --nnodes 2 --rdzv_backend c10d --rdzv_id $SLURM_JOB_ID --rdzv_endpoint $MASTER_ADDR:$MASTER_PORT"
+    launcher = (
+        "torchrun --nnodes 2 --rdzv_backend c10d --rdzv_id $SLURM_JOB_ID --rdzv_endpoint $MASTER_ADDR:$MASTER_PORT"
+    )
     command = f'CMD="cd . && {launcher} wide.py --output_dir out/$SLURM_JOB_ID 2>&1"\n'
     job = project.submit(
         f'{FIRST}{command}autofit launch {project.own(pins(micro_batch=2))} -- srun -K1 bash -c "$CMD"'

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from autofit.core.knobs import Candidate
+from autofit.core.knobs import Candidate, Values
 from autofit.core.problem import Problem
+from autofit.core.workload import ZeroBuffers
 from autofit.job.document import Document
 from autofit.job.launchers.base import Launcher
 from autofit.job.places import KeyPlace, Place, inline_json_fault, inside, truth, where, whole_number
@@ -15,6 +16,7 @@ from autofit.job.renamed import unknown_value
 from autofit.job.script import Script
 
 _ZERO = "zero_optimization"
+_OFFLOADED = ("offload_optimizer", "offload_param")
 _DEFAULT_BUCKET = 500_000_000
 _GATHER_ON_SAVE = (_ZERO, "stage3_gather_16bit_weights_on_model_save")
 _SHORTHAND = {
@@ -80,9 +82,39 @@ class DeepSpeed:
             yield Remark(message, "save it as UTF-8 without a BOM.")
         if isinstance(place, KeyPlace):
             yield from unknown_value("the ZeRO stage", place, ("0", "1", "2", "3", "auto"))
-            for part in ("offload_optimizer", "offload_param"):
+            for part in _OFFLOADED:
                 device = self._setting(_ZERO, part, "device")
                 yield from unknown_value(f"{part}'s device", device, ("cpu", "nvme", "none", "auto"))
+
+    def stated(self) -> Values:
+        stage = whole_number(self._get(_ZERO, "stage")) if self.in_use() else 0
+        if stage == 0:
+            return {}
+        optimizer, weights = (self._get(_ZERO, part, "device") in ("cpu", "nvme") for part in _OFFLOADED)
+        offload = "full" if weights and stage == 3 else "optimizer" if optimizer else "none"
+        return {"sharding": f"zero{stage or 2}", "offload": offload}  # accelerate's default
+
+    def precision(self) -> str | None:
+        enabled = (name for name in ("bf16", "fp16") if self.in_use() and self._get(name, "enabled") is True)
+        return next(enabled, None)
+
+    def has_optimizer(self) -> bool:
+        return self.in_use() and bool(self._get("optimizer"))
+
+    def buffers(self) -> ZeroBuffers | None:
+        def size(key: str, default: float) -> int | None:
+            value = self._get(_ZERO, key)
+            return int(default) if value is None else whole_number(value)
+
+        if not self.in_use():
+            return None
+        return ZeroBuffers(
+            reduce_bucket=size("reduce_bucket_size", _DEFAULT_BUCKET),
+            prefetch=size("stage3_prefetch_bucket_size", 5e7),
+            reuse_distance=size("stage3_max_reuse_distance", 1e9),
+            sub_group=size("sub_group_size", 1e9),
+            overlaps=truth(self._get(_ZERO, "overlap_comm")),
+        )
 
     def owns_optimizer(self) -> bool:
         return self.in_use() and bool(self._get("optimizer") or self._get("scheduler"))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from autofit.core.knobs import Candidate
+from autofit.core.knobs import Candidate, Values
 from autofit.core.problem import Problem
 from autofit.job.installed import at_least
 from autofit.job.launchers.base import Launcher
-from autofit.job.places import KeyPlace, Place, inside, truth
+from autofit.job.places import KeyPlace, Place, inside, truth, whole_number
 from autofit.job.script import Script
 
 _STRATEGIES = {"fsdp_grad": "SHARD_GRAD_OP", "fsdp_full": "FULL_SHARD", "fsdp_hybrid": "HYBRID_SHARD"}
@@ -51,6 +51,28 @@ class Fsdp:
         key = "activation_checkpointing"
         place = self._script_setting(key) if self._in_script() else self._launcher_setting(key)
         return place if place and truth(place.get()) else None
+
+    def _value(self, *keys: str) -> Any:
+        places = map(self._script_setting if self._in_script() else self._launcher_setting, keys)
+        return next((place.get() for place in places if place and place.get() is not None), None)
+
+    def version(self) -> int | None:
+        if not self.in_use():
+            return None
+        top = self._script.find("fsdp_version")
+        # Trainer's own setting has come to mean FSDP2, while accelerate's still means FSDP1.
+        newer = 'fsdp_config.get("version", 2)' in self._draft.installed.source("transformers/training_args.py")
+        return whole_number(self._value("version") or (top and top.get())) or (2 if newer and self._in_script() else 1)
+
+    def stated(self) -> Values:
+        if not self.in_use():
+            return {}
+        words = self._script.find("fsdp")
+        said = f"{words and words.get()} {self._value('sharding_strategy', 'reshard_after_forward')}".upper()
+        numbered = {"2": "fsdp_grad", "FALSE": "fsdp_grad", "3": "none", "4": "fsdp_hybrid"}.get(said.split()[-1])
+        named = (name for name, word in {**_STRATEGIES, "none": "NO_SHARD"}.items() if word in said)
+        offloads = "OFFLOAD" in said or truth(self._value("offload_params", "cpu_offload"))
+        return {"sharding": next(named, numbered or "fsdp_full"), "offload": "full" if offloads else "none"}
 
     def clear(self) -> None:
         while place := self._in_script():  # an override may have hidden the file's own

@@ -12,6 +12,7 @@ from autofit.core.problem import Bar, Problem, Traits
 from autofit.job.code import Code
 from autofit.job.engines.fsdp import Fsdp, generated, version_for
 from autofit.job.frameworks.base import Framework
+from autofit.job.frameworks.describing import Describer
 from autofit.job.frameworks.spellings import ATTENTION, EIGHT_BIT_DEFAULT, SWITCH, Spelling
 from autofit.job.places import KeyPlace, Place, truth, where, whole_number
 from autofit.job.remarks import Remark
@@ -190,6 +191,22 @@ class Axolotl(Framework):
 
     def asked_of_trainer(self, stated: Values) -> Values:
         return {}
+
+    def usual_knobs(self) -> Values:
+        return {"cutoff": 512}
+
+    def described(self, describer: Describer) -> dict[str, Any]:
+        usual = {**self._usual_workload(), "mixed_precision": "bf16", "reentrant": not self._get("rl")}
+        fields = describer.workload(self._get("adapter") in ("lora", "qlora"), usual)
+        pairs = self._get("rl") in ("dpo", "ipo", "orpo", "simpo")
+        return fields | {
+            "task": "dpo" if pairs else "sft",
+            "weight_bits": 32 if fields["mixed_precision"] == "no" else 16,
+            "keeps_logits": pairs,
+            "chunks_loss": any(truth(self._get(name)) for name in ("cut_cross_entropy", "chunked_cross_entropy")),
+            "fuses_norms": truth(self._get("liger_rms_norm")),
+            "quantizes_experts": truth(self._get("quantize_moe_experts")),
+        }
 
     def traits(self, given: Candidate) -> Traits:
         fixed = {}

@@ -16,7 +16,10 @@ from autofit.job.code import Code
 from autofit.job.draft import Draft
 from autofit.job.engines.deepspeed import DeepSpeed
 from autofit.job.engines.fsdp import Fsdp
+from autofit.job.frameworks.declared import Declared
+from autofit.job.frameworks.describing import Describer
 from autofit.job.frameworks.spellings import EIGHT_BIT, FULL_WIDTH, SPELLINGS, Spelling, for_mapped
+from autofit.job.installed import at_least
 from autofit.job.launchers.base import Launcher
 from autofit.job.places import KeyPlace, Place, inside, truth, where, whole_number
 from autofit.job.remarks import Remark
@@ -176,6 +179,38 @@ class Framework:
         return {
             "fused_loss": "on" if trainer.use_liger_kernel else "off",
             "checkpointing": checkpointing if trainer.gradient_checkpointing else "off",
+        }
+
+    # For a prediction, which has no launch to learn from.
+
+    def uses_trainer(self) -> bool:
+        return True
+
+    def known_names(self) -> set[str]:
+        """The settings that the installed libraries give it."""
+        return set()
+
+    def usual_knobs(self) -> Values:
+        return {}
+
+    def describer(self, declared: Declared) -> Describer:
+        return Describer(self._get, declared, self._code.text)
+
+    def described(self, describer: Describer) -> dict[str, Any]:
+        """Fields of a Workload."""
+        return describer.workload(None, self._usual_workload())
+
+    def _usual_workload(self) -> dict[str, Any]:
+        """What the installed transformers does unless it is told otherwise."""
+        version, trainer = self._installed.versions.get("transformers"), self.uses_trainer()
+        fused = trainer and at_least(version, 4, 55) and at_least(self._installed.versions.get("torch"), 2, 8)
+        fifth = at_least(version, 5)
+        return {
+            "weight_bits": None if fifth else 32,
+            "optimizer": "adamw_torch_fused" if fused else "adamw_torch",
+            "reentrant": not fifth,
+            "quantizes_experts": False,  # bitsandbytes knows only linear layers
+            "keeps_logits": not (trainer and fifth),
         }
 
     def traits(self, given: Candidate) -> Traits:

@@ -12,6 +12,7 @@ from autofit.core.knobs import Candidate, Values
 from autofit.core.problem import Bar, Problem, Traits
 from autofit.job.code import Code
 from autofit.job.frameworks.base import Framework
+from autofit.job.frameworks.describing import Describer
 from autofit.job.frameworks.own_script import TRAINER_SOURCES
 from autofit.job.frameworks.spellings import EIGHT_BIT_DEFAULT, SWITCH, Spelling
 from autofit.job.launchers.llamafactory import is_enabled
@@ -128,6 +129,23 @@ class LlamaFactory(Framework):
 
     def asked_of_trainer(self, stated: Values) -> Values:
         return {knob: value for knob, value in super().asked_of_trainer(stated).items() if value != "off"}
+
+    def known_names(self) -> set[str]:
+        return self._installed.fields(*_SCHEMAS) or {n for own in self.spellings.values() for n in own[0].names}
+
+    def usual_knobs(self) -> Values:
+        return {"cutoff": 2048}
+
+    def described(self, describer: Describer) -> dict[str, Any]:
+        """It loads in 16 bits, and widens what is trained unless it is told pure_bf16."""
+        adapters, pure = self._get("finetuning_type") in (None, "lora"), truth(self._get("pure_bf16"))
+        fields = describer.workload(adapters, {**self._usual_workload(), "lora_targets": "all", "reentrant": True})
+        return fields | {
+            "task": "dpo" if self._get("stage") in ("dpo", "rm") else "sft",
+            "weight_bits": 16 if adapters or pure else 32,
+            "adapter_bits": 16 if pure else 32,
+            "reentrant": fields["reentrant"] and self.fsdp.version() != 2,
+        }
 
     def traits(self, given: Candidate) -> Traits:
         fixed = {}

@@ -108,6 +108,13 @@ class OwnScript(Framework):
         fate = None if self._is_only_reader() else "the script may not either"
         yield from unknown_keys(places, known, self._libraries[-1], fate)
 
+    def uses_trainer(self) -> bool:
+        return self._parses_into_trainer_arguments() or not self._code.sources or "Trainer" in self._code.text
+
+    def known_names(self) -> set[str]:
+        parses = self._parses_into_trainer_arguments() or not self._code.sources
+        return self._installed.fields(*self._schemas) if parses else set()
+
     def _parses_into_trainer_arguments(self) -> bool:
         return "HfArgumentParser" in self._code.text
 

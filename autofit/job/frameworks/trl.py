@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from autofit.core.knobs import Candidate
+from autofit.core.knobs import Candidate, Values
 from autofit.core.problem import Traits
 from autofit.job.code import Code
 from autofit.job.engines import allocator
+from autofit.job.frameworks.describing import Describer
 from autofit.job.frameworks.own_script import TRAINER_SOURCES, OwnScript
-from autofit.job.places import FlagPlace, KeyPlace, Place
+from autofit.job.places import FlagPlace, KeyPlace, Place, truth
 from autofit.job.remarks import Remark
 from autofit.job.renamed import name_here, unknown_keys
 from autofit.job.script import Script
@@ -71,11 +73,29 @@ class Trl(OwnScript):
         yield from unknown_keys(renamed, known, self.name)
         yield from unknown_keys(places, known, self.name, "hands it to its launcher")
 
+    def _chunks_loss(self) -> bool:
+        return '"fused_linear_cross_entropy": False' in self._installed.source("trl/trainer/sft_trainer.py")
+
+    def usual_knobs(self) -> Values:
+        return {"checkpointing": "on", "cutoff": 1024}
+
+    def described(self, describer: Describer) -> dict[str, Any]:
+        wide = re.search(
+            r'dtype: [^=]*= field\(\s*default="float32"', self._installed.source("trl/trainer/model_config.py")
+        )
+        usual = {**self._usual_workload(), "mixed_precision": "bf16", "lora_rank": 16, "lora_dropout": 0.05}
+        fields = describer.workload(truth(self._get("use_peft")), usual | ({"weight_bits": 32} if wide else {}))
+        pairs = fields.get("task") == "dpo" or "dpo" in self.script.draft.target
+        return fields | {
+            "task": "dpo" if pairs else "sft",
+            "chunks_loss": self._chunks_loss() and not pairs,
+            "keeps_logits": True,
+        }
+
     def traits(self, given: Candidate) -> Traits:
         traits = super().traits(given)
         fixed, trainer = dict(traits.fixed), self._facts.trainer
-        chunks = '"fused_linear_cross_entropy": False' in self._installed.source("trl/trainer/sft_trainer.py")
-        if chunks and trainer and "SFTTrainer" in trainer.trainer_classes:
+        if self._chunks_loss() and trainer and "SFTTrainer" in trainer.trainer_classes:
             fixed.setdefault("fused_loss=on", "this TRL computes its loss in chunks already, and turns Liger's off")
         # Its trainers and scripts give a device_map only to quantized models, and none under ZeRO-3 or FSDP.
         return dataclasses.replace(traits, fixed=fixed, places_by_engine=not self._code.sources)

@@ -173,6 +173,9 @@ class Accelerate(Launcher):
     def bind(self, draft: Draft, port: int) -> None:
         draft.options.set("--main_process_port", str(port))
 
+    def mixed_precision(self, draft: Draft) -> str | None:
+        return text(self._value(draft, "mixed_precision") or None)  # YAML reads a bare no as false
+
     def engine(self, draft: Draft) -> str | None:
         kind = self._type(draft)
         return next((engine for engine, name in _TYPES.items() if name == kind), None)

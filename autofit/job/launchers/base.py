@@ -96,6 +96,9 @@ class Launcher(ABC):
     def bind(self, draft: Draft, port: int) -> None:
         """Gives one trial on one node a rendezvous of its own."""
 
+    def mixed_precision(self, draft: Draft) -> str | None:
+        return draft.environment.get("ACCELERATE_MIXED_PRECISION")
+
     def engine(self, draft: Draft) -> str | None:
         return next((engine for engine, name in _SWITCHES.items() if truth(draft.environment.get(name))), None)
 

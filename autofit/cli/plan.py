@@ -1,0 +1,120 @@
+"""`autofit plan`."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+from autofit.cli import arguments
+from autofit.core.errors import Exit, OutOfScopeError, UsageError, choices_hint
+from autofit.core.knobs import Knob
+
+if TYPE_CHECKING:
+    from autofit.job.job import Job
+    from autofit.planning.subject import Asked
+
+OPTIONS = {
+    "--gpus": ("NxCARD", "such as 8xA100-80GB, or 8x48GiB for any card (default: this machine's)"),
+    "--gpus-per-node": ("N", "default: as the command has it, or 8"),
+    "--host-memory": ("SIZE", "of each node (default: enough)"),
+    "--longest": ("TOKENS", "in the longest sample, if that is below the cutoff"),
+    "--model": ("ID|DIR|config.json", "with this, no command is needed, and --pin gives the job's knobs"),
+    "--method": ("full|lora|qlora", "default: full"),
+    "--task": ("sft|dpo", "default: sft"),
+    "--lora-rank": ("N", "default: 16"),
+    "--lora-targets": ("NAME[,NAME...]", "default: all linear layers"),
+    "--lora-dropout": ("P", "default: 0.05"),
+    "--dtype": ("bf16|fp16|fp32", "in which the weights are loaded (default: the checkpoint's)"),
+    "--mixed-precision": ("no|bf16|fp16", "default: no"),
+    "--optimizer": ("NAME", "as Trainer names it (default: adamw_torch)"),
+    "--fsdp-version": ("1|2", "default: 1"),
+}
+_BITS = {"bf16": 16, "bfloat16": 16, "fp16": 16, "float16": 16, "half": 16, "fp32": 32, "float32": 32}
+_USUAL_RANK = 16
+
+
+def asked(own: dict[str, list[str]]) -> Asked:
+    from autofit.core.units import parse_size
+    from autofit.hardware import catalog
+    from autofit.planning.subject import Asked
+
+    def text(name: str) -> str | None:
+        return own[name][-1].strip() if name in own else None
+
+    def choice(name: str, *values: str) -> str | None:
+        word = text(name)
+        if word is not None and word.lower() not in values:
+            raise UsageError(f"--{name.replace('_', '-')} cannot be {word!r}", choices_hint(word.lower(), values))
+        return word and word.lower()
+
+    def number(name: str) -> int | None:
+        word = text(name)
+        return None if word is None else int(Knob(f"--{name.replace('_', '-')}").parse(word))
+
+    method, targets, dropout = choice("method", "full", "lora", "qlora"), text("lora_targets"), text("lora_dropout")
+    if dropout is not None and not re.fullmatch(r"0|0?\.\d+", dropout):
+        raise UsageError(f"--lora-dropout cannot be {dropout!r}", "give a share below 1, such as 0.05.")
+    adapters = method != "full" and (method or targets or "lora_rank" in own)
+    names = tuple(name for name in re.split(r"[,|\s]+", targets or "") if name not in ("", "all", "all-linear"))
+    version = choice("fsdp_version", "1", "2")
+    workload: dict[str, Any] = {
+        "model": text("model"),
+        "task": choice("task", "sft", "dpo"),
+        "lora_rank": number("lora_rank") or _USUAL_RANK if adapters else 0 if method else None,
+        "lora_targets": None if targets is None else names,
+        "lora_dropout": None if dropout is None else float(dropout),
+        "weight_bits": _BITS.get(choice("dtype", *_BITS) or ""),
+        "mixed_precision": choice("mixed_precision", "no", "bf16", "fp16"),
+        "optimizer": text("optimizer"),
+        "longest": number("longest"),
+        "fsdp_version": version and int(version),
+    }
+    knobs = {"quantization": "4bit"} if method == "qlora" else {}
+    knobs |= {"optimizer": "8bit"} if "8bit" in (text("optimizer") or "") else {}
+    gpus, host = text("gpus"), text("host_memory")
+    count, card = (None, None) if gpus is None else catalog.parse(gpus)
+    return Asked(
+        workload={name: value for name, value in workload.items() if value is not None},
+        knobs=knobs,
+        gpus=count,
+        card=card,
+        per_node=number("gpus_per_node"),
+        host_bytes=None if host is None else parse_size(host),
+    )
+
+
+def job_of(parsed: arguments.Arguments, places: dict[str, str]) -> Job | None:
+    """A launcher that is not installed here is read all the same."""
+    from autofit.cluster import wrappers
+    from autofit.job.environment import locate
+    from autofit.job.job import Job
+
+    if not parsed.command:
+        return None
+    command = wrappers.inner(parsed.command) if wrappers.is_wrapped(parsed.command) else parsed.command
+    program = locate(command[0], os.environ, parsed.implied) or os.path.join(
+        os.path.dirname(sys.executable), command[0]
+    )
+    try:
+        return Job([program, *command[1:]], os.environ, places)
+    except OutOfScopeError as error:
+        raise UsageError(f"this job cannot be predicted: {error}", "describe it with --model instead.") from None
+
+
+def run(words: list[str]) -> int:
+    parsed = arguments.parse("plan", words, OPTIONS)
+
+    from autofit.cli import options
+    from autofit.planning import plan, subject
+    from autofit.report.plan import render
+    from autofit.store.folder import as_json
+
+    chosen, wanted = options.read(parsed.own), asked(parsed.own)
+    if not parsed.command and "model" not in wanted.workload:
+        raise UsageError("there is nothing to plan", "give a command as for `autofit launch`, or --model.")
+    with subject.gathered(job_of(parsed, chosen.places), wanted, chosen, os.environ) as gathered:
+        made = plan.plan(gathered)
+    sys.stdout.write(as_json(made) if "json" in parsed.own else render(made))
+    return Exit.DONE

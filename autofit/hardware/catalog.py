@@ -1,0 +1,92 @@
+"""Cards by name, for planning where there is none. The figures are from NVIDIA's and AMD's data sheets."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+from autofit.core.errors import UsageError
+from autofit.core.units import GiB, parse_size
+
+MOST_GPUS = 16384
+_USABLE = 0.99  # the driver keeps the rest
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    gib: float
+    teraflops: float  # dense, in 16 bits with 32-bit sums
+    memory_gb_per_second: float
+    link_gb_per_second: float  # to the node's other cards, one way
+    capability: int = 8
+
+    @property
+    def capacity_bytes(self) -> int:
+        return int(self.gib * GiB * _USABLE)
+
+
+# The "48 GB" cards that keep ECC in their memory have 45 GiB, and the L4 and A10 have 22.5.
+CARDS = (
+    Card("A100-80GB", 80, 312, 2039, 300),
+    Card("A100-40GB", 40, 312, 1555, 300),
+    Card("A800-80GB", 80, 312, 2039, 200),
+    Card("H100-80GB", 80, 989, 3350, 450, 9),
+    Card("H800-80GB", 80, 989, 3350, 200, 9),
+    Card("H200-141GB", 141, 989, 4800, 450, 9),
+    Card("H20-96GB", 96, 148, 4000, 450, 9),
+    Card("B200-180GB", 180, 2250, 7700, 900, 10),
+    Card("MI300X-192GB", 192, 1307, 5300, 448, 9),
+    Card("L40S-48GB", 45, 362, 864, 16),
+    Card("L40-48GB", 45, 181, 864, 16),
+    Card("A40-48GB", 45, 150, 696, 16),
+    Card("A6000-48GB", 48, 155, 768, 16),
+    Card("6000Ada-48GB", 48, 364, 960, 16),
+    Card("A5000-24GB", 24, 111, 768, 16),
+    Card("A10-24GB", 22.5, 125, 600, 16),
+    Card("L4-24GB", 22.5, 121, 300, 16),
+    Card("5090-32GB", 32, 209, 1792, 32, 12),
+    Card("4090-24GB", 24, 165, 1008, 12),
+    Card("3090-24GB", 24, 71, 936, 12),
+    Card("V100-32GB", 32, 125, 900, 150, 7),
+    Card("V100-16GB", 16, 125, 900, 150, 7),
+    Card("T4-16GB", 15, 65, 320, 8, 7),
+)
+USUAL = CARDS[0]
+
+
+def named(text: str) -> Card | None:
+    """Also by the name that NVML gives, such as "NVIDIA A100-SXM4-40GB"."""
+    words = re.sub(r"A?6000\W*ADA", "6000ADA", text.upper().replace("RTX", " ").replace("A10G", "A10"))
+    stated = re.search(r"(\d{1,4})\s*GI?B?\b", words)
+    family = [card for card in CARDS if card.name.upper().split("-")[0] in re.split(r"[\W_]+", words)]
+    sized = [card for card in family if not stated or card.name.endswith(f"-{stated[1]}GB")]
+    if family and stated and not sized:
+        return dataclasses.replace(family[0], name=text.strip(), gib=int(stated[1]))
+    return next(iter(sized), None)
+
+
+def of_size(size_bytes: int) -> Card:
+    """Its speed is not known, and taken for an A100's."""
+    return dataclasses.replace(USUAL, name=f"{size_bytes / GiB:.4g}GiB", gib=size_bytes / GiB)
+
+
+def parse(text: str) -> tuple[int | None, Card]:
+    """ "8xA100-80GB", "8x48GiB", or a card alone."""
+    match = re.fullmatch(r"\s*(?:(\d{1,9})\s*[x×*]\s*)?(.*?)\s*", text[:200], re.I | re.S)
+    assert match
+    count, kind = int(match[1]) if match[1] else None, match[2]
+    if count is not None and not 0 < count <= MOST_GPUS:
+        raise UsageError(f"cannot plan for {count} GPUs", f"give from 1 to {MOST_GPUS:,}.")
+    if re.fullmatch(r"[\d.]+\s*[GMT]I?B?", kind, re.I):  # cards are sold in binary gigabytes
+        return count, of_size(parse_size(re.sub(r"(?i)i?b$", "", kind)))
+    card = named(kind)
+    if card is None:
+        known = ", ".join(card.name for card in CARDS)
+        raise UsageError(f"there is no card named {kind!r}", f"give its size, as in 8x48GiB, or one of {known}.")
+    return count, card
+
+
+def limited_to(capacity_bytes: int) -> Card:
+    return dataclasses.replace(of_size(capacity_bytes), gib=capacity_bytes / GiB / _USABLE)

@@ -1,0 +1,87 @@
+"""One whole plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from autofit.core.knobs import KNOBS, Candidate
+from autofit.core.plan import Forecast, Plan
+from autofit.planning import edits, options
+from autofit.planning.subject import Subject
+from autofit.predict.predictor import Prediction
+
+ERROR = 0.10  # about the 90th percentile against real GPUs: docs/benchmarks.md
+
+
+def forecast(subject: Subject, candidate: Candidate, prediction: Prediction) -> Forecast:
+    hardware, sizes = subject.hardware, subject.predictor.sizes(candidate, subject.hardware)
+    fullness = max(
+        prediction.needed_bytes / hardware.card.capacity_bytes,
+        prediction.host_bytes / (hardware.host_bytes or math.inf),
+    )
+    tokens = prediction.samples_per_second * sizes.length * sizes.workload.sequences
+    return Forecast(
+        knobs=candidate.as_dict(),
+        fits=fullness <= 1,
+        near_limit=abs(fullness - 1) <= ERROR,
+        peak_allocated_bytes=prediction.allocated_bytes,
+        peak_device_bytes=prediction.device_bytes,
+        needed_device_bytes=prediction.needed_bytes,
+        peak_host_bytes=prediction.host_bytes,
+        peak_at=prediction.moment,
+        breakdown=prediction.breakdown,
+        samples_per_second=prediction.samples_per_second,
+        tokens_per_second=tokens if sizes.shape.has_text else None,
+        changes_training=[knob for knob in candidate.changes_from(subject.given) if KNOBS[knob].changes_training],
+    )
+
+
+def plan(subject: Subject) -> Plan:
+    hardware, predictor, given, problem = subject.hardware, subject.predictor, subject.given, subject.problem()
+    shape, assumptions = predictor.model.shape, list(subject.assumptions)
+    as_given = forecast(subject, given, predictor.predict(given, hardware))
+    pinned, free = options.explorers(subject)
+    found = pinned.options()
+    if not subject.job and subject.options.pins and not any(c.training == given.training for c, _ in found):
+        found = free.options()
+        assumptions.append("the pins only describe the job: nothing fits within them, so the options go beyond")
+    ranked = [forecast(subject, *option) for option in found]
+    if subject.job:
+        lines = [edits.edits(subject.job, candidate, problem) for candidate, _ in found]
+        ranked = [dataclasses.replace(option, edits=own) for option, own in zip(ranked, lines, strict=True)]
+        assumptions += [f"{name} can be installed" for name in _missing(subject, [c for c, _ in found])]
+    fewest, without_offload = free.fewest_gpus()
+    longest, longest_as_given = free.longest_cutoff(), free.longest_of(given) if shape.has_text else None
+    if predictor.model.failure:
+        assumptions.insert(
+            0, f"activations are as usual for its width: it cannot be traced ({predictor.model.failure})"
+        )
+    return Plan(
+        model=str(predictor.workload.model),
+        parameters=shape.parameters,
+        trainable_parameters=shape.adapters or shape.parameters,
+        card=hardware.card.name,
+        gpus=hardware.gpus,
+        nodes=hardware.nodes,
+        device_capacity_bytes=hardware.card.capacity_bytes,
+        host_capacity_bytes=hardware.host_bytes,
+        global_batch=problem.global_batch,
+        as_given=as_given,
+        options=ranked,
+        longest_cutoff=longest,
+        longest_cutoff_as_given=longest_as_given or None,
+        fewest_gpus=fewest,
+        fewest_gpus_without_offload=without_offload,
+        assumptions=assumptions,
+    )
+
+
+def _missing(subject: Subject, candidates: list[Candidate]) -> list[str]:
+    needs = {
+        "deepspeed": any(c.engine == "deepspeed" for c in candidates),
+        "bitsandbytes": any(c.quantization != "none" or c.optimizer == "8bit" for c in candidates),
+        "liger-kernel": any(c.fused_loss == "on" for c in candidates),
+        "flash-attn": any(c.attention == "flash" for c in candidates),
+    }
+    return [name for name, needed in needs.items() if needed and subject.job and name not in subject.job.packages]

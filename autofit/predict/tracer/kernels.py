@@ -1,0 +1,96 @@
+"""What CUDA's kernels and PEFT's layers allocate and keep, where the CPU's would differ. None computes anything."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class _Attention(torch.autograd.Function):  # type: ignore[misc]
+    """Flash attention, or with a mask the memory-efficient kernel. Neither makes the matrix of scores."""
+
+    @staticmethod
+    def forward(context: Any, query: Any, key: Any, value: Any, mask: Any) -> Any:
+        batch, heads, length, _ = query.shape
+        out = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
+        bias = mask.to(query.dtype) if mask is not None else None
+        context.save_for_backward(query, key, value, out, query.new_empty(query.shape[:3], dtype=torch.float32), bias)
+        return out
+
+    @staticmethod
+    def backward(context: Any, _: Any) -> Any:
+        query, key, value, *_rest = context.saved_tensors
+        gradients = [torch.empty_like(tensor) for tensor in (query, key, value)]
+        workspace = [torch.empty_like(query, dtype=torch.float32)]
+        if key.shape[1] != query.shape[1]:  # grouped heads get their gradients one by one first
+            workspace += [torch.empty_like(query), torch.empty_like(query)]
+        return (*gradients, None)
+
+
+def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **__: Any) -> Any:
+    tensors = [t.to(torch.bfloat16) if torch.is_autocast_enabled("cpu") else t for t in (query, key, value)]
+    return _Attention.apply(*tensors, attn_mask)
+
+
+def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """CUDA keeps a mask of bytes, and the CPU one of floats."""
+    return torch.native_dropout(input, p, True)[0] if training and p else input
+
+
+def _in_32_bits(original: Any) -> Any:
+    """Under autocast CUDA runs it so, and the CPU does not."""
+
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_autocast_enabled("cpu") or kwargs.get("dtype"):
+            return original(*args, **kwargs)
+        return original(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+
+    return widened
+
+
+def install() -> None:
+    functional.scaled_dot_product_attention, functional.dropout = _attention, _dropout
+    for name in ("layer_norm", "softmax", "log_softmax"):
+        setattr(functional, name, _in_32_bits(getattr(functional, name)))
+
+
+class FusedNorm(torch.autograd.Function):  # type: ignore[misc]
+    """Liger's RMSNorm keeps only its input."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Any) -> Any:
+        context.save_for_backward(hidden)
+        return torch.empty_like(hidden)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        return gradient
+
+
+class ChunkedLoss(torch.autograd.Function):  # type: ignore[misc]
+    """Makes its input's gradient at once, from pieces of the logits that are about as large as that input."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Any) -> Any:
+        piece = torch.empty_like(hidden, dtype=torch.float32)
+        context.save_for_backward(torch.empty_like(hidden))
+        return piece.sum()
+
+    @staticmethod
+    def backward(context: Any, _: Any) -> Any:
+        return context.saved_tensors[0]
+
+
+def with_adapter(base: Any, sizes: tuple[int, int], rank: int, dropout: float, dtype: Any) -> Any:
+    """A forward pass as PEFT's LoRA layer has it."""
+    down, up = (nn.Parameter(torch.empty(shape, dtype=dtype)) for shape in ((rank, sizes[0]), (sizes[1], rank)))
+
+    def forward(hidden: Any) -> Any:
+        result = base(hidden)
+        change = functional.linear(functional.linear(functional.dropout(hidden.to(dtype), dropout), down), up)
+        return (result + change * 2.0).to(result.dtype)
+
+    return forward

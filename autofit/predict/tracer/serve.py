@@ -1,0 +1,57 @@
+"""One JSON line in, one out."""
+
+from __future__ import annotations
+
+import functools
+import json
+import logging
+import os
+import sys
+import warnings
+from typing import Any
+
+# transformers and accelerate import these if they are installed, which takes seconds and changes no tensor.
+_UNWANTED = ("deepspeed", "sklearn", "tensorflow", "jax", "wandb", "torchao", "bitsandbytes", "kernels", "flash_attn")
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # libraries print
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    sys.modules.update(dict.fromkeys(_UNWANTED))  # type: ignore[arg-type]
+
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    from . import kernels, model
+    from .step import Step
+
+    kernels.install()
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    lora: dict[str, Any] = {}
+    built: Any = None
+
+    def trace(way: dict[str, Any]) -> dict[str, Any]:
+        shell = built("eager" if way["attention"] == "eager" else "sdpa")
+        with fake:
+            try:
+                return Step(shell, lora, way).trace(own_mask=True)
+            except Exception:  # not every model takes a ready mask
+                return Step(shell, lora, way).trace(own_mask=False)
+
+    for line in sys.stdin:
+        request = json.loads(line)
+        try:
+            if "model" in request:
+                config, lora = model.read_config(request["model"]), request["lora"]
+                config.use_cache = config.get_text_config().use_cache = False
+                built = functools.cache(functools.partial(model.build, config))
+                answer = model.describe(built("sdpa"), lora["rank"], lora["targets"])
+            else:
+                answer = trace(request)
+        except model.RefusalError as error:
+            answer = {"error": error.args[0], "hint": error.args[1]}
+        except Exception as error:  # any model's code may meet what a fake tensor cannot tell
+            answer = {"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"}
+        print(json.dumps(answer), file=answers, flush=True)
+    os._exit(0)

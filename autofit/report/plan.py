@@ -1,0 +1,95 @@
+"""A plan in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autofit.core.plan import Forecast, Plan
+from autofit.core.units import size
+from autofit.report import words
+
+_PARTS = {
+    "weights": "weights",
+    "optimizer": "optimizer state",
+    "gradients": "gradients",
+    "buffers": "buckets, gathered weights and temporaries",
+    "activations": "activations",
+    "attention": "attention scores and masks",
+    "logits": "logits and the loss",
+}
+_SHOWN = 5  # of the options that keep the training
+
+
+def changes(option: Forecast, plan: Plan) -> str:
+    changed = [f"{knob}={value}" for knob, value in option.knobs.items() if value != plan.as_given.knobs[knob]]
+    return " ".join(changed) or "as given"
+
+
+def verdict(plan: Plan) -> str:
+    own, capacity = plan.as_given, plan.device_capacity_bytes
+    close = ", but within the prediction's error of the limit" * own.near_limit
+    if (
+        plan.host_capacity_bytes
+        and own.peak_host_bytes > plan.host_capacity_bytes
+        and own.needed_device_bytes <= capacity
+    ):
+        host = f"{size(own.peak_host_bytes)} of each node's {size(plan.host_capacity_bytes)} of host memory"
+        return f"does not fit as given{close}: it needs {host}"
+    needs = f"it needs {size(own.needed_device_bytes)} of {size(capacity)}"
+    return f"{'fits' if own.fits else 'does not fit'} as given{close}: {needs}"
+
+
+def _memory(own: Forecast) -> Iterator[str]:
+    yield f"\nwhere the memory goes, on each GPU at {own.peak_at}"
+    for part, amount in sorted(own.breakdown.items(), key=lambda pair: -pair[1]):
+        if amount > own.peak_allocated_bytes / 200:
+            yield f"  {size(amount):>10}  {_PARTS[part]}"
+    beside = own.needed_device_bytes - own.peak_allocated_bytes
+    yield f"  {size(beside):>10}  the context, and gaps between the allocator's blocks"
+    yield f"  {size(own.peak_host_bytes):>10}  on each node's host"
+
+
+def _options(plan: Plan) -> Iterator[str]:
+    same = [option for option in plan.options if not option.changes_training][:_SHOWN]
+    other = [option for option in plan.options if option.changes_training]
+    yield "\nwhat fits with the same training, fastest first" if same else "\nnothing fits with the same training"
+    for option in [*same, *other]:
+        if other and option is other[0]:
+            yield "what fits if the training may change, least harmful first"
+        figures = f"{words.rate(option.samples_per_second):>7} samples/s {size(option.needed_device_bytes):>9}"
+        offloads = option.knobs["offload"] != "none" or option.knobs["checkpointing"] == "offload"
+        remarks = [f"{size(option.peak_host_bytes)} on the host"] * offloads + ["near the limit"] * option.near_limit
+        yield f"  {figures}  {changes(option, plan)}" + f" ({', '.join(remarks)})" * bool(remarks)
+    if plan.options and plan.options[0].edits:
+        yield from ["the first takes these changes", *(f"  {line}" for line in plan.options[0].edits)]
+
+
+def _limits(plan: Plan) -> Iterator[str]:
+    def told(number: int | None) -> str:
+        return f"{number:,}" if number else "none"
+
+    yield ""
+    if plan.as_given.knobs["cutoff"]:
+        as_given = told(plan.longest_cutoff_as_given)
+        yield f"longest cutoff  {told(plan.longest_cutoff)} with the leanest options, {as_given} as given"
+    if plan.fewest_gpus and plan.fewest_gpus == plan.fewest_gpus_without_offload:
+        yield f"fewest GPUs     {plan.fewest_gpus}"
+    elif plan.fewest_gpus:
+        unsure = "" if plan.host_capacity_bytes else ", if the host holds it"
+        yield f"fewest GPUs     {told(plan.fewest_gpus_without_offload)}, or {plan.fewest_gpus} with offload{unsure}"
+    else:
+        yield "fewest GPUs     no number of these cards would do: sharding does not shrink one sample's activations"
+
+
+def render(plan: Plan) -> str:
+    trained = f", {plan.trainable_parameters / 1e6:,.0f} M trained" * (plan.trainable_parameters != plan.parameters)
+    model = f"{plan.model} ({plan.parameters / 1e9:.3g} B weights{trained})"
+    lines = [
+        f"PREDICTED, not measured: {model} on {plan.gpus} × {plan.card}",
+        verdict(plan),
+        *_memory(plan.as_given),
+        *_options(plan),
+        *_limits(plan),
+        *(f"assumed         {text}" for text in plan.assumptions),
+    ]
+    return "\n".join(lines) + "\n"
