@@ -50,6 +50,7 @@ def workload_of(row: dict[str, str], models: Path) -> Workload:
         weight_bits=16,
         mixed_precision=row["mixed_precision"],
         widens_unquantized="kbit_fp32_upcast=yes" in row["notes"],
+        reentrant=row["source"] != "fsdp_qlora",  # the default of its train.py
     )
 
 
@@ -72,7 +73,7 @@ def predicted(rows: list[dict[str, str]], models: Path) -> Iterator[Run]:
     by_model = collections.defaultdict(list)
     for row in rows:
         workload = workload_of(row, models)
-        by_model[dataclasses.replace(workload, mixed_precision="no", widens_unquantized=False)].append((row, workload))
+        by_model[dataclasses.replace(workload, mixed_precision="no", widens_unquantized=False, reentrant=True)].append((row, workload))
     for shared, own in by_model.items():
         with model.opened(shared, sys.executable, os.environ) as traced:
             for row, workload in own:
@@ -128,9 +129,7 @@ def report_speed(runs: list[Run]) -> None:
         twins = [run for run in group if run.prediction.samples_per_second == first.prediction.samples_per_second]
         best, ours = (max(float(run.row["tokens_per_s_per_gpu"]) for run in among) for among in (group, twins))
         losses.append(1 - ours / best)
-    print(
-        f"  the fastest is ranked first in {losses.count(0)} of {len(losses)} groups; at worst {max(losses):.1%} is lost"
-    )
+    print(f"  the fastest is first in {losses.count(0)} of {len(losses)} groups; at worst {max(losses):.1%} is lost")
 
 
 def main() -> None:

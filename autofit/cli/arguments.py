@@ -24,6 +24,7 @@ _VALUED: Valued = {
     "--time-budget": ("DURATION", "such as 15m; by default 15%% of a SLURM allocation's remaining time"),
     "--scratch": ("DIR", "where trials save (default: $TMPDIR)"),
 }
+_USAGE = "%(prog)s [OPTIONS] [accelerate launch's options] SCRIPT [ARGS]\n       %(prog)s [OPTIONS] -- COMMAND..."
 _SWITCHES = {"--retune": "ignore a stored result", "--json": "print the result as JSON on stdout"}
 
 
@@ -40,11 +41,11 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(message, f"see `{self.prog} --help`.")
 
 
-def _parser(name: str, more: Valued) -> argparse.ArgumentParser:
+def _parser(name: str, more: Valued, usage: str) -> argparse.ArgumentParser:
     knobs = "\n".join(f"  {knob.name:<14} {', '.join(knob.values) or 'a number'}" for knob in KNOBS.values())
     parser = _Parser(
         prog=f"autofit {name}",
-        usage="%(prog)s [OPTIONS] [accelerate launch's options] SCRIPT [ARGS]\n       %(prog)s [OPTIONS] -- COMMAND...",
+        usage=usage,
         description="Everything after SCRIPT is the script's. COMMAND begins with accelerate launch, torchrun,\n"
         "deepspeed, python, llamafactory-cli train, axolotl train or trl.\n"
         "The options can also be kept in ./autofit.yaml.",
@@ -65,7 +66,7 @@ def own_flag(word: str, more: Iterable[str] = ()) -> str | None:
     return flag if flag in (*_VALUED, *_SWITCHES, *more, "-h", "--help") else None
 
 
-def parse(name: str, words: list[str], more: Valued | None = None) -> Arguments:
+def parse(name: str, words: list[str], more: Valued | None = None, usage: str = _USAGE) -> Arguments:
     """A command that has `more` options can do without a job."""
     from autofit.job.launchers.accelerate import Accelerate
 
@@ -89,7 +90,7 @@ def parse(name: str, words: list[str], more: Valued | None = None) -> Arguments:
         else:
             own, length = [*own, flag + word[len(flag) :]], 1
         index += length
-    parser = _parser(name, more)
+    parser = _parser(name, more, usage)
     values = {key: value for key, value in vars(parser.parse_args(own)).items() if value is not None}
     whole, rest = words[index : index + 1] == ["--"], words[index:]
     if more and not (rest or passed):

@@ -55,7 +55,9 @@ def _fsdp(s: Sizes) -> State:
     # Until the last micro-batch of an update, every rank keeps whole gradients.
     earlier = s.trained * s.width * (c.accumulation > 1)
     # The layer at work and the next. FSDP2 also copies each out of the buffer that it was gathered into.
-    in_flight = (2 if s.workload.fsdp_version == 1 else 3) * layer + 2 * layer_gradients
+    # A reentrant checkpoint hides the next layer from FSDP1, which then cannot prefetch it.
+    layers = 3 if s.workload.fsdp_version == 2 else 1 if s.workload.reentrant and c.checkpointing != "off" else 2
+    in_flight = layers * layer + 2 * layer_gradients
     all_layers = (s.gathered_bytes - root) * (c.sharding == "fsdp_grad")
     weights = s.frozen_bytes + s.trained * s.master + s.reference_bytes
     return State(

@@ -8,7 +8,7 @@ from __future__ import annotations
 from autofit.predict.activations import Activations
 from autofit.predict.sizes import Sizes
 
-MATMUL_EFFICIENCY = 0.70  # of the data sheet's rate
+MATMUL_EFFICIENCY = 0.76  # of the data sheet's rate
 TOUCHES = 2.8  # how often each tensor that is made goes to or from memory
 _FULL_SPEED_TOKENS = 300  # a micro-batch of this many runs at half that efficiency
 _LINK_EFFICIENCY = 0.6

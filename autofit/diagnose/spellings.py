@@ -1,0 +1,133 @@
+"""How each cause of failure is spelled, by torch, its libraries, the launchers and SLURM."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+
+from autofit.diagnose.text import PREFIX
+
+
+class Cause(str, Enum):
+    DEVICE_OOM = "device_oom"
+    BROKEN_SAVE = "broken_save"
+    HOST_OOM = "host_oom"
+    PINNED_OOM = "pinned_oom"
+    KILLED = "killed"
+    HANG = "hang"
+    ABORTED = "aborted"
+    TIME_LIMIT = "time_limit"
+    CANCELLED = "cancelled"
+    DISK_FULL = "disk_full"
+    SMALL_SHM = "small_shm"
+    KERNEL_TOO_LARGE = "kernel_too_large"
+    HARDWARE = "hardware"
+    LOSS_SCALE = "loss_scale"
+    FSDP_QUANTIZATION = "fsdp_quantization"
+    ERROR = "error"  # any other
+    AFTERMATH = "aftermath"
+
+    @property
+    def kind(self) -> str:
+        return _KINDS.get(self, "other")
+
+
+_KINDS = {
+    **dict.fromkeys([Cause.DEVICE_OOM, Cause.BROKEN_SAVE], "device_oom"),
+    **dict.fromkeys([Cause.HOST_OOM, Cause.PINNED_OOM, Cause.KILLED], "host_oom"),
+    **dict.fromkeys([Cause.HANG, Cause.ABORTED], "hang"),
+    Cause.TIME_LIMIT: "time_limit",
+}
+REQUEST = r"Tried to allocate [\d.]+ [KMG]iB"
+# Where a line has several, the first here counts. Each begins with a literal word, which is searched for first.
+_PHRASES = (
+    (Cause.HANG, ["Tried to allocate more than 1EB"]),  # a garbled size, from a collective that is out of step
+    (Cause.BROKEN_SAVE, [r"Failed to clone\(\) tensor"]),
+    (
+        Cause.DEVICE_OOM,
+        [
+            REQUEST,
+            "CUDA out of memory",
+            "HIP out of memory",
+            "CUDA error: out of memory",
+            "HIP error: out of memory",
+            "CUBLAS_STATUS_ALLOC_FAILED",
+            "CUDNN_STATUS_ALLOC_FAILED",
+            r"Triton Error \[CUDA\]: out of memory",
+            r"Error out of memory at line \d",
+            "Cuda failure (?:2 )?'out of memory'",
+            "Failed to CUDA calloc",
+            "NVML_SUCCESS == r INTERNAL ASSERT FAILED",
+            r"OutOfMemoryError(?=\w*:)",
+            "cudaErrorMemoryAllocation",
+        ],
+    ),
+    (Cause.SMALL_SHM, ["Bus error", "bus error", "insufficient shared memory", "unable to write to file </torch_"]),
+    (Cause.SMALL_SHM, [r"unable to allocate shared memory\(shm\)"]),
+    (
+        Cause.HOST_OOM,
+        [
+            "DefaultCPUAllocator: (?:can't allocate|not enough) memory",
+            r"MemoryError(?<!OutOfMemoryError)(?::|$)",
+            "Cannot allocate memory",
+            "oom[-_]kill event",
+            r"exceeded (?:\w+ )?memory limit",
+            "Exceeded (?:job|step) memory limit",
+            r"Out Of Memory(?<=: Out Of Memory)",
+            "Out of memory: Kill",
+            "std::bad_alloc",
+        ],
+    ),
+    (Cause.KERNEL_TOO_LARGE, ["out of resource: shared memory"]),
+    (Cause.DISK_FULL, ["No space left on device", "Disk quota exceeded", "PytorchStreamWriter failed writing"]),
+    (Cause.HANG, ["Watchdog caught collective operation timeout", r"Timed out waiting \d+ms for"]),
+    (Cause.HANG, ["Some NCCL operations have failed or timed out", "watchdog got stuck", "NCCL watchdog timeout"]),
+    (Cause.TIME_LIMIT, ["DUE TO TIME LIMIT"]),
+    (Cause.HARDWARE, ["uncorrectable (?:ECC|NVLink) error", "fallen off the bus", "DUE TO NODE FAILURE"]),
+    (Cause.CANCELLED, [r"CANCELLED AT \S+ (?:\*\*\*|DUE TO (?:PREEMPTION|JOB REQUEUE|to SIGNAL))"]),
+    (Cause.LOSS_SCALE, ["Current loss scale already at minimum"]),
+    (Cause.FSDP_QUANTIZATION, ["Cannot flatten integer dtype tensors", "Must flatten tensors with uniform dtype"]),
+    (
+        Cause.KILLED,
+        [
+            r"exitcode\s*:\s*-9\b",
+            r"Signal 9 \(SIGKILL\)",
+            r"return code = -9\b",
+            r"Signals\.SIGKILL",
+            r"exit(?:ed with)?(?: exit)?(?: code| status)?:? 137\b",
+            r"Exit(?:Code| code| Code)?[ =:]+137\b",
+            r"Killed(?:(?<=: Killed)|(?<=\d Killed)|(?<=^Killed)$)",
+        ],
+    ),
+    (Cause.ABORTED, [r"exitcode\s*:\s*-6\b", r"Signal 6 \(SIGABRT\)", r"return code = -6\b"]),
+    # What launchers and the other ranks say after any failure.
+    (Cause.AFTERMATH, ["ChildFailedError", "CalledProcessError", "SignalException", "Killing subprocess"]),
+    (Cause.AFTERMATH, ["closing signal SIGTERM", "Connection (?:closed|reset) by peer", "ncclRemoteError"]),
+    (Cause.ERROR, [r"Error(?::\s|$)", r"Exception(?::\s|$)", r"error: (?<=: error: )", "Segmentation fault"]),
+    (Cause.ERROR, ["Fatal Python error", r"Signal \d+ \(SIG(?!TERM)"]),
+)
+# rich wraps a message at any space, and a launcher puts its prefix before each line.
+_GAP = rf"(?:[ │]*\n(?:{PREFIX})*[ │]*| +)"
+
+
+@dataclass(frozen=True)
+class Spelling:
+    cause: Cause
+    word: str
+    pattern: re.Pattern[str]
+    is_sure: bool  # no line of source has it
+
+
+def _compiled(cause: Cause, phrase: str) -> Spelling:
+    # A class of characters and a look-behind keep their spaces.
+    parts = re.split(r"(\(\?<[^)]*\)|(?<!\\)\[[^]]*\])", phrase)
+    pattern = "".join(part if index % 2 else part.replace(" ", _GAP) for index, part in enumerate(parts))
+    return Spelling(cause, re.split(r"\W", phrase)[0], re.compile(pattern, re.M), phrase == REQUEST)
+
+
+SPELLINGS = tuple(_compiled(cause, phrase) for cause, phrases in _PHRASES for phrase in phrases)
+
+
+def cause_in(text: str) -> Cause | None:
+    return next((s.cause for s in SPELLINGS if s.word in text and s.pattern.search(text)), None)

@@ -1,0 +1,91 @@
+"""From a log's first real failure, and the job if it is known, to what to change."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from autofit.core.explanation import Cure, Explanation, Figures
+from autofit.core.plan import Plan
+from autofit.core.units import size
+from autofit.diagnose import figures, frames
+from autofit.diagnose.log import Finding
+from autofit.diagnose.spellings import Cause
+from autofit.hardware import catalog
+from autofit.planning import cures, plan, readings
+from autofit.planning.subject import Subject
+from autofit.report.plan import changes, verdict
+
+_SHOWN = 3
+_GUESSED = (Cause.KILLED, Cause.ABORTED, Cause.SMALL_SHM, Cause.AFTERMATH)
+
+
+def _planned(subject: Subject, kind: str, told: Figures | None, own: dict[str, str]) -> tuple[Plan, Plan]:
+    """The plan as it stands, and one for hardware so small that the job fails on it too, as the log says it does."""
+    made = plan.plan(subject)
+    if not made.as_given.fits or own.keys() & {"stranger", "capped"}:
+        return made, made
+    if kind == "host_oom":
+        smaller = dataclasses.replace(subject.hardware, host_bytes=int(made.as_given.peak_host_bytes * 0.9))
+    else:
+        needed = made.as_given.needed_device_bytes
+        left = max(needed - max(told.request_bytes if told else 0, needed * plan.ERROR), needed / 2)
+        card = dataclasses.replace(subject.hardware.card, gib=catalog.limited_to(int(left)).gib)
+        smaller = dataclasses.replace(subject.hardware, card=card)
+    return made, plan.plan(dataclasses.replace(subject, hardware=smaller))
+
+
+def _predicted_cures(made: Plan) -> list[Cure]:
+    options = [option for option in made.options if option.knobs != made.as_given.knobs]
+    same, other = ([option for option in options if bool(option.changes_training) is harms] for harms in (False, True))
+    found = [
+        Cure(
+            f"{changes(option, made)}, which needs {size(option.needed_device_bytes)}",
+            tuple(option.edits),
+            changes_training=bool(option.changes_training),
+            predicted=True,
+        )
+        for option in [*same[:_SHOWN], *other]
+    ]
+    if not same and (made.fewest_gpus or 0) > made.gpus:
+        found.insert(0, Cure(f"use {made.fewest_gpus} GPUs or more", predicted=True))
+    return found
+
+
+def explain(found: Finding | None, subject: Subject | None) -> Explanation:
+    if found is None:
+        cure = Cure("if the job did fail, its reason went to stderr or to another node's log")
+        return Explanation(kind="other", cause=None, summary="this log shows no failure", cures=[cure])
+    trace, kind = frames.last_traceback(found.before), found.cause.kind
+    phase = "save" if found.cause is Cause.BROKEN_SAVE else frames.phase(trace)
+    summary, advice = cures.KNOWN[found.cause]
+    told = figures.read(found.message) if kind == "device_oom" else None
+    own, tensor, made = readings.readings(told) if told else {}, frames.place(trace), None
+    sizes = subject.predictor.sizes(subject.given, subject.hardware) if subject else None
+    if told and (guess := readings.tensor(told, tensor, sizes)):
+        tensor, own["tensor"] = guess
+    predicted: list[Cure] = []
+    if subject and kind.endswith("oom"):
+        made, tighter = _planned(subject, kind, told, own)
+        own["prediction"] = f"predicted: the job {verdict(made)}"
+        if made.as_given.fits:
+            own["prediction"] += "; the log shows otherwise, so something took memory that its settings do not tell of"
+        predicted = _predicted_cures(tighter) if phase not in ("eval", "save", "resume") else []
+    if found.cause is Cause.DEVICE_OOM:
+        advice = (*cures.first_aid(own, phase, tensor), *(() if predicted else cures.usual(own, phase, tensor)))
+    if found.went_on:
+        own["went_on"] = "the job made progress after this, and the log has no later failure"
+    return Explanation(
+        kind=kind,
+        cause=found.cause.value,
+        summary=summary,
+        certain=found.cause not in _GUESSED and not found.went_on,
+        line=found.line[:1000],
+        line_number=found.line_number,
+        rank=found.rank,
+        phase=phase,
+        step=found.step,
+        figures=told,
+        readings=own,
+        cures=[*advice, *predicted],
+        plan=made,
+    )

@@ -1,0 +1,117 @@
+"""What the figures of an out-of-memory message mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from autofit.core.explanation import Figures
+from autofit.core.units import GiB, MiB, size
+from autofit.predict.sizes import Sizes
+
+_CONTEXT_BYTES = 1.5 * GiB  # at most, with NCCL's buffers
+_EVAL_BATCH = 8  # Trainer's default
+# Of Llama 2, Mistral, GPT-2, Llama 3, Qwen and Gemma.
+_VOCABULARIES = (32000, 32768, 50257, 128256, 151936, 152064, 256000, 262144)
+_NAMES = {"attention": "attention scores", "logits": "logits", "hidden": "hidden states", "mlp": "MLP activations"}
+
+
+def foreign_bytes(figures: Figures) -> int:
+    """What other processes hold on the card."""
+    if figures.capacity_bytes is None or figures.free_bytes is None or figures.allocated_bytes is None:
+        return 0
+    reserved = figures.allocated_bytes + (figures.unused_bytes or 0)
+    own = figures.own_bytes or min((held for held in figures.process_bytes if held >= reserved), default=None)
+    others = figures.capacity_bytes - figures.free_bytes - (own or reserved + _CONTEXT_BYTES)
+    return int(others) if others > max(figures.capacity_bytes * 0.03, GiB / 2 if own else GiB) else 0
+
+
+def is_huge(figures: Figures) -> bool:
+    return figures.request_bytes >= (figures.capacity_bytes or 40 * GiB) / 8
+
+
+def is_fragmented(figures: Figures) -> bool:
+    unused = figures.unused_bytes or 0
+    return unused >= max(figures.request_bytes - (figures.free_bytes or 0), (figures.capacity_bytes or 0) * 0.02, 1)
+
+
+def _is_about(request: int, exact: float) -> bool:
+    """The allocator rounds up to 2 MiB, and the message to two decimals."""
+    return -0.005 * GiB * (request >= GiB) <= request - exact <= 2 * MiB + 0.005 * GiB * (request >= GiB)
+
+
+def _of_model(request: int, sizes: Sizes) -> Iterator[tuple[str, str]]:
+    shape, length = sizes.shape, sizes.length
+    rows = {"logits": shape.vocabulary, "hidden": shape.hidden, "mlp": shape.intermediate}
+    for batch in dict.fromkeys([sizes.sequences, _EVAL_BATCH * sizes.workload.sequences]):
+        whose = "" if batch == sizes.sequences else ", at evaluation's default batch"
+        for width in (2, 4):
+            if _is_about(request, batch * shape.heads * length**2 * width):
+                yield "attention", f"{batch} × {shape.heads} heads × {length:,}² tokens × {width} bytes{whose}"
+            for kind, row in rows.items():
+                if _is_about(request, batch * length * row * width):
+                    yield kind, f"{batch} × {length:,} tokens × {row:,} × {width} bytes{whose}"
+    whole = {"the largest weight": shape.largest_tensor, "a layer": shape.largest_layer, "the model": shape.parameters}
+    whole |= {"a rank's share of the model": shape.parameters // sizes.hardware.gpus}
+    for name, count in whole.items():
+        yield from (("weights", f"{name}, in {w * 8} bits") for w in (2, 4) if _is_about(request, count * w))
+
+
+def _at_another_length(request: int, sizes: Sizes) -> Iterator[tuple[str, str]]:
+    """Longest first, since it is the long samples that fail."""
+    shape, batch, width = sizes.shape, sizes.sequences, sizes.width
+    tokens = {
+        "hidden": request / (batch * (shape.hidden or math.inf) * width),
+        "mlp": request / (batch * (shape.intermediate or math.inf) * width),
+        "logits": request / (batch * (shape.vocabulary or math.inf) * 4),
+        "attention": math.sqrt(request / (batch * (shape.heads or math.inf) * width)),
+    }
+    possible = {kind: round(count) for kind, count in tokens.items() if 1 <= count <= sizes.length}
+    for kind in sorted(possible, key=lambda kind: -possible[kind]):
+        yield kind, f"a sample of {possible[kind]:,} tokens"
+    if not possible and shape.heads:
+        yield "attention", f"{round(tokens['attention']):,} tokens in one sequence, which is more than the cutoff"
+
+
+def _of_any_model(request: int) -> Iterator[tuple[str, str]]:
+    for vocabulary in _VOCABULARIES:
+        tokens = 2 ** round(math.log2(max(request / vocabulary / 4, 1)))
+        if vocabulary & (vocabulary - 1) and _is_about(request, tokens * vocabulary * 4):
+            yield "logits", f"such as {tokens:,} tokens × a vocabulary of {vocabulary:,} × 4 bytes"
+    for heads in (64, 32, 40, 28, 24, 12):
+        length = 2 ** round(math.log2(max(request / heads / 2, 1)) / 2)
+        if _is_about(request, heads * length**2 * 2):
+            yield "attention", f"such as {heads} heads × {length:,}² tokens × 2 bytes"
+
+
+def tensor(figures: Figures, place: str | None, sizes: Sizes | None) -> tuple[str, str] | None:
+    """The kind that the request probably was, and why. `place` is what the traceback suggests."""
+    request = figures.request_bytes
+    if sizes:
+        guesses = [*_of_model(request, sizes), *_at_another_length(request, sizes)]
+    else:
+        guesses = list(_of_any_model(request)) if is_huge(figures) else []
+    guesses = [guess for guess in guesses if place in (None, guess[0])] or [(place, "by the traceback")] * bool(place)  # type: ignore[list-item]
+    if not guesses:
+        return None
+    kind, why = guesses[0]
+    return kind, f"the request is probably for {_NAMES.get(kind, kind)}: {why}"
+
+
+def readings(figures: Figures) -> dict[str, str]:
+    found, request, capacity = {}, size(figures.request_bytes), figures.capacity_bytes
+    if foreign := foreign_bytes(figures):
+        small = [held for held in figures.process_bytes if held < _CONTEXT_BYTES]
+        who = "this job's other ranks, it seems," if len(small) > 1 and sum(small) > foreign / 2 else "other processes"
+        found["stranger"] = f"{who} hold {size(foreign)} of this GPU"
+    if figures.allowed_bytes and capacity and figures.allowed_bytes < capacity * 0.99:
+        found["capped"] = f"the process is held to {size(figures.allowed_bytes)} of the card's {size(capacity)}"
+    if is_huge(figures):
+        beyond = ", more than the whole card" * (figures.request_bytes > (capacity or math.inf))
+        found["huge_tensor"] = f"one tensor alone takes {request}{beyond}"
+    if is_fragmented(figures):
+        unused = size(figures.unused_bytes or 0)
+        found["fragmentation"] = f"{unused} is reserved and unused, but in no piece as large as {request}"
+    if capacity and (figures.allocated_bytes or 0) > capacity * 0.8:
+        found["full"] = f"live tensors take {size(figures.allocated_bytes or 0)} of {size(capacity)}"
+    return found
