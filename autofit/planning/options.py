@@ -21,6 +21,7 @@ Option = tuple[Candidate, Prediction]
 _LAYOUT = ("checkpointing", "sharding", "offload", "attention", "fused_loss")
 _GPU_COUNTS = (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 _CUTOFF_STEP, _LONGEST = 128, 2**21
+_WORTH_HARM = 1.05  # times the speed, for an option that changes the training to be shown beside one that does not
 _TIE = 0.01  # within this share of the speed, fewer changes win
 
 
@@ -69,7 +70,7 @@ class Explorer:
             return option[1].samples_per_second * (1 - _TIE) ** len(option[0].changes_from(self._given))
 
         best = {(option[0].sharding, option[0].offload): option for option in sorted(found, key=merit)}
-        return sorted(best.values(), key=lambda option: -option[1].samples_per_second)
+        return sorted(best.values(), key=merit, reverse=True)
 
     def _tiers(self) -> list[Candidate]:
         """From the least harm to the most, as the search has them."""
@@ -83,8 +84,9 @@ class Explorer:
         first, *others = self._tiers()
         found = self._ranked(first)
         shortened = None if found or "cutoff" in self._pins else self.longest_cutoff()
+        worth_it = max((option[1].samples_per_second for option in found), default=0) * _WORTH_HARM
         for base in [*others, *([first.but(cutoff=shortened)] if shortened else [])]:
-            found += self._ranked(base)[:1]
+            found += [option for option in self._ranked(base)[:1] if option[1].samples_per_second > worth_it]
         return found
 
     def _leanest(self, base: Candidate, problem: Problem) -> list[Candidate]:

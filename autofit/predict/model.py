@@ -123,6 +123,7 @@ class Model:
 @contextlib.contextmanager
 def opened(workload: Workload, python: str, environment: Mapping[str, str]) -> Iterator[Model]:
     quiet = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "HF_HUB_ETAG_TIMEOUT": "5", "USE_HUB_KERNELS": "0"}
+    quiet["PYTORCH_JIT"] = "0"  # TorchScript cannot compile the tracer's stand-ins
     command = [python, "-c", _START, os.fspath(Path(__file__).with_name("tracer") / "__init__.py")]
     pipe = subprocess.PIPE
     with tempfile.TemporaryFile() as errors:

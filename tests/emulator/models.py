@@ -37,6 +37,38 @@ SHAPES = {
         "num_hidden_layers": 16,
         "num_attention_heads": 32,
     },
+    "qwen2-72b": {
+        "model_type": "qwen2",
+        "vocab_size": 152064,
+        "hidden_size": 8192,
+        "intermediate_size": 29568,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 32768,
+    },
+    "mixtral-8x22b": {
+        "model_type": "mixtral",
+        "vocab_size": 32000,
+        "hidden_size": 6144,
+        "intermediate_size": 16384,
+        "num_hidden_layers": 56,
+        "num_attention_heads": 48,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 65536,
+    },
+    "llama-3.2-90b-vision": {
+        "model_type": "mllama",
+        "architectures": ["MllamaForConditionalGeneration"],
+        "text_config": {
+            "hidden_size": 8192,
+            "intermediate_size": 28672,
+            "num_hidden_layers": 100,
+            "num_attention_heads": 64,
+            "cross_attention_layers": list(range(3, 100, 5)),
+        },
+        "vision_config": {"image_size": 560},
+    },
 }
 HEADER_BYTES = 4096  # a whole page, so that weights start on one
 
