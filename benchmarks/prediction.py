@@ -73,7 +73,9 @@ def predicted(rows: list[dict[str, str]], models: Path) -> Iterator[Run]:
     by_model = collections.defaultdict(list)
     for row in rows:
         workload = workload_of(row, models)
-        by_model[dataclasses.replace(workload, mixed_precision="no", widens_unquantized=False, reentrant=True)].append((row, workload))
+        by_model[dataclasses.replace(workload, mixed_precision="no", widens_unquantized=False, reentrant=True)].append(
+            (row, workload)
+        )
     for shared, own in by_model.items():
         with model.opened(shared, sys.executable, os.environ) as traced:
             for row, workload in own:
@@ -111,7 +113,7 @@ def report(name: str, runs: list[Run], allocated: Callable[[Run], float], needed
 
     def right(among: list[Run]) -> str:
         count = sum((needed(run) <= run.hardware.card.capacity_bytes) == (run.row["outcome"] == "ok") for run in among)
-        return f"{count} of {len(among)} ({count / len(among):.1%})"
+        return f"{count} of {len(among)} ({count / max(len(among), 1):.1%})"
 
     spread = f"median {statistics.median(errors):.1%}, 90th percentile {statistics.quantiles(errors, n=10)[-1]:.1%}"
     print(f"  {name:11} {len(sized)} peaks: {spread}; verdicts right: {right(runs)}, near the limit {right(near)}")

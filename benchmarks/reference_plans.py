@@ -1,6 +1,6 @@
 """`autofit plan` on the five reference jobs at the sizes in their reports, with its time and memory.
 
-    python -m benchmarks.reference_plans [LETTER...]
+python -m benchmarks.reference_plans [LETTER...]
 """
 
 from __future__ import annotations

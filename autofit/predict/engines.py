@@ -54,16 +54,18 @@ def _fsdp(s: Sizes) -> State:
     shards = s.trained * s.master * here
     # Until the last micro-batch of an update, every rank keeps whole gradients.
     earlier = s.trained * s.width * (c.accumulation > 1)
-    # The layer at work and the next. FSDP2 also copies each out of the buffer that it was gathered into.
-    # A reentrant checkpoint hides the next layer from FSDP1, which then cannot prefetch it.
-    layers = 3 if s.workload.fsdp_version == 2 else 1 if s.workload.reentrant and c.checkpointing != "off" else 2
-    in_flight = layers * layer + 2 * layer_gradients
+    # The layer at work and the next, which a reentrant checkpoint hides from FSDP1.
+    prefetches = s.workload.fsdp_version == 2 or not s.workload.reentrant or c.checkpointing == "off"
+    in_flight = (1 + prefetches) * layer + 2 * layer_gradients
+    # Under FSDP2, accelerate makes units of their own of the embeddings and the head, unless they are tied.
+    apart = s.workload.fsdp_version == 2 and c.sharding != "fsdp_grad" and shape.outside_layers > 1.5 * shape.head
+    at_loss, root, head = (shape.head * s.width, 0, 0) if apart else (root, root, head)
     all_layers = (s.gathered_bytes - root) * (c.sharding == "fsdp_grad")
     weights = s.frozen_bytes + s.trained * s.master + s.reference_bytes
     return State(
         weights=weights * here,
         optimizer=s.trained * s.state * here,
-        loss=Extra(earlier, root + all_layers),
+        loss=Extra(earlier, at_loss + all_layers),
         top=Extra(earlier or head, root + max(in_flight, all_layers + 2 * layer_gradients)),
         bottom=Extra(max(earlier, shards + head), root + max(in_flight, all_layers * (c.accumulation > 1))),
         update=Extra(shards, s.trained * s.temporary * here),
@@ -96,8 +98,8 @@ def _zero(s: Sizes) -> State:
             update=Extra(here * master, here * max(2 * s.width, s.temporary)),
             host=host + (part - here) * s.width * (c.accumulation > 1),
         )
-    # Weights stay gathered if they are needed again within the reuse distance: at the turn of the passes, half of it.
-    near = max((own.reuse_distance or 16 * usual) / 2, shape.largest_tensor)
+    # At the turn of the passes, the weights within the reuse distance stay gathered.
+    near = max(own.reuse_distance or 16 * usual, shape.largest_tensor)
     gathered = min(near + (own.prefetch or 0.9 * usual), shape.parameters) * s.width
     layer = min(s.shape.largest_layer + (own.prefetch or 0.9 * usual), shape.parameters) * s.width
     on_device = c.offload != "full"

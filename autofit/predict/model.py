@@ -73,6 +73,7 @@ class Way:
     fused_norms: bool
     autocast: bool
     widened: bool
+    quantized: bool  # it shows only under autocast
     weight_bits: int
     adapter_bits: int
 

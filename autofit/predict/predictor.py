@@ -52,6 +52,7 @@ class Predictor:
             chunked_loss=fused or workload.chunks_loss,
             fused_norms=fused and workload.fuses_norms,
             autocast=mixed and engine != "deepspeed",
+            quantized=bool(sizes.quantized and mixed and engine != "deepspeed"),
             widened=bool(sizes.quantized and workload.widens_unquantized and mixed and not narrowed),
             weight_bits=sizes.width * 8 if narrowed or sizes.quantized else loaded,
             adapter_bits=sizes.width * 8 if narrowed else workload.adapter_bits,
@@ -96,7 +97,9 @@ def _moments(sizes: Sizes, state: engines.State, held: activations.Activations) 
     kept = 2 * held.kept_by_one if c.checkpointing == "offload" else held.kept
     # To know when to free frozen weights, FSDP1 holds on to each layer's input, and with it to that input's gradient.
     hooked = c.engine == "fsdp" and workload.fsdp_version == 1 and sizes.shape.adapters and workload.reentrant
-    lingering = 2 * held.inputs * (1 - 1 / sizes.shape.layers) if hooked and c.checkpointing == "on" else held.kept_by_one
+    lingering = (
+        2 * held.inputs * (1 - 1 / sizes.shape.layers) if hooked and c.checkpointing == "on" else held.kept_by_one
+    )
 
     def parts(extra: engines.Extra, kept: float = 0.0, logits: float = 0.0, layer: bool = False) -> dict[str, float]:
         squares = min(held.squares, max(held.in_layer, 0)) * layer

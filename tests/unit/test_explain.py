@@ -16,7 +16,8 @@ from autofit.planning.explain import explain
 from autofit.report.explanation import render
 
 NEW = (
-    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {}. GPU 1 has a total capacity of 79.15 GiB of which "
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {}. GPU 1 has a "
+    "total capacity of 79.15 GiB of which "
     "{} is free. {} has {} memory in use. Of the allocated memory {} is allocated by PyTorch, and {} is reserved by "
     "PyTorch but unallocated. If reserved but unallocated memory is large try setting PYTORCH_CUDA_ALLOC_CONF"
 )
@@ -33,7 +34,8 @@ WATCHDOG = "[rank0]:[E1225 ProcessGroupNCCL.cpp:616] [Rank 0] Watchdog caught co
 SPELLINGS = {
     "device_oom": [
         OOM,
-        "RuntimeError: CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 15.78 GiB total capacity; 14.5 GiB already",
+        "RuntimeError: CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 15.78 GiB "
+        "total capacity; 14.5 GiB already",
         "torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacty of",
         "torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate 112.00 MiB. GPU ",
         "torch.cudatorch.cuda..OutOfMemoryErrorOutOfMemoryError: : CUDA out of memCUDA out of memory.ory.",
@@ -45,15 +47,18 @@ SPELLINGS = {
         "Error out of memory at line 380 in file /csrc/pythonInterface.cpp",
         "gpu7:12:34 [1] include/alloc.h:102 NCCL WARN Cuda failure 2 'out of memory'",
         "gpu7:12:34 [1] include/alloc.h:185 NCCL WARN Failed to CUDA calloc 6291456 bytes",
-        "torch.distributed.DistBackendError: NCCL error\nncclUnhandledCudaError\nLast error:\nCuda failure 'out of memory'",
+        "torch.distributed.DistBackendError: NCCL error\nncclUnhandledCudaError\nLast "
+        "error:\nCuda failure 'out of memory'",
         'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"',
         "UserWarning: Failed to clone() tensor with name lm_head.weight on rank 1. Error: CUDA out of memory.",
     ],
     "host_oom": [
         "RuntimeError: [enforce fail at alloc_cpu.cpp:117] DefaultCPUAllocator: can't allocate memory: you tried",
         "RuntimeError: DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.",
-        '  File "pin_memory.py", line 58, in pin_memory\n    return data.pin_memory()\nRuntimeError: CUDA error: out of memory',
-        "RuntimeError: Caught RuntimeError in pin memory thread for device 0.\nOriginal Traceback (most recent call last):\n"
+        '  File "pin_memory.py", line 58, in pin_memory\n    return '
+        "data.pin_memory()\nRuntimeError: CUDA error: out of memory",
+        "RuntimeError: Caught RuntimeError in pin memory thread for device 0.\nOriginal "
+        "Traceback (most recent call last):\n"
         '  File "x.py", line 3, in do_one_step\n    data = f(data)\nRuntimeError: CUDA error: out of memory',
         "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=1.0",
         "slurmstepd: error: Detected 2 oom_kill events in StepId=1.batch. Some of the step tasks have been OOM Killed.",
@@ -109,7 +114,9 @@ def test_each_spelling_is_named_and_only_the_devices_memory_gets_a_smaller_batch
     for content in (said, bar(1, 2, 3) + "\n" + raised(said, rank=1) + CLEAN_UP):
         answer = told(content)
         assert answer.kind == kind
-        assert kind == "device_oom" or not re.search(r"(?i)\bbatch|_batch|accumulation", render(answer).split("what to")[-1])
+        assert kind == "device_oom" or not re.search(
+            r"(?i)\bbatch|_batch|accumulation", render(answer).split("what to")[-1]
+        )
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -117,14 +124,21 @@ def test_no_dressing_changes_the_kind(seed, monkeypatch):
     draw = random.Random(seed)
     kind, said = draw.choice(CASES)
     width, prefix = draw.randrange(45, 200), draw.choice(["", "[rank3]: ", "gpu7: [rank3]: ", " 1: ", "[default0]:"])
-    wrapped = [part for line in said.splitlines() for part in textwrap.wrap(line, width, break_on_hyphens=False, break_long_words=False)]
+    wrapped = [
+        part
+        for line in said.splitlines()
+        for part in textwrap.wrap(line, width, break_on_hyphens=False, break_long_words=False)
+    ]
     lines = [prefix + draw.choice(["{}", "\x1b[1;31m{}\x1b[0m"]).format(line) for line in wrapped]
     noise = "Größe des Datensatzes: 5\n" * draw.randrange(3000)
     content = (noise + bar(*range(draw.randrange(9))) + "\n" + "\n".join(lines) + "\n" + CLEAN_UP + noise).replace(
         "\n", draw.choice(["\n", "\r\n"])
     )
     monkeypatch.setattr(text, "PIECE_BYTES", draw.choice([4096, 5001, 2**20]))
-    assert told(content, draw.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "gbk"])).kind == kind
+    assert (
+        told(content, draw.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "gbk"])).kind
+        == kind
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,11 +150,23 @@ def test_no_dressing_changes_the_kind(seed, monkeypatch):
         (raised("RuntimeError: Connection closed by peer", rank=0) + raised(OOM, rank=1), "device_oom", 1),
         (raised("ImportError: no flash_attn") + "falling back\n" + raised(OOM), "device_oom", None),
         (raised(OOM) + bar(1, 2, 3, 4) + "\n*** JOB 7 CANCELLED AT 10:00 DUE TO TIME LIMIT ***", "time_limit", None),
-        (bar(7) + raised(OOM) + bar(7, 7, 7) + "".join(f"{{'loss': {n}}}\n" for n in range(9)) + "OSError: x", "device_oom", None),
-        ("*** CANCELLED AT 10:00 DUE TO TIME LIMIT ***\nSignal 9 (SIGKILL)\n" + raised("OSError: 1", rank=1), "time_limit", None),
+        (
+            bar(7) + raised(OOM) + bar(7, 7, 7) + "".join(f"{{'loss': {n}}}\n" for n in range(9)) + "OSError: x",
+            "device_oom",
+            None,
+        ),
+        (
+            "*** CANCELLED AT 10:00 DUE TO TIME LIMIT ***\nSignal 9 (SIGKILL)\n" + raised("OSError: 1", rank=1),
+            "time_limit",
+            None,
+        ),
         (raised("KeyError: 1", rank=1) + "exitcode  : -9 (pid: 5)\n", "error", 1),
         (raised(OOM, rank=3) + "Detected 1 oom-kill event(s)", "device_oom", 3),
-        ('  File "t.py", line 3, in f\n    except torch.OutOfMemoryError: g("CUDA out of memory")\nKeyError: 1', "error", None),
+        (
+            '  File "t.py", line 3, in f\n    except torch.OutOfMemoryError: g("CUDA out of memory")\nKeyError: 1',
+            "error",
+            None,
+        ),
         ("│ ❱ 12 │   raise OutOfMemoryError: 1 │\n╰──╯\nKeyError: 1", "error", None),
         (CLEAN_UP, "aftermath", None),
         (bar(*range(101)), None, None),
@@ -176,18 +202,32 @@ def test_the_phase_comes_from_the_failing_ranks_own_frames(functions, phase, fir
     ("message", "readings", "first"),
     [
         (OOM, {"fragmentation", "full"}, "expandable_segments"),
-        (NEW.format("20.00 MiB", "4.00 MiB", "Process 9", "79.10 GiB", "78.20 GiB", "9.00 MiB"), {"full"}, "batch_size"),
-        (NEW.format("20.00 MiB", "4.00 MiB", OWN, "21.00 GiB", "20.00 GiB", "9.00 MiB"), {"stranger"}, "nvidia-smi"),
-        (NEW.format("128.00 GiB", "67.0 GiB", OWN, "12.1 GiB", "9.63 GiB", "1.0 GiB"), {"huge_tensor", "tensor"}, "flash"),
-        (NEW.format("15.66 GiB", "9.0 GiB", OWN, "70.1 GiB", "60.0 GiB", "1.0 GiB"), {"huge_tensor", "tensor"}, "liger"),
         (
-            "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 39.59 GiB total capacity; 20.00 GiB already allocated; "
+            NEW.format("20.00 MiB", "4.00 MiB", "Process 9", "79.10 GiB", "78.20 GiB", "9.00 MiB"),
+            {"full"},
+            "batch_size",
+        ),
+        (NEW.format("20.00 MiB", "4.00 MiB", OWN, "21.00 GiB", "20.00 GiB", "9.00 MiB"), {"stranger"}, "nvidia-smi"),
+        (
+            NEW.format("128.00 GiB", "67.0 GiB", OWN, "12.1 GiB", "9.63 GiB", "1.0 GiB"),
+            {"huge_tensor", "tensor"},
+            "flash",
+        ),
+        (
+            NEW.format("15.66 GiB", "9.0 GiB", OWN, "70.1 GiB", "60.0 GiB", "1.0 GiB"),
+            {"huge_tensor", "tensor"},
+            "liger",
+        ),
+        (
+            "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 39.59 GiB total "
+            "capacity; 20.00 GiB already allocated; "
             "200.00 MiB free; 38.00 GiB reserved in total by PyTorch)",
             {"fragmentation"},
             "expandable_segments",
         ),
         (
-            "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 39.59 GiB total capacity; 19.50 GiB already allocated; "
+            "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 39.59 GiB total "
+            "capacity; 19.50 GiB already allocated; "
             "19.00 GiB free; 20.00 GiB allowed; 19.60 GiB reserved in total by PyTorch)",
             {"capped"},
             "memory_fraction",

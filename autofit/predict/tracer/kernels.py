@@ -94,3 +94,8 @@ def with_adapter(base: Any, sizes: tuple[int, int], rank: int, dropout: float, d
         return (result + change * 2.0).to(result.dtype)
 
     return forward
+
+
+def as_quantized(base: Any) -> Any:
+    """bitsandbytes answers in its input's type, even under autocast."""
+    return lambda hidden: base(hidden).to(hidden.dtype)

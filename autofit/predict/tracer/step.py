@@ -115,6 +115,8 @@ class Step:
                 if buffer is not None:
                     self._put(module._buffers, key, torch.empty(buffer.shape, dtype=buffer.dtype))
                     yield module._buffers[key]
+            if way["quantized"] and name in narrow:
+                self._put(vars(module), "forward", kernels.as_quantized(module.forward))
             if name in targets:
                 adapter = (targets[name], rank, self._lora["dropout"], _DTYPES[way["adapter_bits"]])
                 self._put(vars(module), "forward", kernels.with_adapter(module.forward, *adapter))
