@@ -84,6 +84,8 @@ def measured(command: list[str], cards: int) -> int:
     if not Path("measured.json").exists():
         with emulated_cards(cards, 80) as machine:
             env = machine.env | {"NOGPU_REAL_MIB": "0.25", "TORCH_EXTENSIONS_DIR": str(ROOT / "build/extensions")}
+            if "cpu_offload: true" in Path("job.yaml").read_text():  # or the process group lacks gloo
+                env |= {"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}
             context = Context(Job(resolve_program(command, env, False), env, {}), Options(out=Path("result")))
             trials = Trials(context, Budget(None, {}), context.folder.next_number())
             (outcome,) = trials.run_as_given().outcomes

@@ -25,6 +25,8 @@ _VALUED: Valued = {
     "--scratch": ("DIR", "where trials save (default: $TMPDIR)"),
 }
 _USAGE = "%(prog)s [OPTIONS] [accelerate launch's options] SCRIPT [ARGS]\n       %(prog)s [OPTIONS] -- COMMAND..."
+_STATUSES = """, 3 nothing allowed fits, 4 the job fails as
+given, 5 out of time. Once training has begun, the status is its own."""
 _SWITCHES = {"--retune": "ignore a stored result", "--json": "print the result as JSON on stdout"}
 
 
@@ -49,8 +51,7 @@ def _parser(name: str, more: Valued, usage: str) -> argparse.ArgumentParser:
         description="Everything after SCRIPT is the script's. COMMAND begins with accelerate launch, torchrun,\n"
         "deepspeed, python, llamafactory-cli train, axolotl train or trl.\n"
         "The options can also be kept in ./autofit.yaml.",
-        epilog=f"knobs:\n{knobs}\n\nexit status: 0 done, 2 wrong usage, 3 nothing allowed fits, 4 the job fails as\n"
-        "given, 5 out of time. Once training has begun, the status is its own.",
+        epilog=f"knobs:\n{knobs}\n\nexit status: 0 done, 2 wrong usage" + ("." if more else _STATUSES),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )

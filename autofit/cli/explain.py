@@ -14,40 +14,51 @@ from autofit.cli import arguments, plan
 from autofit.core.errors import Exit, UsageError
 
 if TYPE_CHECKING:
-    from autofit.diagnose.log import Finding
+    from autofit.diagnose.finding import Finding
 
-_USAGE = """%(prog)s LOG [--json] [plan's options] [-- COMMAND...]
+_USAGE = """%(prog)s LOG... [--json] [plan's options] [-- COMMAND...]
 
 LOG is a file, plain or gzipped, or - for stdin. With the job's command or --model, cures are predicted to fit."""
 
 
-def _log_and_rest(words: list[str]) -> tuple[str, list[str]]:
+def _logs_and_rest(words: list[str]) -> tuple[list[str], list[str]]:
+    names: list[str] = []
+    rest: list[str] = []
     index = 0
-    while index < len(words) and words[index] != "--" and words[index].startswith("--"):
-        index += 1 if "=" in words[index] or words[index] in ("--json", "--help") else 2
-    if index < len(words) and words[index] not in ("--", "-h"):
-        return words[index], [*words[:index], *words[index + 1 :]]
-    return "", words
+    while index < len(words) and words[index] != "--":
+        word = words[index]
+        if word.startswith("-") and word != "-":
+            length = 1 if "=" in word or word in ("--json", "--help", "-h") else 2
+            rest, index = [*rest, *words[index : index + length]], index + length
+        else:
+            names, index = [*names, word], index + 1
+    return names, [*rest, *words[index:]]
 
 
-def _first_failure(name: str) -> Finding | None:
+def _findings(name: str) -> list[Finding]:
     from autofit.diagnose import log, text
 
-    if not name and sys.stdin.isatty():
-        raise UsageError("no log was given", "name a file, or pipe one in.")
     try:
-        with open(0 if name in ("", "-") else name, "rb", closefd=name not in ("", "-")) as file:
+        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            return log.first_real(log.findings(text.pieces(stream)))  # type: ignore[arg-type]
+            found = log.findings(text.pieces(stream))  # type: ignore[arg-type]
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
-        raise UsageError(
-            f"cannot read {name or 'stdin'}: {cause}", "give the job's log, such as slurm-123.out."
-        ) from None
+        hint = "give the job's log, such as slurm-123.out. Its command goes after --."
+        raise UsageError(f"cannot read {name}: {cause}", hint) from None
+    return [dataclasses.replace(each, file=name) for each in found]
+
+
+def _first_failure(names: list[str]) -> Finding | None:
+    from autofit.diagnose import log
+
+    if not names and sys.stdin.isatty():
+        raise UsageError("no log was given", "name a file, or pipe one in.")
+    return log.first_real([found for name in names or ["-"] for found in _findings(name)])
 
 
 def run(words: list[str]) -> int:
-    name, rest = _log_and_rest(words)
+    names, rest = _logs_and_rest(words)
     parsed = arguments.parse("explain", rest, plan.OPTIONS, _USAGE)
 
     from autofit.cli import options
@@ -57,7 +68,7 @@ def run(words: list[str]) -> int:
     from autofit.report.explanation import render
     from autofit.store.folder import as_json
 
-    chosen, wanted, found = options.read(parsed.own), plan.asked(parsed.own), _first_failure(name)
+    chosen, wanted, found = options.read(parsed.own), plan.asked(parsed.own), _first_failure(names)
     told = found and figures.read(found.message)
     if told and told.capacity_bytes and not wanted.card:
         wanted = dataclasses.replace(wanted, card=catalog.limited_to(told.capacity_bytes))

@@ -67,7 +67,7 @@ def asked(own: dict[str, list[str]]) -> Asked:
         "lora_dropout": None if dropout is None else float(dropout),
         "weight_bits": _BITS.get(choice("dtype", *_BITS) or ""),
         "mixed_precision": choice("mixed_precision", "no", "bf16", "fp16"),
-        "optimizer": text("optimizer"),
+        "optimizer": (text("optimizer") or "").lower() or None,
         "longest": number("longest"),
         "fsdp_version": version and int(version),
     }

@@ -37,6 +37,7 @@ class Explanation:
     cause: str | None  # None if the log shows no failure
     summary: str
     certain: bool = True
+    file: str | None = None
     line: str | None = None
     line_number: int | None = None
     rank: int | None = None

@@ -85,6 +85,8 @@ class ModelFacts:
     intermediate: int = 0
     logits: int = 0  # for each token
     adapters: bool = False
+    lora_rank: int = 0
+    lora_targets: tuple[str, ...] = ()
     batch_norm: bool = False
     placed_by_map: bool = False
     can_checkpoint: bool = True
@@ -153,6 +155,7 @@ class Facts:
     training: TrainingFacts | None = None
     sources: tuple[str, ...] = ()  # the project's own modules that it imports
     output_follows_config: bool = False  # it takes a relative output path from its config's folder
+    length_is_stale: bool = False  # the job may since have been given another number of steps
 
     def without_lengths(self) -> Facts:
         return dataclasses.replace(self, data=self.data and dataclasses.replace(self.data, lengths=()))

@@ -36,6 +36,7 @@ class Plan:
     nodes: int
     device_capacity_bytes: int
     host_capacity_bytes: int | None
+    headroom: float  # the options leave it free; the verdict on the job as given does not
     global_batch: int
     as_given: Forecast
     options: list[Forecast]

@@ -34,7 +34,9 @@ def read(message: str) -> Figures | None:
         free_bytes=size("# free", "# is free"),
         allowed_bytes=size("# allowed"),
         allocated_bytes=allocated,
-        unused_bytes=reserved - allocated if reserved and allocated else size("# is reserved by PyTorch but un"),
+        unused_bytes=reserved - allocated
+        if reserved and allocated
+        else size("# is reserved by PyTorch but un", "# cached"),
         own_bytes=size("this process has #"),
         process_bytes=tuple(_bytes(*found) for found in re.findall(rf"Process \d+ has {_SIZE}", text)),
     )

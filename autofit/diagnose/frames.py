@@ -10,6 +10,7 @@ _PHASES = {
     "save": r"_?save(?:_checkpoint|_model|_pretrained|_state|_fsdp_\w+|_16bit_model)?|(?:get|optim)_state_dict",
     "eval": r"_?evaluate|evaluation_loop|prediction_step",
     "load": r"from_pretrained|prepare(?:_model|_model_for_kbit_training)?|_prepare_deepspeed|_move_model\w*|_apply",
+    "start": r"initialize|_configure_\w*optimizer|set_device|_lazy_init|init_process_group|_ddp_init_helper",
     "backward": r"backward|_engine_run_backward",
     "optimizer_step": r"step|clip_grad_norm_",
     "forward": r"forward|compute_loss",
@@ -40,6 +41,10 @@ def is_pinning(trace: str) -> bool:
 def phase(trace: str) -> str | None:
     functions = _FRAME.findall(trace)
     found = [name for name, pattern in _PHASES.items() if any(re.fullmatch(pattern, own) for own in functions)]
+    if found[:1] == ["start"]:  # FSDP has a _lazy_init in its first forward pass
+        return "forward" if "forward" in found else "load"
+    if found[:2] == ["optimizer_step", "forward"]:  # Lightning runs the model in the optimizer's closure
+        return "forward"
     # accelerate steps DeepSpeed's optimizer from within backward().
     if found[:2] == ["backward", "optimizer_step"] and "_engine_run_backward" not in functions:
         return "optimizer_step"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 
@@ -21,6 +22,7 @@ class Cause(str, Enum):
     CANCELLED = "cancelled"
     DISK_FULL = "disk_full"
     SMALL_SHM = "small_shm"
+    LOCKED_MEMORY = "locked_memory"
     KERNEL_TOO_LARGE = "kernel_too_large"
     HARDWARE = "hardware"
     LOSS_SCALE = "loss_scale"
@@ -32,6 +34,11 @@ class Cause(str, Enum):
     def kind(self) -> str:
         return _KINDS.get(self, "other")
 
+    @property
+    def is_ending(self) -> bool:
+        """How a process ended, which says little of why."""
+        return self in (Cause.CANCELLED, Cause.KILLED, Cause.ABORTED)
+
 
 _KINDS = {
     **dict.fromkeys([Cause.DEVICE_OOM, Cause.BROKEN_SAVE], "device_oom"),
@@ -39,6 +46,7 @@ _KINDS = {
     **dict.fromkeys([Cause.HANG, Cause.ABORTED], "hang"),
     Cause.TIME_LIMIT: "time_limit",
 }
+EXCEPTION = r"(?:[a-z_]\w*\.)*[A-Z]\w+(?::| *$)"
 REQUEST = r"Tried to allocate [\d.]+ [KMG]iB"
 # Where a line has several, the first here counts. Each begins with a literal word, which is searched for first.
 _PHRASES = (
@@ -64,7 +72,8 @@ _PHRASES = (
         ],
     ),
     (Cause.SMALL_SHM, ["Bus error", "bus error", "insufficient shared memory", "unable to write to file </torch_"]),
-    (Cause.SMALL_SHM, [r"unable to allocate shared memory\(shm\)"]),
+    (Cause.SMALL_SHM, [r"unable to allocate shared memory\(shm\)", r"shm/nccl-", r"Signal 7 \(SIGBUS\)"]),
+    (Cause.LOCKED_MEMORY, [r"ibv_reg_mr\w* failed", "ibv_create_[cq]. failed"]),
     (
         Cause.HOST_OOM,
         [
@@ -95,6 +104,7 @@ _PHRASES = (
             r"Signal 9 \(SIGKILL\)",
             r"return code = -9\b",
             r"Signals\.SIGKILL",
+            "killed by signal: Killed",
             r"exit(?:ed with)?(?: exit)?(?: code| status)?:? 137\b",
             r"Exit(?:Code| code| Code)?[ =:]+137\b",
             r"Killed(?:(?<=: Killed)|(?<=\d Killed)|(?<=^Killed)$)",
@@ -104,8 +114,12 @@ _PHRASES = (
     # What launchers and the other ranks say after any failure.
     (Cause.AFTERMATH, ["ChildFailedError", "CalledProcessError", "SignalException", "Killing subprocess"]),
     (Cause.AFTERMATH, ["closing signal SIGTERM", "Connection (?:closed|reset) by peer", "ncclRemoteError"]),
+    (Cause.AFTERMATH, ["communicator was aborted", r"worker \(pid\(s\) [\d, ]+\) exited unexpectedly"]),
     (Cause.ERROR, [r"Error(?::\s|$)", r"Exception(?::\s|$)", r"error: (?<=: error: )", "Segmentation fault"]),
-    (Cause.ERROR, ["Fatal Python error", r"Signal \d+ \(SIG(?!TERM)"]),
+    (
+        Cause.ERROR,
+        ["Fatal Python error", r"Signal \d+ \(SIG(?!TERM)", r"what\(\): ", "command not found", "No module named"],
+    ),
 )
 # rich wraps a message at any space, and a launcher puts its prefix before each line.
 _GAP = rf"(?:[ │]*\n(?:{PREFIX})*[ │]*| +)"
@@ -116,7 +130,10 @@ class Spelling:
     cause: Cause
     word: str
     pattern: re.Pattern[str]
-    is_sure: bool  # no line of source has it
+    is_sure: bool = False  # no line of source has it
+
+    def places(self, text: str, start: int) -> Iterator[int]:
+        return (match.start(match.lastindex or 0) for match in self.pattern.finditer(text, start))
 
 
 def _compiled(cause: Cause, phrase: str) -> Spelling:
@@ -126,7 +143,12 @@ def _compiled(cause: Cause, phrase: str) -> Spelling:
     return Spelling(cause, re.split(r"\W", phrase)[0], re.compile(pattern, re.M), phrase == REQUEST)
 
 
-SPELLINGS = tuple(_compiled(cause, phrase) for cause, phrases in _PHRASES for phrase in phrases)
+# Whatever follows a traceback's last frame, since not every exception's name ends in "Error".
+_ANY_RAISED = rf"line \d+, in \S+\n(?:(?:{PREFIX}){{0,3}}    .*\n){{0,12}}(?:{PREFIX}){{0,3}}({EXCEPTION})"
+SPELLINGS = (
+    *(_compiled(cause, phrase) for cause, phrases in _PHRASES for phrase in phrases),
+    Spelling(Cause.ERROR, ", in ", re.compile(_ANY_RAISED, re.M)),
+)
 
 
 def cause_in(text: str) -> Cause | None:

@@ -9,9 +9,11 @@ from typing import IO
 
 PIECE_BYTES = 2**20
 _ESCAPES = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))")
-# torch's [rank3]:, torchrun's [default3]:, srun's label, and pdsh's host.
+_TIME = r"\d{4}-\d\d-\d\dT[\d:.]+Z "
+# torch's [rank3]:, torchrun's [default3]:, srun's label, pdsh's host, Ray's worker, and a container log's time.
 PREFIX = r"\[\w*\d\]: ?| {0,3}\d+: |(?![\w.]*(?:Error|Exception))(?:localhost|[a-z][\w.-]*\d[\w.-]*|[\d.]{7,15}): "
-_PREFIXES = re.compile(f"(?:{PREFIX})*")
+PREFIX += rf"|\(\w+ pid=[^)\n]*\) |{_TIME}"
+_PREFIXES = re.compile(f"(?:{_TIME})?((?:{PREFIX})*)")
 
 
 def _encoding(head: bytes) -> str:
@@ -44,7 +46,7 @@ def pieces(stream: IO[bytes]) -> Iterator[str]:
 def split_prefix(line: str) -> tuple[str, str]:
     match = _PREFIXES.match(line)
     assert match
-    return match[0], line[match.end() :]
+    return match[1], line[match.end() :]
 
 
 def rank_of(line: str) -> int | None:

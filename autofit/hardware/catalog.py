@@ -33,6 +33,7 @@ CARDS = (
     Card("A100-40GB", 40, 312, 1555, 300),
     Card("A800-80GB", 80, 312, 2039, 200),
     Card("H100-80GB", 80, 989, 3350, 450, 9),
+    Card("H100NVL-94GB", 94, 835, 3900, 300, 9),
     Card("H800-80GB", 80, 989, 3350, 200, 9),
     Card("H200-141GB", 141, 989, 4800, 450, 9),
     Card("H20-96GB", 96, 148, 4000, 450, 9),
@@ -59,6 +60,7 @@ USUAL = CARDS[0]
 def named(text: str) -> Card | None:
     """Also by the name that NVML gives, such as "NVIDIA A100-SXM4-40GB"."""
     words = re.sub(r"A?6000\W*ADA", "6000ADA", text.upper().replace("RTX", " ").replace("A10G", "A10"))
+    words = re.sub(r"H100\W*NVL", "H100NVL", words)
     stated = re.search(r"(\d{1,4})\s*GI?B?\b", words)
     family = [card for card in CARDS if card.name.upper().split("-")[0] in re.split(r"[\W_]+", words)]
     sized = [card for card in family if not stated or card.name.endswith(f"-{stated[1]}GB")]
@@ -74,15 +76,20 @@ def of_size(size_bytes: int) -> Card:
 
 def parse(text: str) -> tuple[int | None, Card]:
     """ "8xA100-80GB", "8x48GiB", or a card alone."""
-    match = re.fullmatch(r"\s*(?:(\d{1,9})\s*[x×*]\s*)?(.*?)\s*", text[:200], re.I | re.S)
-    assert match
-    count, kind = int(match[1]) if match[1] else None, match[2]
+    text = text[:200].strip()
+    match = re.fullmatch(r"(?P<count>\d{1,9})\s*[x×*]\s*(?P<kind>.*)", text, re.I | re.S)
+    match = match or re.fullmatch(
+        r"(?:gpu:)?(?P<kind>.+?)(?::|\s[x×]\s*)(?P<count>\d{1,9})", text, re.I
+    )  # as SLURM has it
+    count, kind = (int(match["count"]), match["kind"]) if match else (None, text)
     if count is not None and not 0 < count <= MOST_GPUS:
         raise UsageError(f"cannot plan for {count} GPUs", f"give from 1 to {MOST_GPUS:,}.")
-    if re.fullmatch(r"[\d.]+\s*[GMT]I?B?", kind, re.I):  # cards are sold in binary gigabytes
+    if re.fullmatch(r"[\d.]+\s*[GM]I?B?", kind, re.I):  # cards are sold in binary gigabytes
         return count, of_size(parse_size(re.sub(r"(?i)i?b$", "", kind)))
     card = named(kind)
-    if card is None:
+    if card is None or re.search(
+        r"(?i)(?<![\w.])\d{1,3}(?![\w.]|\s*G)", kind
+    ):  # a bare number may be a count or a size
         known = ", ".join(card.name for card in CARDS)
         raise UsageError(f"there is no card named {kind!r}", f"give its size, as in 8x48GiB, or one of {known}.")
     return count, card

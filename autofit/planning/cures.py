@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from autofit.core.explanation import Cure
@@ -56,8 +57,12 @@ KNOWN: dict[Cause, tuple[str, tuple[Cure, ...]]] = {
         (Cure("keep fewer checkpoints", ("save_total_limit: 1",)), Cure("move the caches", ("export HF_HOME=DIR",))),
     ),
     Cause.SMALL_SHM: (
-        "the data workers' /dev/shm is probably too small",
+        "/dev/shm, which data workers and NCCL use, is probably too small",
         (Cure("enlarge it", ("docker run --shm-size=16g",)), Cure("do without it", _WORKERS.lines)),
+    ),
+    Cause.LOCKED_MEMORY: (
+        "InfiniBand could not lock memory, probably because of the limit on that",
+        (Cure("lift the limit", ("ulimit -l unlimited", "#SBATCH --propagate=NONE")),),
     ),
     Cause.KERNEL_TOO_LARGE: (
         "a Triton kernel needs more on-chip memory than this kind of GPU has, however empty the card is",
@@ -84,7 +89,7 @@ KNOWN: dict[Cause, tuple[str, tuple[Cure, ...]]] = {
         (
             Cure(
                 "find the first error in stderr, or in another node's log",
-                ("cat slurm-*.{out,err} | autofit explain -",),
+                ("autofit explain slurm-JOB*",),
             ),
         ),
     ),
@@ -128,7 +133,19 @@ def first_aid(readings: dict[str, str], phase: str | None, tensor: str | None) -
         yield EXPANDABLE
 
 
-def usual(readings: dict[str, str], phase: str | None, tensor: str | None) -> tuple[Cure, ...]:
+def usual(readings: dict[str, str], phase: str | None, tensor: str | None, trace: str) -> list[Cure]:
+    """Without what the traceback shows to be in force already."""
+    in_force = {
+        _SHARD: r"zero/stage3\.py|distributed/fsdp/",
+        _RECOMPUTE: r"utils/checkpoint\.py",
+        _QUANTIZE: "bitsandbytes/",
+    }
+    return [
+        cure for cure in _usual(readings, phase, tensor) if not (cure in in_force and re.search(in_force[cure], trace))
+    ]
+
+
+def _usual(readings: dict[str, str], phase: str | None, tensor: str | None) -> tuple[Cure, ...]:
     """No batch is on the card while loading, saving or updating, and sharding never shrinks one sample's tensors."""
     if phase in _BY_PHASE:
         return ()

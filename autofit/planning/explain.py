@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from autofit.core.explanation import Cure, Explanation, Figures
-from autofit.core.plan import Plan
+from autofit.core.plan import Forecast, Plan
 from autofit.core.units import size
 from autofit.diagnose import figures, frames
-from autofit.diagnose.log import Finding
+from autofit.diagnose.finding import Finding
 from autofit.diagnose.spellings import Cause
 from autofit.hardware import catalog
 from autofit.planning import cures, plan, readings
@@ -22,7 +22,7 @@ _GUESSED = (Cause.KILLED, Cause.ABORTED, Cause.SMALL_SHM, Cause.AFTERMATH)
 def _planned(subject: Subject, kind: str, told: Figures | None, own: dict[str, str]) -> tuple[Plan, Plan]:
     """The plan as it stands, and one for hardware so small that the job fails on it too, as the log says it does."""
     made = plan.plan(subject)
-    if not made.as_given.fits or own.keys() & {"stranger", "capped"}:
+    if kind == "device_oom" and (not made.as_given.fits or own.keys() & {"stranger", "capped"}):
         return made, made
     if kind == "host_oom":
         smaller = dataclasses.replace(subject.hardware, host_bytes=int(made.as_given.peak_host_bytes * 0.9))
@@ -34,19 +34,34 @@ def _planned(subject: Subject, kind: str, told: Figures | None, own: dict[str, s
     return made, plan.plan(dataclasses.replace(subject, hardware=smaller))
 
 
-def _predicted_cures(made: Plan) -> list[Cure]:
-    options = [option for option in made.options if option.knobs != made.as_given.knobs]
+def _beside_the_log(made: Plan, kind: str, told: Figures | None) -> str:
+    if kind == "host_oom":
+        return f"predicted: the job takes {size(made.as_given.peak_host_bytes)} of each host, without its data"
+    said = f"predicted: the job {verdict(made)}"
+    if told and told.capacity_bytes and abs(told.capacity_bytes / made.device_capacity_bytes - 1) > plan.ERROR:
+        return f"{said}; but the card in the log has {size(told.capacity_bytes)}, so check --gpus"
+    return (
+        said
+        + "; the log shows otherwise, so something took memory that its settings do not tell of" * made.as_given.fits
+    )
+
+
+def _predicted_cures(made: Plan, kind: str) -> list[Cure]:
+    def needs(option: Forecast) -> int:
+        return option.peak_host_bytes if kind == "host_oom" else option.needed_device_bytes
+
+    options = [option for option in made.options if needs(option) < needs(made.as_given)]
     same, other = ([option for option in options if bool(option.changes_training) is harms] for harms in (False, True))
     found = [
         Cure(
-            f"{changes(option, made)}, which needs {size(option.needed_device_bytes)}",
+            f"{changes(option, made)}, which needs {size(needs(option))}" + " of the host" * (kind == "host_oom"),
             tuple(option.edits),
             changes_training=bool(option.changes_training),
             predicted=True,
         )
         for option in [*same[:_SHOWN], *other]
     ]
-    if not same and (made.fewest_gpus or 0) > made.gpus:
+    if kind == "device_oom" and not same and (made.fewest_gpus or 0) > made.gpus:
         found.insert(0, Cure(f"use {made.fewest_gpus} GPUs or more", predicted=True))
     return found
 
@@ -61,24 +76,25 @@ def explain(found: Finding | None, subject: Subject | None) -> Explanation:
     told = figures.read(found.message) if kind == "device_oom" else None
     own, tensor, made = readings.readings(told) if told else {}, frames.place(trace), None
     sizes = subject.predictor.sizes(subject.given, subject.hardware) if subject else None
-    if told and (guess := readings.tensor(told, tensor, sizes)):
+    if told and (guess := readings.tensor(told, tensor, phase, sizes)):
         tensor, own["tensor"] = guess
     predicted: list[Cure] = []
     if subject and kind.endswith("oom"):
         made, tighter = _planned(subject, kind, told, own)
-        own["prediction"] = f"predicted: the job {verdict(made)}"
-        if made.as_given.fits:
-            own["prediction"] += "; the log shows otherwise, so something took memory that its settings do not tell of"
-        predicted = _predicted_cures(tighter) if phase not in ("eval", "save", "resume") else []
+        own["prediction"] = _beside_the_log(made, kind, told)
+        predicted = _predicted_cures(tighter, kind) if phase not in ("eval", "save", "resume") else []
     if found.cause is Cause.DEVICE_OOM:
-        advice = (*cures.first_aid(own, phase, tensor), *(() if predicted else cures.usual(own, phase, tensor)))
+        advice = (*cures.first_aid(own, phase, tensor), *(() if predicted else cures.usual(own, phase, tensor, trace)))
+    if found.is_mention:
+        own["mention"] = "no traceback goes with this line, so it may only be a remark"
     if found.went_on:
-        own["went_on"] = "the job made progress after this, and the log has no later failure"
+        own["went_on"] = "the job made progress after this, and no later cause is named"
     return Explanation(
         kind=kind,
         cause=found.cause.value,
         summary=summary,
-        certain=found.cause not in _GUESSED and not found.went_on,
+        certain=found.cause not in _GUESSED and not (found.went_on or found.is_mention),
+        file=found.file,
         line=found.line[:1000],
         line_number=found.line_number,
         rank=found.rank,

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from autofit.core import rules
+from autofit.core.errors import UsageError
 from autofit.core.knobs import KNOBS, Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.splits import splits
@@ -82,6 +83,10 @@ class Explorer:
 
     def options(self) -> list[Option]:
         first, *others = self._tiers()
+        if self._pins and not any(self._layouts(first, self._problem)):
+            pinned = first.but(**{knob: values[0] for knob, values in self._pins.items()})
+            why = rules.objection(pinned, self._problem)
+            raise UsageError(f"the pins leave nothing to plan: {why}", "drop or change a --pin.")
         found = self._ranked(first)
         shortened = None if found or "cutoff" in self._pins else self.longest_cutoff()
         worth_it = max((option[1].samples_per_second for option in found), default=0) * _WORTH_HARM

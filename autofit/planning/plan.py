@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from autofit.core.errors import UsageError
 from autofit.core.knobs import KNOBS, Candidate
 from autofit.core.plan import Forecast, Plan
 from autofit.planning import edits, options
@@ -42,7 +43,12 @@ def plan(subject: Subject) -> Plan:
     shape, assumptions = predictor.model.shape, list(subject.assumptions)
     as_given = forecast(subject, given, predictor.predict(given, hardware))
     pinned, free = options.explorers(subject)
-    found = pinned.options()
+    try:
+        found = pinned.options()
+    except UsageError:
+        if subject.job:
+            raise
+        found = []
     if not subject.job and subject.options.pins and not any(c.training == given.training for c, _ in found):
         found = free.options()
         assumptions.append("the pins only describe the job: nothing fits within them, so the options go beyond")
@@ -66,6 +72,7 @@ def plan(subject: Subject) -> Plan:
         nodes=hardware.nodes,
         device_capacity_bytes=hardware.card.capacity_bytes,
         host_capacity_bytes=hardware.host_bytes,
+        headroom=subject.options.headroom,
         global_batch=problem.global_batch,
         as_given=as_given,
         options=ranked,

@@ -40,10 +40,11 @@ def _is_about(request: int, exact: float) -> bool:
     return -0.005 * GiB * (request >= GiB) <= request - exact <= 2 * MiB + 0.005 * GiB * (request >= GiB)
 
 
-def _of_model(request: int, sizes: Sizes) -> Iterator[tuple[str, str]]:
+def _of_model(request: int, sizes: Sizes, phase: str | None) -> Iterator[tuple[str, str]]:
     shape, length = sizes.shape, sizes.length
     rows = {"logits": shape.vocabulary, "hidden": shape.hidden, "mlp": shape.intermediate}
-    for batch in dict.fromkeys([sizes.sequences, _EVAL_BATCH * sizes.workload.sequences]):
+    in_evaluation = [_EVAL_BATCH * sizes.workload.sequences] * (phase in (None, "eval"))
+    for batch in dict.fromkeys([sizes.sequences, *in_evaluation]):
         whose = "" if batch == sizes.sequences else ", at evaluation's default batch"
         for width in (2, 4):
             if _is_about(request, batch * shape.heads * length**2 * width):
@@ -84,14 +85,18 @@ def _of_any_model(request: int) -> Iterator[tuple[str, str]]:
             yield "attention", f"such as {heads} heads × {length:,}² tokens × 2 bytes"
 
 
-def tensor(figures: Figures, place: str | None, sizes: Sizes | None) -> tuple[str, str] | None:
+def tensor(figures: Figures, place: str | None, phase: str | None, sizes: Sizes | None) -> tuple[str, str] | None:
     """The kind that the request probably was, and why. `place` is what the traceback suggests."""
     request = figures.request_bytes
     if sizes:
-        guesses = [*_of_model(request, sizes), *_at_another_length(request, sizes)]
+        guesses = [*_of_model(request, sizes, phase), *_at_another_length(request, sizes)]
     else:
         guesses = list(_of_any_model(request)) if is_huge(figures) else []
-    guesses = [guess for guess in guesses if place in (None, guess[0])] or [(place, "by the traceback")] * bool(place)  # type: ignore[list-item]
+    if phase in ("load", "resume", "save", "optimizer_step"):  # no batch is on the card
+        place = None
+        guesses = [guess for guess in guesses if guess[0] == "weights"]
+    if place:
+        guesses = [guess for guess in guesses if guess[0] == place] or [(place, "by the traceback")]
     if not guesses:
         return None
     kind, why = guesses[0]

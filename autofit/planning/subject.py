@@ -23,7 +23,7 @@ from autofit.job.installed import WATCHED
 from autofit.job.job import Job
 from autofit.predict import model
 from autofit.predict.predictor import Predictor
-from autofit.predict.sizes import Hardware, weight_bits
+from autofit.predict.sizes import STATES, Hardware, weight_bits
 
 USUAL_CUTOFF = 2048
 _PER_NODE = 8
@@ -101,6 +101,7 @@ def _hardware(job: Job | None, asked: Asked, options: Options, assumed: list[str
 def _described(asked: Asked, options: Options, ranks: int, assumed: list[str]) -> unlaunched.Reading:
     """Without a command, a knob that is pinned to one value is the job's own."""
     knobs = {**asked.knobs, **{knob: values[0] for knob, values in options.pins.items() if len(values) == 1}}
+    knobs |= {"cutoff": max(options.pins["cutoff"])} if "cutoff" in options.pins else {}
     usual = {"micro_batch": 1, "checkpointing": "off", "sharding": "none", "attention": "sdpa"}
     if options.global_batch and not {"micro_batch", "accumulation"} <= set(knobs):
         open_one, other = (
@@ -130,11 +131,17 @@ def _described(asked: Asked, options: Options, ranks: int, assumed: list[str]) -
     return unlaunched.Reading(workload=workload, given=given, facts=facts, unread=())
 
 
-def _read(job: Job, asked: Asked, assumed: list[str]) -> unlaunched.Reading:
+def _read(job: Job, asked: Asked, options: Options, assumed: list[str]) -> unlaunched.Reading:
     reading = unlaunched.read(job)
     workload, given = dataclasses.replace(reading.workload, **asked.workload), reading.given.but(**asked.knobs)
     if "micro_batch" in reading.unread:
         assumed.append(f"the micro-batch is {given.micro_batch}, since no setting for it was found (--map)")
+    if "cutoff" in reading.unread and not workload.longest:
+        if pinned := options.pins.get("cutoff"):
+            given = given.but(cutoff=max(pinned))
+        assumed.append(
+            f"no setting for the cutoff was found, so {given.cutoff or USUAL_CUTOFF:,} is a guess (--longest, --map)"
+        )
     if job.script:
         assumed.append(f"{job.script} does as its settings and the literals in its code say; it was read, and not run")
     return dataclasses.replace(reading, workload=workload, given=given)
@@ -163,6 +170,12 @@ def _about_model(predictor: Predictor, given: Candidate) -> Iterator[str]:
         yield f"the weights are loaded in {shape.dtype or 'float32'}, as the model's config says (--dtype)"
     if shape.has_text and not workload.longest:
         yield f"some sample reaches the cutoff of {given.cutoff:,} tokens (--longest)"
+    if 0 < shape.positions < (given.cutoff or 0) and not workload.longest:
+        yield f"the model is extended beyond the {shape.positions:,} positions in its config"
+    if not any(name in workload.optimizer for name in ("adam", *STATES)):
+        yield f"{workload.optimizer} keeps two tensors for each weight, as Adam does"
+    if shape.unmatched:
+        yield f"{', '.join(shape.unmatched)} gets no adapter: the model has no linear layer of that name"
     if shape.tower:
         yield "each sample has one picture; the vision tower's activations are estimated, and not traced"
     if shape.fused_experts and given.quantization != "none":
@@ -179,7 +192,7 @@ def _about_model(predictor: Predictor, given: Candidate) -> Iterator[str]:
 def gathered(job: Job | None, asked: Asked, options: Options, environment: Mapping[str, str]) -> Iterator[Subject]:
     assumed: list[str] = []
     hardware = _hardware(job, asked, options, assumed)
-    reading = _read(job, asked, assumed) if job else _described(asked, options, hardware.gpus, assumed)
+    reading = _read(job, asked, options, assumed) if job else _described(asked, options, hardware.gpus, assumed)
     workload, given = reading.workload, reading.given
     if not workload.model:
         raise UsageError("the job's settings name no model", "give it with --model, before the command.")
@@ -191,6 +204,11 @@ def gathered(job: Job | None, asked: Asked, options: Options, environment: Mappi
         if shape.is_quantized and given.quantization == "none":
             given = given.but(quantization="4bit")
         predictor = Predictor(traced, workload, given)
+        predictor.predict(given, hardware)
+        if traced.failure and not shape.has_text:  # there is no rule of thumb without tokens
+            raise UsageError(f"{workload.model} cannot be traced: {traced.failure}", "measure it with autofit tune.")
+        if hardware.card.capability < 8 and (given.attention == "flash" or workload.mixed_precision == "bf16"):
+            assumed.append(f"it runs at all: the {hardware.card.name} has neither bf16 nor flash attention")
         data = DataFacts(rows=None, scanned=0, whole=False, longest=(given.cutoff or 0) * shape.has_text)
         yield Subject(
             job=job,

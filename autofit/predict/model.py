@@ -38,6 +38,7 @@ class Shape:
     parameters: int
     active: int  # that each token is multiplied with
     adapters: int
+    unmatched: tuple[str, ...]  # LoRA targets that name no linear layer
     linear: int
     fused_experts: int  # in 3-D tensors, as transformers 5 has them
     outside_layers: int

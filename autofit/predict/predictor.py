@@ -64,9 +64,25 @@ class Predictor:
         extras = (state.loss, state.bottom, state.update)
         return state.weights + state.optimizer + max(extra.gradients + extra.buffers for extra in extras)
 
+    def _held(self, sizes: Sizes) -> activations.Activations:
+        return activations.activations(self.model, self._way(sizes), sizes)
+
+    def moments(self, candidate: Candidate, hardware: Hardware) -> list[tuple[float, float]]:
+        """At each possible peak: what the engine holds, and what grows with the batch."""
+        sizes = self.sizes(candidate, hardware)
+        state, found = engines.state_of(sizes), []
+        for parts in _moments(sizes, state, self._held(sizes)).values():
+            own = parts["gradients"] + parts["buffers"]
+            found.append((state.weights + state.optimizer + own + WORKSPACE_BYTES, max(sum(parts.values()) - own, 0)))
+        return found
+
+    def samples_per_second(self, candidate: Candidate, hardware: Hardware) -> float:
+        sizes, samples = self.sizes(candidate, hardware), candidate.micro_batch * candidate.accumulation * hardware.gpus
+        return samples / speed.update_seconds(sizes, self._held(sizes))
+
     def predict(self, candidate: Candidate, hardware: Hardware) -> Prediction:
         sizes = self.sizes(candidate, hardware)
-        state, held = engines.state_of(sizes), activations.activations(self.model, self._way(sizes), sizes)
+        state, held = engines.state_of(sizes), self._held(sizes)
         moments = _moments(sizes, state, held)
         moment = max(moments, key=lambda name: sum(moments[name].values()))
         parts = {"weights": state.weights, "optimizer": state.optimizer, **moments[moment]}
@@ -78,7 +94,6 @@ class Predictor:
         offloaded = held.kept * (candidate.checkpointing == "offload")
         # FSDP loads the model on the host, on one rank of a node at least.
         loading = (sizes.frozen_bytes + sizes.trained * sizes.master) * (candidate.engine == "fsdp")
-        samples = candidate.micro_batch * candidate.accumulation * hardware.gpus
         return Prediction(
             allocated_bytes=allocated,
             needed_bytes=int(needed),
@@ -88,7 +103,7 @@ class Predictor:
             ),
             moment=moment,
             breakdown=breakdown,
-            samples_per_second=samples / speed.update_seconds(sizes, held),
+            samples_per_second=self.samples_per_second(candidate, hardware),
         )
 
 

@@ -12,7 +12,7 @@ from autofit.predict.model import Shape
 
 _QUANTIZED_BYTES = {"4bit": 0.5 + 1 / 64 + 4 / 64 / 256, "8bit": 1.0}  # with scales that are quantized in turn
 # Tensors of state for each weight. Any other optimizer has Adam's two.
-_STATES = {"sgd": 0, "adafactor": 0, "lomo": 0, "adagrad": 1, "lion": 1, "rmsprop": 1, "muon": 1}
+STATES = {"sgd": 0, "adafactor": 0, "lomo": 0, "adagrad": 1, "lion": 1, "rmsprop": 1, "muon": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Sizes:
         self.trained = shape.adapters or shape.parameters
         own = workload.adapter_bits // 8 if shape.adapters else loaded
         self.master = 4 if c.engine == "deepspeed" or (c.engine == "fsdp" and mixed) else own
-        states = next((count for name, count in _STATES.items() if name in workload.optimizer), 2)
+        states = next((count for name, count in STATES.items() if name in workload.optimizer), 2)
         is_8bit = c.optimizer == "8bit" and (c.engine != "deepspeed" or c.offload == "none")
         self.state = states * (1.016 if is_8bit else 4 if "32bit" in workload.optimizer else self.master)
         # torch's default updates all tensors at once, through a temporary of their size.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 import os
@@ -56,6 +57,10 @@ def _offloads_checkpoints(model: Any) -> bool:
     return enable is not None and "offload" in inspect.signature(enable).parameters
 
 
+def _is_lora(module: Any) -> bool:
+    return hasattr(module, "lora_A") and isinstance(vars(module).get("r"), dict)
+
+
 def describe(model: Any) -> dict[str, Any]:
     parameters = list(model.parameters())
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
@@ -70,6 +75,7 @@ def describe(model: Any) -> dict[str, Any]:
     config = getattr(model, "config", None)
     hidden = _dimension(config, "hidden_size", "d_model")
     head = getattr(model, "get_output_embeddings", lambda: None)()
+    ranks = {name: max(layer.r.values(), default=0) for name, layer in model.named_modules() if _is_lora(layer)}
     return {
         "name": type(model).__name__,
         "parameters": _count(parameters),
@@ -90,6 +96,8 @@ def describe(model: Any) -> dict[str, Any]:
         * max(1, _dimension(config, "num_experts_per_tok")),
         "logits": _dimension(config, "vocab_size") if head is not None else 0,
         "adapters": hasattr(model, "peft_config"),
+        "lora_rank": max(ranks.values(), default=0),
+        "lora_targets": sorted({name.rpartition(".")[2] for name in ranks}),
         "batch_norm": any(
             isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.weight is not None
             for module in model.modules()
@@ -129,6 +137,8 @@ def adopt(session: Session, model: Any) -> None:
     if session.emit.rank == 0:
         session.emit("sources", paths=local_sources())
         session.emit("model", provisional=False, **describe(model))
+        with contextlib.suppress(Exception):  # any object may be called `config`
+            session.emit("config", text=model.config.to_json_string(use_diff=False))
         session.emit("weights", values=_sample_weights(list(trainable.values())))
         session.emit("live", knobs=loaded(model))
 

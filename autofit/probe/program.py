@@ -7,13 +7,12 @@ the loop asks for the next batch, by which time the update before it is finished
 from __future__ import annotations
 
 import math
-import statistics
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from . import check, live, parsers, ranks, rehearsal
+from . import check, contest, live, parsers, ranks, rehearsal
 from .feed import Feed
 from .records import Setting
 from .session import Session
@@ -27,8 +26,7 @@ BLOCK_SECONDS = 0.4  # of one setting's turn in a sweep
 ALONE_SECONDS = 4.0  # of a setting that is measured alone
 MOST_STEPS = 60
 LONG_STEP_SECONDS = 3.0  # steps this long are too dear to discard, and steady enough not to repeat
-ROUNDS = 4
-CONTENDER_RATIO = 1.25
+ROUNDS, TURNS_SECONDS = 12, 60.0  # at most
 ROOMY_SHARE = 0.93  # of the budget: tensors that need no more than this leave the allocator room to work in
 CONTEXT_GROWTH = 0.005  # of the capacity, for kernels that evaluation and saving will load
 
@@ -41,7 +39,7 @@ class Program:
         self._current = 0
         self._need: dict[int, float] = {}  # by setting: allocated memory as a share of the budget
         self._fitting: list[int] = []
-        self._step_seconds: dict[int, list[float]] = {}
+        self._sample_seconds: dict[int, list[float]] = {}
         self._guess: dict[int, float] = {}  # by setting: how long its worst step took
         self._settings = [Setting()]
         self._cache_held: set[int] = set()  # settings whose cache would fill any card
@@ -55,10 +53,8 @@ class Program:
         if self._fitting and self._plan.whole_job:
             rehearsal.evaluate_and_save(session, self._loader, self._phase, self._measure)
         self._meter.close()
-        if self._plan.timed and self._meter.slows_steps:
-            yield from self._take_turns(self._fitting, ROUNDS)
-        elif self._plan.timed and len(self._contenders()) > 1:
-            yield from self._take_turns(self._contenders(), ROUNDS - 1)
+        if self._plan.timed:
+            yield from self._take_turns()
         ranks.barrier(session)
         session.emit("done", host_bytes=session.pulse.peak_host_bytes())
         ranks.barrier(session)  # the launcher ends every rank as soon as one has left
@@ -76,7 +72,10 @@ class Program:
         self._has_input_hook = hasattr(session.model, "_require_grads_hook")
         knobs = live.in_force(session)
         self._checkpointing = knobs["checkpointing"] != "off"
-        self._settings = [Setting(self._feed.micro_batch, self._checkpointing), *self._plan.settings[1:]]
+        self._settings = list(self._plan.settings)
+        self._settings[0] = replace(
+            self._settings[0], micro_batch=self._feed.micro_batch, checkpointing=self._checkpointing
+        )
         session.fact("data", **self._feed.describe())
         session.fact("live", knobs={**knobs, "micro_batch": self._feed.micro_batch})
         self._loader.begin()
@@ -143,7 +142,7 @@ class Program:
         knobs = {"optimizer": "8bit" if update.optimizer.get("state_bits") == 8 else "own"} if update.stepped else {}
         if update.recomputed and not self._checkpointing:  # the model calls torch's checkpoint itself
             knobs["checkpointing"] = "on"
-            self._checkpointing, self._settings[0] = True, Setting(self._micro_batch, True)
+            self._checkpointing, self._settings[0] = True, replace(self._settings[0], checkpointing=True)
         session.fact("live", knobs=knobs, stepped=True)
 
     def _switch(self, index: int) -> None:
@@ -172,7 +171,7 @@ class Program:
                 failed.append(setting)
                 continue
             self._fitting.append(index)
-            self._step_seconds[index] = []
+            self._sample_seconds[index] = []
             self._session.emit("fits", setting=index)
             self._guess[index] = self._seconds
             # At once where that is possible: the next setting may end the launch.
@@ -221,24 +220,19 @@ class Program:
         deadline = self._plan.hurry_after
         return deadline is not None and ranks.largest(self._session, time.time() - deadline)[0] > 0
 
-    def _sample_seconds(self, index: int) -> float:
-        return statistics.median(self._step_seconds[index]) / (self._settings[index].micro_batch or 1)
-
-    def _contenders(self) -> list[int]:
-        """Settings near the lead, with steps short enough for noise to have decided their order."""
-        best = min(map(self._sample_seconds, self._fitting), default=0)
-        near = [index for index in self._fitting if self._sample_seconds(index) <= best * CONTENDER_RATIO]
-        return [index for index in near if self._guess[index] < LONG_STEP_SECONDS]
-
-    def _take_turns(self, settings: list[int], rounds: int) -> Steps:
+    def _take_turns(self) -> Steps:
         """In turns, so that a machine that slows down for a while slows all of them."""
-        for turn in range(rounds if len(settings) > 1 else 1):
-            for index in settings if turn % 2 == 0 else reversed(settings):
+        for index in self._fitting:
+            if not self._sample_seconds[index]:
                 yield from self._time(index)
-            if self._hurried():
+        started = time.monotonic()
+        for turn in range(ROUNDS):
+            settings = contest.undecided(self._sample_seconds)
+            (spent,) = ranks.largest(self._session, time.monotonic() - started)
+            if not settings or self._hurried() or spent > TURNS_SECONDS:
                 return
-            if turn > 0:
-                settings = self._contenders()
+            for index in settings if turn % 2 else reversed(settings):
+                yield from self._time(index)
 
     def _time(self, index: int) -> Steps:
         session, meter = self._session, self._meter
@@ -259,6 +253,8 @@ class Program:
         session.after_backward = None
         records = [step.record() for step in steps]
         session.emit("timing", setting=index, micro_batch=self._micro_batch, steps=records)
-        self._step_seconds[index] += ranks.largest(session, *(record["seconds"] for record in records))
+        window = self._settings[index].accumulation or self._window
+        whole = (record["seconds"] + (window - record["batches"]) * record["batch_seconds"] for record in records)
+        self._sample_seconds[index] += ranks.largest(session, *(each / window / self._micro_batch for each in whole))
         if not meter.slows_steps and alone:
             self._measure("step", report=False)

@@ -20,6 +20,7 @@ class Setting:
 
     micro_batch: int | None = None
     checkpointing: bool | None = None
+    accumulation: int | None = None  # that it stands for, where the launch has a shorter one
 
 
 @dataclass(frozen=True, kw_only=True)

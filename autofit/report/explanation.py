@@ -21,7 +21,10 @@ _PHASES = {
 def render(told: Explanation) -> str:
     lines = [told.summary]
     if told.line is not None:
-        where = [f"line {told.line_number:,}", told.rank is not None and f"rank {told.rank}"]
+        where = [
+            f"line {told.line_number:,}" + f" of {told.file}" * (told.file != "-"),
+            told.rank is not None and f"rank {told.rank}",
+        ]
         where += [_PHASES.get(told.phase or "", ""), told.step is not None and f"with the progress bar at {told.step}"]
         lines += [f"  where    {', '.join(part for part in where if isinstance(part, str) and part)}"]
         lines += [f"  it said  {told.line[:150]}{'…' * (len(told.line) > 150)}"]

@@ -36,6 +36,8 @@ def verdict(plan: Plan) -> str:
         host = f"{size(own.peak_host_bytes)} of each node's {size(plan.host_capacity_bytes)} of host memory"
         return f"does not fit as given{close}: it needs {host}"
     needs = f"it needs {size(own.needed_device_bytes)} of {size(capacity)}"
+    if own.fits and own.needed_device_bytes > capacity * (1 - plan.headroom):
+        needs += f", which leaves less than the {plan.headroom:.0%} that the options below keep free"
     return f"{'fits' if own.fits else 'does not fit'} as given{close}: {needs}"
 
 
@@ -78,7 +80,11 @@ def _limits(plan: Plan) -> Iterator[str]:
         unsure = "" if plan.host_capacity_bytes else ", if the host holds it"
         yield f"fewest GPUs     {told(plan.fewest_gpus_without_offload)}, or {plan.fewest_gpus} with offload{unsure}"
     else:
-        yield "fewest GPUs     no number of these cards would do: sharding does not shrink one sample's activations"
+        on_host = plan.host_capacity_bytes and plan.as_given.peak_host_bytes > plan.host_capacity_bytes
+        why = "the host's memory is too small" if on_host else "sharding does not shrink one sample's activations"
+        yield f"fewest GPUs     no number of these cards would do: {why}"
+    if plan.trainable_parameters == plan.parameters and all(option.changes_training for option in plan.options):
+        yield "hint            LoRA needs no gradients or optimizer state for the model: try --method lora or qlora"
 
 
 def render(plan: Plan) -> str:

@@ -1,7 +1,10 @@
-"""A candidate's memory and relative speed from the model's size alone, before any measurement corrects them."""
+"""A candidate's memory and relative speed from the model's size alone: the prior where it cannot be traced."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from dataclasses import dataclass
 
 from autofit.core.facts import ModelFacts
@@ -11,24 +14,24 @@ from autofit.core.problem import Problem
 _STATES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "lion": 1}  # for each weight; any other has Adam's two
 _QUANTIZED_BYTES = {"4bit": 0.53, "8bit": 1.02}  # with their scales
 
-# Speed relative to DDP: (usual, at best). Assumptions that only order the launches; measurements decide.
-_FACTORS: dict[tuple[str, object], tuple[float, float]] = {
-    ("checkpointing", "on"): (0.76, 0.76),
-    ("checkpointing", "offload"): (0.68, 0.74),
-    ("sharding", "zero1"): (0.96, 1.0),
-    ("sharding", "zero2"): (0.95, 1.0),
-    ("sharding", "fsdp_grad"): (0.96, 1.0),
-    ("sharding", "fsdp_hybrid"): (0.94, 0.99),
-    ("sharding", "fsdp_full"): (0.94, 0.99),
-    ("sharding", "zero3"): (0.88, 0.95),
-    ("offload", "optimizer"): (0.55, 0.65),
-    ("offload", "full"): (0.42, 0.5),
-    ("attention", "eager"): (0.85, 0.85),
-    ("attention", "flash"): (1.04, 1.1),
-    ("fused_loss", "on"): (1.05, 1.15),
-    ("allocator", "expandable"): (0.995, 0.995),
-    ("quantization", "8bit"): (0.55, 0.6),
-    ("quantization", "4bit"): (0.8, 0.9),
+# Speed relative to DDP. Assumptions that only order the launches; measurements decide.
+_FACTORS: dict[tuple[str, object], float] = {
+    ("checkpointing", "on"): 0.76,
+    ("checkpointing", "offload"): 0.68,
+    ("sharding", "zero1"): 0.96,
+    ("sharding", "zero2"): 0.95,
+    ("sharding", "fsdp_grad"): 0.96,
+    ("sharding", "fsdp_hybrid"): 0.94,
+    ("sharding", "fsdp_full"): 0.94,
+    ("sharding", "zero3"): 0.88,
+    ("offload", "optimizer"): 0.55,
+    ("offload", "full"): 0.42,
+    ("attention", "eager"): 0.85,
+    ("attention", "flash"): 1.04,
+    ("fused_loss", "on"): 1.05,
+    ("allocator", "expandable"): 0.995,
+    ("quantization", "8bit"): 0.55,
+    ("quantization", "4bit"): 0.8,
 }
 # A micro-batch's fixed cost, as the number of tokens that take as long. Gathering weights adds to it.
 _OVERHEAD_TOKENS = {"zero2": 400, "zero3": 1000, "fsdp_full": 600, "fsdp_hybrid": 600}
@@ -48,10 +51,6 @@ class Parts:
     def floor(self) -> float:
         return self.resident + self.gradients
 
-    def peak(self, accumulates: bool, scale: float = 1.0) -> float:
-        backward = self.activations * scale + (self.gradients if accumulates else 0.0)
-        return self.resident + max(backward, self.gradients + self.update)
-
 
 class Arithmetic:
     def __init__(self, problem: Problem) -> None:
@@ -62,12 +61,40 @@ class Arithmetic:
         name = optimizer.rule if optimizer else problem.facts.trainer.optim if problem.facts.trainer else ""
         self._states = max(_STATES.get(name, 2), bool(optimizer and optimizer.momentum))
         self._foreach = optimizer.foreach if optimizer else name == "adamw_torch"
+        self.doubt = 2.0 if self._model.hidden and self._model.layers else 3.0
+        self.parts, self._padded = functools.cache(self._parts), functools.cache(self._expected_longest)
 
     def tokens(self, c: Candidate) -> float:
         """In the worst sequence."""
         data, own = self._problem.facts.data, self._problem.given.cutoff
         longest = data.longest if data and data.whole else own or (data and data.longest) or 0
         return min(longest, c.cutoff or longest) or 256
+
+    def _expected_longest(self, count: int, most: float) -> float:
+        lengths = self._problem.facts.data.lengths if self._problem.facts.data else ()
+        total = sum(rows for _, rows in lengths)
+        shares = (
+            [(rows / total) ** count for rows in itertools.accumulate((rows for _, rows in lengths), initial=0)]
+            if total
+            else []
+        )
+        steps = zip(lengths, itertools.pairwise(shares), strict=False)
+        return sum(min(tokens, most) * (upto - below) for (tokens, _), (below, upto) in steps) or most
+
+    def typical_tokens(self, c: Candidate) -> float:
+        """What a sample is padded to, if a batch is drawn at random."""
+        return self._padded(c.micro_batch, self.tokens(c))
+
+    def moments(self, c: Candidate) -> list[tuple[float, float]]:
+        parts = self.parts(c)
+        in_backward = parts.resident + parts.gradients * (c.accumulation > 1)
+        return [(in_backward, parts.activations), (parts.floor + parts.update, 0.0)]
+
+    def resident_bytes(self, c: Candidate) -> float:
+        return self.parts(c).resident
+
+    def floor_bytes(self, c: Candidate) -> float:
+        return self.parts(c).floor
 
     def _frozen_bytes(self, c: Candidate) -> float:
         model = self._model
@@ -86,7 +113,7 @@ class Arithmetic:
     def _sharded_over(self, c: Candidate) -> int:
         return self._problem.ranks_on_node if c.sharding == "fsdp_hybrid" else self._problem.world_size
 
-    def parts(self, c: Candidate) -> Parts:
+    def _parts(self, c: Candidate) -> Parts:
         model, ranks, width = self._model, self._problem.world_size, self._width
         (count, master, state), frozen = self._trained(c), self._frozen_bytes(c)
         temporary = count * master if self._foreach and c.optimizer != "8bit" else 0.0
@@ -134,13 +161,10 @@ class Arithmetic:
         activations = ranks * c.micro_batch * self.tokens(c) * per_token
         return (optimizer + (weights if c.offload == "full" else 0.0)) * ranks / self._sharded_over(c) + activations
 
-    def speed(self, c: Candidate, hopeful: frozenset[tuple[str, object]] = frozenset()) -> float:
-        """Values in `hopeful` count at their best."""
-        tokens = c.micro_batch * self.tokens(c)
+    def speed(self, c: Candidate) -> float:
+        tokens = self.typical_tokens(c)
         overhead = _OVERHEAD_TOKENS.get(c.sharding, 200) * (4 if c.offload == "full" else 1)
         if self._problem.nodes > 1 and c.sharding in ("zero2", "zero3", "fsdp_full"):
             overhead *= _BETWEEN_NODES
-        speed = tokens / (tokens + overhead)
-        for pair in vars(c).items():
-            speed *= _FACTORS.get(pair, (1.0, 1.0))[pair in hopeful]
-        return speed
+        factors = math.prod(_FACTORS.get(pair, 1.0) for pair in vars(c).items())
+        return 1000 * factors * c.micro_batch / (c.micro_batch * tokens + overhead)

@@ -1,141 +1,181 @@
-"""The arithmetic, corrected by the measurements so far. It orders and prunes; only a trial vets."""
+"""A prediction, corrected by the measurements so far, with its uncertainty. It orders and prunes; only a trial vets.
+
+What is learned are factors on the prediction's parts, some shared by all candidates and some by those with the same
+value of a knob. So one launch corrects the others as far as they are alike.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
-from autofit.core.trial import Outcome
-from autofit.search.arithmetic import Arithmetic
+from autofit.core.trial import Outcome, Verdict
+from autofit.search.belief import NORMAL, Belief, Features, expected_excess
 
-_CACHE_SHARE = {"default": 1.10, "expandable": 1.02}  # held over allocated
+LIKELY, POSSIBLE = 0.5, 0.03  # chances of fitting
+_GAPS = {"default": 0.12, "expandable": 0.03}  # between the allocator's blocks, as a share of what a step allocates
+_LEAST_FLOOR = 0.75  # of the predicted one
+# How far a value's effect on the speed may be from the predicted, as a standard deviation of the logarithm.
+_SPEED_DOUBTS = {"checkpointing": 0.03, "offload": 0.03, "attention": 0.03, "fused_loss": 0.04, "quantization": 0.08}
+_SPEED_DOUBTS |= {"engine": 0.01, "sharding": 0.01, "micro_batch": 0.02, "optimizer": 0.03, "cutoff": 0.1}
+_OVERHEAD_DOUBT = 0.25  # of the time that sharding and offload are predicted to add
+
+Moment = tuple[float, float]  # bytes of weights, gradients, state and buffers; and of activations
 
 
-class Estimator(Protocol):
-    def device_bytes(self, candidate: Candidate) -> float: ...
+class Prior(Protocol):
+    doubt: float  # 1 for a traced model, and more for a rougher guess
+
+    def moments(self, candidate: Candidate) -> Sequence[Moment]:
+        """At which memory can peak, always in the same order."""
 
     def resident_bytes(self, candidate: Candidate) -> float:
         """What is on the device between steps, when the job evaluates and saves."""
 
-    def likely(self, candidate: Candidate) -> bool:
-        """Expected to fit."""
+    def floor_bytes(self, candidate: Candidate) -> float:
+        """Without any activations."""
 
-    def possible(self, candidate: Candidate) -> bool:
-        """Fits if the estimate errs as far as it may."""
+    def host_bytes(self, candidate: Candidate) -> float: ...
 
-    def conceivable(self, candidate: Candidate) -> bool:
-        """Its weights, gradients and optimizer state alone would fit."""
-
-    def speed(self, candidate: Candidate, hopeful: bool = False) -> float:
-        """In samples a second once anything has been timed, and only relative until then."""
+    def speed(self, candidate: Candidate) -> float:
+        """Only its ratios matter."""
 
 
-def _distance(one: Candidate, other: Candidate) -> tuple[int, float]:
-    differing = sum(a != b for a, b in zip(one.layout, other.layout, strict=True))
-    differing += 2 * (one.engine != other.engine) + (one.checkpointing != other.checkpointing)
-    return differing, max(one.micro_batch / other.micro_batch, other.micro_batch / one.micro_batch)
+@dataclass(frozen=True)
+class Precedent:
+    """What was measured for the same model on the same hardware, in another job."""
+
+    outcomes: tuple[Outcome, ...]
+    length_ratio: float = 1.0  # its longest sample to this job's
 
 
 def as_run(outcome: Outcome) -> Candidate:
     return outcome.candidate.but(accumulation=outcome.window)
 
 
-class SimpleEstimator:
-    def __init__(self, problem: Problem, outcomes: Sequence[Outcome], speeds: dict[Candidate, float]) -> None:
-        self._problem, self._speeds = problem, speeds
-        self._arithmetic = Arithmetic(problem)
-        self._parts = functools.cache(self._arithmetic.parts)
-        self._measured = {as_run(o): o.memory for o in outcomes if o.memory and o.memory.step_bytes}
-        device = problem.facts.device
+class Estimator:
+    def __init__(
+        self, problem: Problem, prior: Prior, outcomes: Sequence[Outcome], precedents: Sequence[Precedent] = ()
+    ) -> None:
+        self._problem, self.prior, device = problem, prior, problem.facts.device
         self._context = device.context_bytes if device else 0
-        self._scales: dict[tuple[object, ...], float | None] = {}
-        self.device_bytes = functools.cache(self._device_bytes)
-        self._timed_values = frozenset(pair for candidate in speeds for pair in vars(candidate).items())
-        self._failed = [as_run(o) for o in outcomes if o.verdict.lacks_device_memory and o.phase == "step"]
+        self._capacity = problem.budget_bytes / (1 - problem.options.headroom)
+        self._memory, self._speed = Belief(), Belief()
+        self.resident_bytes = prior.resident_bytes
+        self._needs = functools.cache(self._estimate_needs)
+        self._speed_features = functools.cache(self._make_speed_features)
+        self.speed, self.chance = functools.cache(self._estimate_speed), functools.cache(self._estimate_chance)
+        for job, precedent in [*enumerate(precedents, 1), (0, Precedent(tuple(outcomes)))]:
+            # Large batches first: it is plain which moment their peak belongs to.
+            for outcome in sorted(precedent.outcomes, key=lambda o: (o.memory is None, -o.candidate.micro_batch)):
+                self._learn_memory(outcome, job, precedent.length_ratio)
+                self._learn_speed(outcome, job)
 
-    def _scale(self, candidate: Candidate) -> float | None:
-        key = candidate.checkpointing, candidate.fused_loss, candidate.attention
-        if key not in self._scales:
-            self._scales[key] = self._measured_scale(candidate)
-        return self._scales[key]
+    # Memory.
 
-    def _measured_scale(self, candidate: Candidate) -> float | None:
-        """Measured over estimated activations, from the most alike measurement in which they made the peak."""
-        usable = []
-        for other, memory in self._measured.items():
-            parts = self._parts(other)
-            rest = parts.resident + (parts.gradients if other.accumulation > 1 else 0)
-            if memory.step_bytes > 1.15 * (parts.floor + parts.update) and parts.activations:
-                unlike = [candidate[knob] != other[knob] for knob in ("checkpointing", "fused_loss", "attention")]
-                share = (memory.step_bytes - rest) / memory.step_bytes
-                usable.append((unlike, -share, (memory.step_bytes - rest) / parts.activations))
-        return min(usable)[2] if usable else None
-
-    def _allocated(self, candidate: Candidate) -> float:
-        return self._parts(candidate).peak(candidate.accumulation > 1, self._scale(candidate) or 1.0)
-
-    def _relatives(self, candidate: Candidate) -> list[Candidate]:
-        key = candidate.sharding, candidate.offload, candidate.quantization, candidate.optimizer
-        return [c for c in self._measured if (c.sharding, c.offload, c.quantization, c.optimizer) == key]
-
-    def _device_bytes(self, candidate: Candidate) -> float:
-        allocated = self._allocated(candidate)
-        if relatives := self._relatives(candidate):
-            nearest = min(relatives, key=lambda other: _distance(candidate, other))
-            allocated = max(allocated + self._measured[nearest].step_bytes - self._allocated(nearest), allocated / 2)
-        return self._context + allocated * (_CACHE_SHARE[candidate.allocator] if self._problem.on_cuda else 1.0)
-
-    def resident_bytes(self, candidate: Candidate) -> float:
-        return self._parts(candidate).resident
-
-    def _fits_host(self, candidate: Candidate) -> bool:
-        return self._arithmetic.host_bytes(candidate) <= (self._problem.host_bytes or float("inf"))
-
-    @functools.cached_property
-    def _surprise(self) -> float:
-        """How far the estimate has fallen short, while nothing measured can correct it."""
-        if self._measured:
-            return 1.0
-        budget = self._problem.budget_bytes
-        return max(
-            (1.3 * budget / max(self.device_bytes(c), 1) for c in self._failed if self.device_bytes(c) < budget),
-            default=1.0,
+    def _moments(self, c: Candidate, job: int = 0, ratio: float = 1.0) -> list[tuple[float, Features]]:
+        doubt = self.prior.doubt
+        found: list[tuple[float, Features]] = []
+        engine, kernels = (
+            (c.sharding, c.offload, c.quantization, c.optimizer),
+            (c.checkpointing, c.attention, c.fused_loss),
         )
+        for index, (state, held) in enumerate(self.prior.moments(c)):
+            rough, held = held * doubt**2, held * ratio
+            features: dict[Hashable, float] = {
+                "state": 0.06 * state * doubt,
+                ("state", engine): 0.05 * state * doubt,
+                ("state", engine, index, c.accumulation > 1): 0.02 * state * doubt,
+                ("buffers", engine): 0.02 * (state + held),
+                "activations": 0.10 * rough * ratio,
+                ("activations", kernels): 0.05 * rough * ratio,
+                ("activations", kernels, index): 0.03 * rough * ratio,
+                ("activations of job", job): (0.02 if ratio == 1 else 0.2) * held,
+            }
+            found.append((state + held, features))
+        return found
 
-    def likely(self, candidate: Candidate) -> bool:
-        return self.device_bytes(candidate) * self._surprise <= self._problem.budget_bytes and self.possible(candidate)
+    def _gap_share(self, candidate: Candidate) -> float:
+        return _GAPS[candidate.allocator] * self._problem.on_cuda
 
-    def possible(self, candidate: Candidate) -> bool:
-        if not self.conceivable(candidate) or any(self._no_leaner(candidate, failed) for failed in self._failed):
-            return False
-        if self._scale(candidate) is None:
-            least = self._context + 0.9 * self._parts(candidate).peak(candidate.accumulation > 1, scale=0.5)
-        else:
-            doubt = 0.88 if self._relatives(candidate) else 0.82
-            least = self._context + doubt * (self.device_bytes(candidate) - self._context)
-        return least <= self._problem.budget_bytes
+    def _learn_memory(self, outcome: Outcome, job: int, ratio: float) -> None:
+        candidate, measured = as_run(outcome), outcome.memory.step_bytes if outcome.memory else 0
+        ran_out = outcome.verdict is Verdict.DEVICE_OOM and outcome.phase == "step" and self._capacity < math.inf
+        if not (measured or (ran_out and not job)):
+            return
+        gap = self._gap_share(candidate)
+        peak = measured or (self._capacity - self._context + gap * self.resident_bytes(candidate)) / (1 + gap)
 
-    def _no_leaner(self, candidate: Candidate, failed: Candidate) -> bool:
-        """Across layouts, where the order of the knobs' values alone proves nothing."""
-        mine, theirs = self._parts(candidate), self._parts(failed)
-        if candidate.allocator != failed.allocator == "default" or candidate.accumulation == 1 < failed.accumulation:
-            return False
-        margin = 1.0 if candidate.engine == failed.engine else 1.1
-        heavier = mine.floor >= margin * theirs.floor and mine.floor + mine.update >= theirs.floor + theirs.update
-        return heavier and mine.activations >= theirs.activations
+        def surprise(moment: tuple[float, Features]) -> float:
+            mean, deviation = self._memory.at(moment[1])
+            return (peak - moment[0] - mean) / (deviation or 1)
+
+        highest, *others = sorted(self._moments(candidate, job, ratio), key=surprise)
+        self._memory.learn(highest[1], peak - highest[0], peak * (0.01 if measured else 0.03), side=not measured)
+        for predicted, features in others if measured else ():
+            self._memory.learn(features, peak - predicted, peak * 0.01, side=-1)
+
+    def _estimate_needs(self, candidate: Candidate) -> list[tuple[float, float]]:
+        """At each moment: the smallest card that it runs on, and the standard deviation of that."""
+        needs, resident = [], self.resident_bytes(candidate)
+        for predicted, features in self._moments(candidate):
+            correction, deviation = self._memory.at(features)
+            allocated = max(predicted + correction, predicted / 20)
+            gaps = self._gap_share(candidate) * max(allocated - resident, 0)
+            needs.append((self._context + allocated + gaps, math.hypot(deviation, gaps / 2, allocated * 0.01, 1)))
+        return needs
+
+    def device_bytes(self, candidate: Candidate) -> float:
+        return max(self._needs(candidate))[0]
 
     def conceivable(self, candidate: Candidate) -> bool:
-        fits_device = self._context + 0.85 * self._parts(candidate).floor <= self._problem.budget_bytes
-        return fits_device and self._fits_host(candidate)
+        """Its weights, gradients and optimizer state alone would fit."""
+        on_device = self._context + _LEAST_FLOOR * self.prior.floor_bytes(candidate) <= self._problem.budget_bytes
+        return on_device and self.prior.host_bytes(candidate) <= (self._problem.host_bytes or math.inf)
 
-    def speed(self, candidate: Candidate, hopeful: bool = False) -> float:
-        untimed = frozenset(vars(candidate).items()) - self._timed_values if hopeful else frozenset()
-        prior = self._arithmetic.speed(candidate, untimed)
-        same_work = [other for other in self._speeds if other.cutoff == candidate.cutoff]
-        if not same_work:
-            return prior
-        nearest = min(same_work, key=lambda other: _distance(candidate, other))
-        return self._speeds[nearest] * prior / self._arithmetic.speed(nearest)
+    def _estimate_chance(self, candidate: Candidate) -> float:
+        if not self.conceivable(candidate):
+            return 0.0
+        return NORMAL.cdf(min((self._problem.budget_bytes - need) / doubt for need, doubt in self._needs(candidate)))
+
+    def likely(self, candidate: Candidate) -> bool:
+        return self.chance(candidate) >= LIKELY
+
+    def possible(self, candidate: Candidate) -> bool:
+        return self.chance(candidate) >= POSSIBLE
+
+    # Speed.
+
+    def _make_speed_features(self, c: Candidate, job: int = 0) -> Features:
+        doubt = self.prior.doubt
+        overhead = abs(math.log(self.prior.speed(c.but(sharding="none", offload="none")) / self.prior.speed(c)))
+        features: dict[Hashable, float] = {(knob, c[knob]): sd * doubt for knob, sd in _SPEED_DOUBTS.items()}
+        features |= {("job", job): 10.0, "larger batches": 0.02 * doubt**2 * math.log2(c.micro_batch)}
+        features |= {
+            "overhead": _OVERHEAD_DOUBT * overhead,
+            ("overhead", c.sharding, c.offload): _OVERHEAD_DOUBT * overhead,
+        }
+        return features
+
+    def _learn_speed(self, outcome: Outcome, job: int) -> None:
+        if outcome.speed and outcome.verdict is Verdict.FITS:
+            error = math.log(outcome.speed.samples_per_second / self.prior.speed(outcome.candidate))
+            self._speed.learn(
+                self._speed_features(outcome.candidate, job), error, math.hypot(outcome.speed.uncertainty, 0.01)
+            )
+
+    def _estimate_speed(self, candidate: Candidate) -> float:
+        """In samples a second once anything has been timed, and only relative until then."""
+        return self.prior.speed(candidate) * math.exp(self._speed.at(self._speed_features(candidate))[0])
+
+    def gain(self, candidate: Candidate, leader: Candidate) -> float:
+        """The share of the leader's time that is expected to be saved by measuring this one, should it fit."""
+        mine, theirs = self._speed_features(candidate), self._speed_features(leader)
+        apart = {name: mine.get(name, 0) - theirs.get(name, 0) for name in {**mine, **theirs}}
+        excess = expected_excess(math.log(self.speed(candidate) / self.speed(leader)), self._speed.at(apart)[1])
+        return 1 - math.exp(-excess)

@@ -9,7 +9,8 @@ from autofit.core.knobs import SPLIT, Candidate
 from autofit.core.problem import Problem
 from autofit.core.trial import Trial
 from autofit.core.units import size
-from autofit.search.estimator import SimpleEstimator
+from autofit.search.arithmetic import Arithmetic
+from autofit.search.estimator import Estimator
 from autofit.search.knowledge import Knowledge
 from autofit.search.space import Space
 
@@ -24,8 +25,7 @@ def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequ
     fixed = {name: why for name, why in problem.traits.fixed.items() if name not in together}
     freed = dataclasses.replace(problem, traits=dataclasses.replace(problem.traits, fixed=fixed))
     known, space = Knowledge(freed, trials), Space(freed)
-    speeds = {c: outcome.speed.samples_per_second for c, outcome in known.fits.items() if outcome.speed}
-    estimator = SimpleEstimator(freed, known.outcomes, speeds)
+    estimator = Estimator(freed, Arithmetic(freed), known.outcomes)
     candidates = list(filter(estimator.conceivable, space.candidates(space.tiers[0])))
     new = [candidate for candidate in candidates if candidate[knob] != problem.given[knob]]
     old = [candidate for candidate in candidates if candidate[knob] == problem.given[knob]]

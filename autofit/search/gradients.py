@@ -80,3 +80,11 @@ def compare(confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> Comp
         confirmed.outcomes[0], verdict=Verdict.TRAINS_DIFFERENTLY, reason=difference, blame=blame
     )
     return Comparison(objection=outcome, settled=by_own_layout or len(objections) > 1)
+
+
+def lacks_witness(winner: Candidate, trials: Sequence[Trial], given: Candidate) -> bool:
+    """Whether it would take a launch in another layout to vouch for this one's gradients."""
+    told = {
+        numerics(t.request.launched) for t in trials if t.gradient and t.request.launched.training == winner.training
+    }
+    return numerics(winner) != numerics(given) and told == {numerics(winner)}

@@ -64,13 +64,21 @@ class Knowledge:
         self._found = found
         self.outcomes = [outcome for _, outcome in found] + list(rejected)
         self.swept = {trial.request.launched.layout for trial in trials if trial.request.purpose is Purpose.SWEEP}
-        self.suspects, self._culprits = self._blame_breakdowns()
+        self._suspects, self._culprits = self._blame_breakdowns()
         self._failures = [outcome for outcome in self.outcomes if outcome.verdict is not Verdict.FITS]
         self.fits = self._fits()
 
     def key(self, candidate: Candidate) -> Candidate:
         """A measurement of training holds whatever the evaluation batch."""
         return candidate.but(eval_batch=self._eval_batch)
+
+    def rate(self, candidate: Candidate) -> float:
+        """Of one that fits."""
+        speed = self.fits[candidate].speed
+        return speed.samples_per_second if speed else 0.0
+
+    def suspicion(self, candidate: Candidate) -> int:
+        return sum(candidate[knob] == value for knob, value in self._suspects)
 
     def _under_headroom(self, outcome: Outcome) -> Outcome | None:
         """A stored trial may have been judged with another --headroom."""

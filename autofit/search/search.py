@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -11,21 +13,25 @@ from autofit.core.knobs import SPLIT, Candidate
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
 from autofit.search import gradients
-from autofit.search.estimator import Estimator, SimpleEstimator
+from autofit.search.arithmetic import Arithmetic
+from autofit.search.estimator import Estimator, Precedent, Prior, as_run
 from autofit.search.knowledge import Knowledge
+from autofit.search.launches import Launches
 from autofit.search.space import Space, Tier
 from autofit.search.study import Study
 
-SWEEP_WINDOW = 3  # a first, a middle and a last micro-batch
-WORTH_A_LAUNCH = 1.03
-PER_MISS = 0.04  # what each launch in vain adds to that
+WORTH_A_LAUNCH = 0.025  # the share of the time that it must be expected to save
+PER_LAUNCH = 0.01  # what each further launch for speed adds to that
+NEARLY_FREE = 0.005  # the same for one that stands in for a reference launch
+_RETRY_COST = 0.10  # what a launch that finds nothing is held to cost, as a share of the speed
+LAST_FOR_SPEED = 6  # which leaves room for a confirmation and a reference within eight launches
 TIE_SHARES = (0.015, 0.10)  # a tie is two standard errors wide, within these bounds
-FAR = 1.3  # times the budget
+AS_LEAN = 1.1  # times the least that is predicted for any config
 FRAGMENT_SHARE = 0.5  # of the activations: what batches of changing size may strand in the default allocator's blocks
 MOST_REFERENCES = 2
 MOST_LAUNCHES = 30
 
-MakeEstimator = Callable[[Problem, Sequence[Outcome], dict[Candidate, float]], Estimator]
+MakePrior = Callable[[Problem, int], Prior]  # also given the number of layouts to choose from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,27 +45,34 @@ class Answer:
     split_matters: str | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     unfinished: bool = False  # the time ran out first
+    not_worth_more: bool = False  # the job is too short for a launch that it would otherwise have got
 
 
 def search(
     state: Callable[[], tuple[Problem, Sequence[Trial]]],
     run: Callable[[Request], bool],
     hurried: Callable[[], bool] = lambda: False,
-    make_estimator: MakeEstimator = SimpleEstimator,
+    make_prior: MakePrior = lambda problem, _: Arithmetic(problem),
+    precedents: Callable[[Problem], Sequence[Precedent]] = lambda _: (),
 ) -> Answer:
     """`run` adds one trial to the state, or says False when there is no time for it."""
     asked: list[Request] = []
     space = None
     while True:
         problem, trials = state()
-        space = space if space and space.problem == problem else Space(problem)
-        step = Search(space, trials, make_estimator).next(hurried() or len(asked) >= MOST_LAUNCHES)
+        if space is None or space.problem != problem:
+            space = Space(problem)
+            layouts = len({candidate.layout for candidate in space.candidates(space.tiers[0])})
+            estimate = functools.partial(
+                Estimator, problem, make_prior(problem, layouts), precedents=precedents(problem)
+            )
+        step = Search(space, trials, estimate).next(hurried() or len(asked) >= MOST_LAUNCHES)
         if isinstance(step, Answer):
             return step
         # A launch that has twice taught nothing will not teach anything a third time.
         stuck = asked.count(step) > 1 or len(asked) >= MOST_LAUNCHES + 5
         if stuck or not run(step):
-            return dataclasses.replace(Search(space, trials, make_estimator).best_confirmed(), unfinished=not stuck)
+            return dataclasses.replace(Search(space, trials, estimate).best_confirmed(), unfinished=not stuck)
         asked.append(step)
 
 
@@ -73,16 +86,18 @@ def _ties(outcome: Outcome, best: Outcome) -> bool:
 
 
 class Search:
-    def __init__(self, space: Space, trials: Sequence[Trial], make_estimator: MakeEstimator) -> None:
-        self._space, self._problem, self._trials, self._make_estimator = space, space.problem, trials, make_estimator
+    def __init__(
+        self, space: Space, trials: Sequence[Trial], estimate: Callable[[Sequence[Outcome]], Estimator]
+    ) -> None:
+        self._space, self._problem, self._trials, self._estimate = space, space.problem, trials, estimate
         self._rejected: list[Outcome] = []
-        self._split_matters = self._problem.split_matters()
+        self._split_matters, self._not_worth_more = self._problem.split_matters(), False
         self._learn()
 
     def _learn(self) -> None:
         self._known = Knowledge(self._problem, self._trials, self._rejected)
-        speeds = {candidate: _rate(outcome) for candidate, outcome in self._known.fits.items() if outcome.speed}
-        self._estimator = self._make_estimator(self._problem, self._known.outcomes, speeds)
+        self._estimator = self._estimate(self._known.outcomes)
+        self._launches = Launches(self._problem, self._known, self._estimator)
         self._frontiers: dict[int, list[Candidate]] = {}
 
     def next(self, hurried: bool = False) -> Request | Answer:
@@ -140,6 +155,7 @@ class Search:
             speedup=_rate(winner) / _rate(own) if own and comparable else None,
             ties=sum(_ties(outcome, max(fits.values(), key=_rate)) for outcome in fits.values()) - 1,
             may_fragment=self._may_fragment(winner.candidate),
+            not_worth_more=self._not_worth_more,
             split_matters=self._split_matters,
             left_out=self._left_out(),
         )
@@ -167,26 +183,26 @@ class Search:
     def _best_tier(self) -> tuple[Tier | None, dict[Candidate, Outcome]]:
         return next(((tier, fits) for tier in self._space.tiers if (fits := self._fits_in(tier))), (None, {}))
 
-    def _leanest(self, tier: Tier) -> Candidate | None:
-        """The open candidate that needs the least, unless one that needs no more has failed."""
+    def _frontier(self, tier: Tier) -> list[Candidate]:
+        """From the least memory to the most. Tiers that differ only in the cutoff share the order."""
         family = self._space.family(tier)
         if id(family) not in self._frontiers:
             usable = [candidate for candidate in family if self._estimator.conceivable(candidate)]
             self._frontiers[id(family)] = sorted(usable, key=self._estimator.device_bytes)
-        for lean in self._frontiers[id(family)]:
-            candidate = lean.but(cutoff=tier.cutoff)
-            failure = self._known.ruled_out(candidate, self._estimator.resident_bytes)
-            if (
-                failure
-                and failure.verdict.lacks_device_memory
-                and failure.phase == "step"
-                and not self._suspicion(candidate)
-            ):
-                if candidate.engine == failure.candidate.engine and candidate.accumulation > 1:
-                    return None
-            elif self._is_open(candidate):
-                return candidate
-        return None
+        return self._frontiers[id(family)]
+
+    def _leanest(self, tier: Tier) -> Candidate | None:
+        return next(filter(self._is_open, (lean.but(cutoff=tier.cutoff) for lean in self._frontier(tier))), None)
+
+    def _is_disproved(self, tier: Tier) -> bool:
+        """Whether a config that is about as lean as any has really run out of memory."""
+
+        def predicted(candidate: Candidate) -> float:
+            return max(map(sum, self._estimator.prior.moments(candidate.but(cutoff=tier.cutoff))))
+
+        least = min(map(predicted, self._frontier(tier)), default=0)
+        failed = (o for o in self._known.outcomes if o.verdict.lacks_device_memory and o.phase == "step")
+        return any(tier.holds(o.candidate) and predicted(as_run(o)) <= AS_LEAN * least for o in failed)
 
     def _may_fragment(self, candidate: Candidate) -> bool:
         """A trial's worst batch meets an empty cache. In an epoch it meets blocks that smaller ones have split."""
@@ -206,52 +222,75 @@ class Search:
         twin = candidate.but(allocator="expandable")
         return twin if self._may_fragment(candidate) and twin in candidates else candidate
 
-    def _suspicion(self, candidate: Candidate) -> int:
-        return sum(candidate[knob] == value for knob, value in self._known.suspects)
-
     # Which launch is next.
 
     def _less_harmful(self, reached: Tier | None) -> Request | None:
         """A launch for a tier that is better than the one reached, or for any while nothing fits."""
-        tiers, estimator = self._space.tiers, self._estimator
-        better = tiers if reached is None else tiers[: tiers.index(reached)]
-        leanest = {tier: candidate for tier in better if (candidate := self._leanest(tier))}
-        if not leanest:
-            return None
-        # An estimate alone never gives up the training as it is.
-        likely = [tier for tier, candidate in leanest.items() if tier is tiers[0] or estimator.likely(candidate)]
-        possible = [tier for tier, candidate in leanest.items() if estimator.possible(candidate)]
-        # Nor does it settle how far the training must be changed, unless the next step up is far out of reach.
-        near = [
-            t
-            for t, c in leanest.items()
-            if reached is None or estimator.device_bytes(c) < FAR * self._problem.budget_bytes
-        ]
-        if not (likely or possible or near):
-            return None
-        tier = likely[0] if likely else (possible or near)[-1]
-        candidates = self._open(tier)
-        first = self._pick([candidate for candidate in candidates if estimator.likely(candidate)]) or leanest[tier]
-        return self._sweep(first, candidates)
+        tiers, estimator, unlikely = self._space.tiers, self._estimator, {}
+        for tier in tiers if reached is None else tiers[: tiers.index(reached)]:
+            if (leanest := self._leanest(tier)) is None:
+                continue
+            # An estimate alone never gives up the training as it is.
+            if estimator.likely(leanest) or (
+                tier is tiers[0] and (estimator.possible(leanest) or not self._is_disproved(tier))
+            ):
+                return self._first_fit(tier, leanest)
+            unlikely[tier] = leanest
+        # Nor does it settle how far the training must be changed, or that no change would do.
+        worth_trying = [tier for tier, leanest in unlikely.items() if estimator.possible(leanest)]
+        if reached is None and not worth_trying:
+            worth_trying = [tier for tier in list(unlikely)[-1:] if not self._is_disproved(tier)]
+        return self._first_fit(worth_trying[-1], unlikely[worth_trying[-1]]) if worth_trying else None
+
+    def _least_suspect(self, candidates: list[Candidate]) -> list[Candidate]:
+        least = min(map(self._known.suspicion, candidates), default=0)
+        return [candidate for candidate in candidates if self._known.suspicion(candidate) == least]
+
+    def _first_fit(self, tier: Tier, leanest: Candidate) -> Request:
+        """A faster layout that may not fit goes first, if it would get a launch in any case."""
+        estimator, candidates = self._estimator, self._open(tier)
+        possible = self._least_suspect(list(filter(estimator.possible, candidates)))
+        safe = max(
+            filter(estimator.likely, possible), key=lambda c: estimator.speed(c) * estimator.chance(c), default=None
+        )
+        if safe is None:
+            return self._launch(max(possible, key=estimator.chance, default=leanest), candidates)
+        fallback = estimator.speed(safe) * (1 - _RETRY_COST)
+        promises = self._launches.promises(possible, lambda c: max(estimator.speed(c) / fallback - 1, 0))
+        return self._launch(self._pick(promises), candidates)
 
     def _faster(self, tier: Tier, fits: dict[Candidate, Outcome]) -> Request | None:
-        best = max(fits, key=lambda candidate: _rate(fits[candidate]))
+        known, estimator, best = self._known, self._estimator, max(fits, key=self._known.rate)
         candidates = self._open(tier)
-        untried = [
-            c for c in candidates if c not in fits and self._estimator.possible(c) and not self._is_pointless(c, fits)
+        untried = [c for c in candidates if c not in fits and estimator.possible(c) and not self._is_pointless(c, fits)]
+        promises = self._launches.promises(untried, lambda candidate: estimator.gain(candidate, best))
+        fitted = [
+            any(o.verdict is Verdict.FITS and tier.holds(o.candidate) for o in t.outcomes) for t in self._trials[1:]
         ]
-        # The largest batch is not always the fastest, so the leading layout is swept whatever the estimate.
-        beside = [c for c in untried if c.layout == best.layout and c.layout not in self._known.swept]
-        fitted = [any(o.verdict is Verdict.FITS for o in trial.outcomes) for trial in self._trials]
-        misses = fitted[fitted.index(True) :].count(False) if any(fitted) else 0
-        bar = _rate(fits[best]) * (WORTH_A_LAUNCH + PER_MISS * misses)
-        hopeful = [c for c in untried if self._estimator.speed(c, hopeful=True) > bar]
-        first = (
-            self._pick([c for c in hopeful if self._estimator.likely(c)]) or self._pick(hopeful) or self._pick(beside)
-        )
-        if first and not self._estimator.likely(first) and (twin := first.but(allocator="expandable")) in untried:
-            first = twin  # if that fails too, it rules out both
-        return self._sweep(first, candidates) if first else None
+        explored = len(fitted) - fitted.index(True) if any(fitted) else 0
+        bar = WORTH_A_LAUNCH + PER_LAUNCH * max(explored - 1, 0)
+        lacks_witness = gradients.lacks_witness(best, self._trials, self._problem.given)
+
+        def is_worth_it(first: Candidate) -> bool:
+            stands_in = (
+                lacks_witness and estimator.likely(first) and gradients.numerics(first) != gradients.numerics(best)
+            )
+            return promises[first] >= (NEARLY_FREE if stands_in else bar)
+
+        worthy = self._least_suspect(list(filter(is_worth_it, promises))) if len(self._trials) < LAST_FOR_SPEED else []
+        if worthy and explored and not self._pays(max(map(promises.__getitem__, worthy)), known.rate(best)):
+            worthy, self._not_worth_more = [], True
+        # The largest batch is not always the fastest, so a layout that leads by default is swept whatever the estimate.
+        if not worthy and best.layout not in known.swept and (not explored or estimator.prior.doubt > 1):
+            worthy = [first for first in promises if first.layout == best.layout]
+        return self._launch(self._pick({first: promises[first] for first in worthy}), candidates) if worthy else None
+
+    def _pays(self, share: float, rate: float) -> bool:
+        problem = self._problem
+        if problem.options.time_budget_seconds or problem.facts.length_is_stale or not (problem.total_steps and rate):
+            return True
+        saved = share * problem.total_steps * problem.global_batch / rate
+        return saved > statistics.fmean(trial.seconds for trial in self._trials)
 
     def _is_pointless(self, candidate: Candidate, fits: dict[Candidate, Outcome]) -> bool:
         """Recomputing what fits without it, or a layout that has already been timed with the other allocator."""
@@ -262,55 +301,24 @@ class Search:
             for twin in twins
         )
 
-    def _pick(self, candidates: list[Candidate]) -> Candidate | None:
-        if not candidates:
-            return None
-        least = min(map(self._suspicion, candidates))
-        speeds = {c: self._estimator.speed(c) for c in candidates if self._suspicion(c) == least}
-        tied = [c for c, speed in speeds.items() if speed >= max(speeds.values()) * (1 - TIE_SHARES[0])]
+    def _pick(self, promises: dict[Candidate, float]) -> Candidate:
+        """Of launches that promise about the same, the one that changes the least."""
 
         def changes(candidate: Candidate) -> int:
             return sum(a != b for a, b in zip(candidate.layout, self._problem.given.layout, strict=True))
 
-        plainest = [c for c in tied if changes(c) == min(map(changes, tied))]
-        if len({candidate.layout for candidate in plainest}) == 1:
-            return plainest[0]
-        return Study(self._known.outcomes).ask(plainest)
+        best = max(promises.values())
+        tied = [first for first, promise in promises.items() if promise >= best - min(NEARLY_FREE * 2, best / 4)]
+        plainest = sorted((c for c in tied if changes(c) == min(map(changes, tied))), key=lambda c: -promises[c])
+        alike = [first for first in plainest if promises[first] >= promises[plainest[0]] - NEARLY_FREE / 2]
+        return alike[0] if len(alike) == 1 else Study(self._known.outcomes).ask(alike)
 
-    def _sweep(self, first: Candidate, candidates: list[Candidate]) -> Request:
-        """All that can be measured in the launch that measures `first`."""
-        known, estimator = self._known, self._estimator
-        same = [c for c in candidates if c.layout == first.layout and self._suspicion(c) <= self._suspicion(first)]
-        group = [c for c in same if c == first or (estimator.possible(c) and not self._is_overtaken(c, first, same))]
-
-        def runs_alone(c: Candidate) -> bool:
-            return c.accumulation == 1 and (c.engine == "fsdp" or known.failed_only_accumulating(c))
-
-        group = [c for c in group if runs_alone(c) == runs_alone(first)]
-        splits_fixed = (
-            len({c.accumulation for c in same}) == 1 and first.accumulation == self._problem.given.accumulation
-        )
-        if not known.shortens or splits_fixed:
-            group = [c for c in group if c.accumulation == first.accumulation]
-        if len(group) == 1:
-            alone = known.with_eval_batch(self._safe_from_fragments(first, candidates))
-            return Request(purpose=Purpose.CONFIRM, candidates=(alone,), window=first.accumulation)
-        group.sort(
-            key=lambda c: (estimator.device_bytes(c.but(accumulation=2)), c.micro_batch, c.checkpointing == "off")
-        )
-        # The probe can switch checkpointing off and on again only if the job has set it up.
-        group.insert(0, group.pop(next((at for at, c in enumerate(group) if c.checkpointing != "off"), 0)))
-        longest = max(c.accumulation for c in group)
-        window = min(longest, SWEEP_WINDOW) if known.shortens and not splits_fixed else longest
-        return Request(purpose=Purpose.SWEEP, candidates=tuple(group), window=window)
-
-    def _is_overtaken(self, candidate: Candidate, first: Candidate, same: list[Candidate]) -> bool:
-        if candidate.layout in self._known.swept and candidate in self._known.fits:
-            leader = max((c for c in same if c in self._known.fits), key=lambda c: _rate(self._known.fits[c]))
-            return candidate != leader  # it is timed again only to compare with
-        twin = candidate.but(checkpointing="off")
-        roomy = twin in self._known.fits or self._estimator.device_bytes(twin) < self._problem.budget_bytes / 2
-        return candidate.checkpointing == "on" and first.checkpointing == "off" and twin in same and roomy
+    def _launch(self, first: Candidate, candidates: list[Candidate]) -> Request:
+        request = self._launches.around(first, candidates)
+        if request.purpose is Purpose.CONFIRM:
+            alone = self._known.with_eval_batch(self._safe_from_fragments(first, candidates))
+            return dataclasses.replace(request, candidates=(alone,))
+        return request
 
     def _winner(self, fits: dict[Candidate, Outcome]) -> Candidate:
         best = max(fits.values(), key=_rate)

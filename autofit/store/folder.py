@@ -126,6 +126,9 @@ class ResultFolder:
     def trial_folder(self, number: int) -> Path:
         return self.path / "trials" / str(number)
 
+    def model_config(self, number: int) -> Path:
+        return self.trial_folder(number) / "model.json"
+
     def _numbers(self) -> list[int]:
         return sorted(int(path.name) for path in self.path.glob("trials/*") if path.name.isdigit())
 

@@ -99,6 +99,8 @@ def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence
     if memory.cache_held:
         tensors = size(memory.allocated_bytes)
         notes.append(f"its tensors take {tensors}, but the allocator's cache will fill the card, and shrink on demand")
+    if answer.not_worth_more:
+        notes.append("the job is too short for another launch to pay; a --time-budget lets the search go on")
     if answer.unfinished:
         notes.append("the time budget ended the search early; a faster config may exist")
     if strays := sorted({path for trial in trials for path in trial.stray_writes}):

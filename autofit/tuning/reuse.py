@@ -24,6 +24,9 @@ def reusable(context: Context, stored: Result) -> Result | None:
         return None
     steering = context.options.steering()
     if stored.status is Status.VETTED and stored.steering == steering:
+        if stored.short_variant and _may_be_worth_more(context, stored):
+            say("the search was cut short for a short job, and goes on")
+            return None
         result = stored
     elif proposal := next((p for p in stored.proposals if _accepts(context, stored, p)), None):
         vetted = {field.name: getattr(proposal, field.name) for field in dataclasses.fields(Vetted)}
@@ -37,6 +40,10 @@ def reusable(context: Context, stored: Result) -> Result | None:
         say("the output folder holds checkpoints from another config, which the stored result would not load")
         return None
     return result
+
+
+def _may_be_worth_more(context: Context, stored: Result) -> bool:
+    return stored.short_variant != fingerprint.variant(context.job) or context.options.time_budget_seconds is not None
 
 
 def borrowed(context: Context) -> Result | None:

@@ -54,7 +54,13 @@ class Trials:
         given, facts = own.request.candidates[0], own.facts
         for later in self.all[1:]:
             facts = facts.completed_by(later.facts, same_data=later.request.launched.cutoff == given.cutoff)
+        if facts.trainer and own.variant != self._variant:  # the number of steps may be what has changed
+            facts = dataclasses.replace(facts, length_is_stale=True)
         return self._context.problem(facts, given)
+
+    def model_config(self) -> Path | None:
+        paths = (self._context.folder.model_config(trial.number) for trial in self.all)
+        return next(filter(Path.is_file, paths), None)
 
     def run_as_given(self) -> Trial:
         context = self._context
@@ -78,7 +84,7 @@ class Trials:
         put_on_disk(written)
         if request.purpose is Purpose.CONFIRM:
             written = context.folder.place_config(lambda home: context.job.write(launched, problem, home, port))
-        settings = [Setting(c.micro_batch, c.checkpointing != "off") for c in request.candidates]
+        settings = [Setting(c.micro_batch, c.checkpointing != "off", c.accumulation) for c in request.candidates]
         outputs = [*context.job.outputs(written.folder), *context.outputs(problem.facts)]
         plan = self._plan(folder, outputs, settings, request.purpose, launched.cutoff)
         same_variant = self._variant == self.all[0].variant
@@ -147,6 +153,8 @@ class Trials:
                 return guard(reading)
 
             observation = self._runner.observe(written, plan, folder, watch, self._budget.deadline)
+        if config := observation.reading.last("config"):
+            write_whole(context.folder.model_config(number), config["text"])
         if not gpus.wait_until_free(before):
             progress.say("warning: more GPU memory is in use than before this trial; another process may have taken it")
         return observation

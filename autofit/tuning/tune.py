@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import TypeVar
 
@@ -74,8 +75,9 @@ def _check_split(context: Context) -> None:
 
 def _search(context: Context, retunes: bool) -> Result:
     from autofit.search.search import search
-    from autofit.tuning import conclusion
+    from autofit.tuning import conclusion, precedents
     from autofit.tuning.budget import Budget
+    from autofit.tuning.prior import Priors
     from autofit.tuning.trials import Trials
 
     folder, options = context.folder, context.options
@@ -97,8 +99,18 @@ def _search(context: Context, retunes: bool) -> Result:
     result = conclusion.without_search(trials.problem(), own)
     if result is None:
         _check_pins(trials.problem().traits.fixed, own.request.launched, context)
-        answer = search(lambda: (trials.problem(), trials.all), trials.run, lambda: budget.is_short(trials.all))
+        with contextlib.ExitStack() as exits:
+            priors = Priors(context, exits)
+            answer = search(
+                lambda: (trials.problem(), trials.all),
+                trials.run,
+                lambda: budget.is_short(trials.all),
+                lambda problem, layouts: priors.prior(problem, trials.model_config(), layouts),
+                lambda problem: [] if retunes else precedents.find(folder, problem, trials.all),
+            )
         result = conclusion.conclude(answer, trials.problem(), trials.all)
+        if answer.not_worth_more:
+            result = dataclasses.replace(result, short_variant=fingerprint.variant(context.job))
     state.retuning = False
     folder.write_state(state)
     # Data that the job itself prepared in the first trial is not a change.

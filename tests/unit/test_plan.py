@@ -70,13 +70,22 @@ def test_more_work_never_needs_less_and_more_gpus_never_more(mistral, seed):
 
 @pytest.mark.parametrize(
     ("text", "count", "gib"),
-    [("8xA100-80GB", 8, 80), ("3 × a100 40gb", 3, 40), ("8x48GiB", 8, 48), ("2x24GB", 2, 24), ("RTX 4090", None, 24)],
+    [
+        ("8xA100-80GB", 8, 80),
+        ("3 × a100 40gb", 3, 40),
+        ("8x48GiB", 8, 48),
+        ("2x24GB", 2, 24),
+        ("RTX 4090", None, 24),
+        ("2x3090 Ti", 2, 24),
+        ("gpu:a100:4", 4, 80),
+        ("H100 NVL x 8", 8, 94),
+    ],
 )
 def test_cards_by_name_or_size(text, count, gib):
     assert (catalog.parse(text)[0], catalog.parse(text)[1].gib) == (count, gib)
 
 
-@pytest.mark.parametrize("text", ["0xA100", "8x", "8xA101", "99999999x80GiB", ""])
+@pytest.mark.parametrize("text", ["0xA100", "8x", "8xA101", "99999999x80GiB", "", "8 A100", "8xA100 40"])
 def test_other_cards_are_refused(text):
     with pytest.raises(UsageError):
         catalog.parse(text)

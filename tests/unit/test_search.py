@@ -44,7 +44,7 @@ class World:
         facts = Facts(
             model=model,
             data=DataFacts(rows=1000, scanned=1000, whole=True, longest=length),
-            trainer=TrainerFacts(bf16=True),
+            trainer=TrainerFacts(bf16=True, max_steps=10**6),
             mixed_precision="bf16",
             device=DeviceFacts(device=device, world_size=ranks or dice.choice([1, 2, 8])),
         )
@@ -60,7 +60,8 @@ class World:
         self.trials = []
 
     def need(self, candidate):
-        return int(self._arithmetic.parts(candidate).peak(candidate.accumulation > 1, self._activations) * self._states)
+        peak = max(state + held * self._activations for state, held in self._arithmetic.moments(candidate))
+        return int(peak * self._states)
 
     def fits(self, candidate):
         return self.need(candidate) <= 0.95 * self.capacity

@@ -123,6 +123,8 @@ class Fsdp:
                 setting.set(wanted)
         if version != problem.facts.fsdp_version and (setting := self._script_setting("version")):
             setting.set(version)
+        if offloads and version == 2:  # it clips on the host, and only with these does accelerate add gloo for that
+            self._draft.environment.update(ACCELERATE_USE_FSDP="true", FSDP_OFFLOAD_PARAMS="true")
 
 
 def _loads_on_rank_0_only(problem: Problem, bytes_per_weight: int) -> bool:

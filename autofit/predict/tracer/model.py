@@ -111,6 +111,9 @@ def describe(model: Any, rank: int, targets: list[str]) -> dict[str, Any]:
         "parameters": total,
         "active": int(total - idle - (1 - (used or 1)) * sum(weight.numel() for weight in experts.values())),
         "adapters": rank * sum(map(sum, adapted(model, targets).values())) if rank else 0,
+        "unmatched": [
+            name for name in targets if rank and not any(f".{n}".endswith(f".{name}") for n in linears(model))
+        ],
         "linear": sum(a * b for a, b in sizes),
         "fused_experts": sum(weight.numel() for weight in experts.values() if weight.dim() == 3),
         "outside_layers": total - sum(map(_count, layers)),

@@ -1,0 +1,58 @@
+"""Every config that keeps the global batch, each in a fresh process for a whole epoch."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+from autofit.core.options import Options
+from autofit.core.units import GiB
+from autofit.job.job import Job as Command
+from autofit.job.job import resolve_program
+from autofit.search.space import Space
+from autofit.store.folder import put_on_disk
+from autofit.tuning.budget import Budget
+from autofit.tuning.context import Context
+from autofit.tuning.trials import Trials
+from benchmarks.peers import runs
+from benchmarks.peers.jobs import Job
+
+# Offload is slower than any of these by far, the emulator cannot time Liger, and expandable segments cost it nothing.
+PINS = {"checkpointing": ("off", "on"), "offload": ("none",), "fused_loss": ("off",)}
+ROOMY_BYTES = 84 * GiB
+
+
+def _configs(job: Job) -> list[dict[str, Any]]:
+    """Spelled by autofit, so that both choose among the very same configs."""
+    pins = PINS | {"allocator": ("default" if job.device == "cpu" else "expandable",)}
+    with runs.machine(job, 1000 * GiB) as env, contextlib.chdir(job.folder):
+        command = Command(resolve_program([*runs.launcher(job), *job.words()], env, False), env, {})
+        context = Context(command, Options(out=job.folder / "facts", pins=pins))
+        trials = Trials(context, Budget(None, {}), context.folder.next_number())
+        trials.run_as_given()
+        problem, configs = trials.problem(), []
+        for number, candidate in enumerate(Space(problem).candidates(Space(problem).tiers[0])):
+            written = command.write(candidate, problem, job.folder / "configs" / str(number))
+            put_on_disk(written)
+            variables = {name: value for name, value in written.environment.items() if env.get(name) != value}
+            words = written.command[written.command.index(runs.SCRIPT) + 1 :]
+            configs.append({"knobs": candidate.as_dict(), "words": words, "variables": variables})
+    return configs
+
+
+def table(job: Job) -> list[dict[str, Any]]:
+    """On cards larger than either limit. A batch larger than one that failed there is not run."""
+    configs, rows, failed = runs.kept(job, "configs", lambda: _configs(job)), [], set()
+    limit = None if job.device == "cpu" else ROOMY_BYTES
+    with runs.machine(job, limit) as env, runs.quick_epochs(job, env) as run:
+        for number, config in enumerate(configs):
+            knobs, line = config["knobs"], (config["knobs"]["sharding"], config["knobs"]["checkpointing"])
+            if line in failed and knobs["accumulation"] > 1:
+                continue
+            figures = runs.kept(job, f"grid-{number}", lambda: run(config["words"], config["variables"]))  # noqa: B023
+            if not figures["survived"] and figures["kind"] == "device_oom":
+                failed.add(line)
+            rows.append(config | figures)
+            print(job.device, job.name, *line, knobs["micro_batch"], figures, file=sys.stderr)
+    return rows

@@ -1,0 +1,251 @@
+"""The search on a simulated cluster: 7B to 72B models on 8 to 128 GPUs. Nothing is trained.
+
+    python -m benchmarks.simulated [CASES [FIRST_SEED]] [-v]
+
+The truth is the prediction with seeded errors of up to 20% in memory and in speed, and every measurement is noisy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+import os
+import random
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, ModelFacts, TrainerFacts
+from autofit.core.knobs import Candidate
+from autofit.core.problem import Problem
+from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
+from autofit.core.units import GiB
+from autofit.core.workload import Workload
+from autofit.hardware import catalog
+from autofit.predict import model
+from autofit.predict.sizes import Hardware
+from autofit.search.arithmetic import Arithmetic
+from autofit.search.estimator import Precedent
+from autofit.search.search import search
+from autofit.search.space import Space
+from autofit.tuning.prior import Traced
+from benchmarks.peers import tpe
+from tests.emulator.models import SHAPES
+
+MOST_ERROR, STEP_NOISE, LAUNCH_NOISE = 0.20, 0.015, 0.01
+_MISTRAL = SHAPES["mistral-7b"] | {"sliding_window": None}
+MODELS = {
+    "7B": _MISTRAL,
+    "14B": SHAPES["qwen2-72b"]
+    | {"hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 48, "num_attention_heads": 40},
+    "34B": _MISTRAL
+    | {"hidden_size": 7168, "intermediate_size": 20480, "num_hidden_layers": 60, "num_attention_heads": 56},
+    "72B": SHAPES["qwen2-72b"],
+}
+
+
+class Cluster:
+    """One seeded job. It runs requests as the probe does: lightest first, until memory runs out."""
+
+    def __init__(self, seed: int, models: dict[tuple[str, int], model.Model]) -> None:
+        self._seed, dice = seed, random.Random(seed)
+        self.name, rank = dice.choice(list(MODELS)), dice.choice([0, 0, 16])
+        traced, gpus = models[self.name, rank], dice.choice([8, 16, 32, 64, 128])
+        card, shape = catalog.parse(dice.choice(["A100-80GB", "H100-80GB", "A100-40GB"]))[1], traced.shape
+        length, size = dice.choice([1024, 2048, 4096, 8192]), dice.choice([1, 2, 4, 8])
+        given = Candidate(
+            micro_batch=size,
+            accumulation=dice.choice([1, 2, 4]) * (1 + (size < 4)),
+            checkpointing=dice.choice(["off", "on"]),
+            sharding=dice.choice(["none", "zero2", "zero3", "fsdp_full"]),
+            attention="flash",
+            cutoff=length,
+        )
+        seen = ModelFacts(
+            parameters=shape.parameters + shape.adapters,
+            trainable=shape.adapters or shape.parameters,
+            quantizable=shape.linear * bool(rank),
+            trainable_bits=32 if rank else 16,
+            frozen_bits=16,
+            logits=shape.vocabulary,
+            adapters=bool(rank),
+            attentions=("sdpa", "flash"),
+            **{
+                name: getattr(shape, name)
+                for name in ("hidden", "layers", "heads", "intermediate", "largest_layer", "largest_tensor")
+            },
+        )
+        self.capacity = card.capacity_bytes
+        device = DeviceFacts(
+            device="cuda",
+            world_size=gpus,
+            nodes=gpus // 8,
+            capacity_bytes=self.capacity,
+            context_bytes=GiB,
+            capability=8,
+        )
+        facts = Facts(
+            model=seen,
+            data=DataFacts(rows=10**6, scanned=10**6, whole=True, longest=length),
+            trainer=TrainerFacts(bf16=True, optim="adamw_torch_fused", max_steps=5000),
+            mixed_precision="bf16",
+            device=device,
+        )
+        packages = dict.fromkeys(
+            ["deepspeed", "bitsandbytes", "flash-attn", *["liger-kernel"] * dice.randrange(2)], "1"
+        )
+        packages |= {"torch": "2.14", "accelerate": "1.16"}
+        self.problem = Problem(given=given, facts=facts, packages=packages, host_bytes=1024 * GiB)
+        workload = Workload(lora_rank=rank, weight_bits=16, mixed_precision="bf16", optimizer="adamw_torch_fused")
+        self.prior = Traced(traced, workload, Hardware(card=card, gpus=gpus, per_node=8), self.problem)
+        self._error, self._dice = functools.cache(self._draw), dice
+        self.label = f"{self.name} {'LoRA' if rank else 'full'} {length} on {gpus} × {card.name}"
+        self.trials: list[Trial] = []
+
+    def _draw(self, *about: object) -> float:
+        return random.Random(repr((self._seed, about))).uniform(-1, 1)
+
+    def allocated(self, c: Candidate) -> float:
+        error, moments = self._error, self.prior.moments(c)
+        of_state = 1 + 0.10 * error("state") + 0.10 * error(c.sharding, c.offload)
+        of_activations = 1 + 0.15 * error("activations") + 0.10 * error(c.checkpointing, c.fused_loss)
+        predicted = max(map(sum, moments))
+        true = max(state * of_state + held * of_activations for state, held in moments)
+        return min(max(true, predicted * (1 - MOST_ERROR)), predicted * (1 + MOST_ERROR))
+
+    def held(self, c: Candidate) -> float:
+        gaps = (0.03 if c.allocator == "expandable" else 0.12) * (1 + 0.8 * self._error("gaps", c.layout))
+        return GiB + self.allocated(c) + gaps * max(self.allocated(c) - self.prior.resident_bytes(c), 0)
+
+    def fits(self, c: Candidate) -> bool:
+        return self.held(c) <= self.problem.budget_bytes and self.prior.host_bytes(c) <= 1024 * GiB
+
+    def speed(self, c: Candidate) -> float:
+        error, predicted = self._error, self.prior.speed(c)
+        overhead = abs(math.log(self.prior.speed(c.but(sharding="none", offload="none")) / predicted))
+        off = overhead * 0.4 * error("overhead", c.sharding, c.offload) + 0.04 * error("size") * math.log2(
+            c.micro_batch
+        )
+        off += sum(0.04 * error(knob, c[knob]) for knob in ("sharding", "checkpointing", "fused_loss", "micro_batch"))
+        return predicted * min(max(math.exp(off), 1 - MOST_ERROR), 1 + MOST_ERROR)
+
+    def run(self, request: Request) -> bool:
+        outcomes, drift = [], self._dice.gauss(1, LAUNCH_NOISE)
+        for candidate in request.candidates:
+            as_run = candidate.but(accumulation=request.window)
+            outcome, allocated = (
+                Outcome(candidate=candidate, verdict=Verdict.FITS, window=request.window),
+                int(self.allocated(as_run)),
+            )
+            if self.held(as_run) > self.capacity:
+                outcomes.append(dataclasses.replace(outcome, verdict=Verdict.DEVICE_OOM))
+                break
+            memory = Memory(
+                device_bytes=int(self.held(as_run)),
+                allocated_bytes=allocated,
+                step_bytes=allocated,
+                capacity_bytes=self.capacity,
+            )
+            rate = self.speed(candidate) * drift * self._dice.gauss(1, STEP_NOISE)
+            speed = Speed(samples_per_second=rate, tokens_per_second=None, uncertainty=STEP_NOISE)
+            verdict = Verdict.FITS if self.fits(as_run) else Verdict.OVER_LIMIT
+            outcomes.append(
+                dataclasses.replace(outcome, verdict=verdict, memory=memory, speed=speed if self.fits(as_run) else None)
+            )
+        gradient = Gradient(loss=1.0, norm=1.0, weights=()) if outcomes[0].memory else None
+        number = len(self.trials) + 1
+        self.trials.append(
+            Trial(number=number, request=request, outcomes=tuple(outcomes), seconds=240, gradient=gradient)
+        )
+        return True
+
+    def tune(self, traced: bool = True, earlier: tuple[Precedent, ...] = ()) -> Candidate | None:
+        given, self.trials = self.problem.given, []
+        self.run(Request(purpose=Purpose.AS_GIVEN, candidates=(given,), window=given.accumulation))
+        prior = self.prior if traced else Arithmetic(self.problem)
+        answer = search(
+            lambda: (self.problem, self.trials), self.run, make_prior=lambda *_: prior, precedents=lambda _: earlier
+        )
+        return answer.confirmed.request.launched if answer.confirmed else None
+
+
+@contextlib.contextmanager
+def traced_models() -> Iterator[dict[tuple[str, int], model.Model]]:
+    with contextlib.ExitStack() as stack:
+        folder, models = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
+        for name, shape in MODELS.items():
+            (folder / f"{name}.json").write_text(json.dumps(shape))
+            for rank in (0, 16):
+                workload = Workload(model=str(folder / f"{name}.json"), lora_rank=rank)
+                models[name, rank] = stack.enter_context(model.opened(workload, sys.executable, os.environ))
+        yield models
+
+
+def _results(cluster: Cluster, candidates: list[Candidate]) -> Iterator[tuple[str, Candidate | None, int]]:
+    yield "autofit", cluster.tune(), len(cluster.trials)
+    if "-v" in sys.argv:
+        for trial in cluster.trials:
+            told = [f"{o.candidate.micro_batch}{o.candidate.checkpointing}:{o.verdict.value}" for o in trial.outcomes]
+            print("   ", trial.request.purpose.value, *trial.request.launched.layout, *told)
+    measured = tuple(o for trial in cluster.trials for o in trial.outcomes if o.memory)
+    yield "autofit, warm", cluster.tune(earlier=(Precedent(measured),)), len(cluster.trials)
+    yield "autofit, untraced", cluster.tune(traced=False), len(cluster.trials)
+    for launches in (4, 8):
+        found = tpe.search(
+            [c.as_dict() for c in candidates],
+            lambda at: cluster.fits(candidates[at]) and cluster.speed(candidates[at]),
+            launches,
+        )
+        yield f"TPE, {launches} launches", None if found is None else candidates[found], launches
+    given = cluster.problem.given
+    yield (
+        "safe recipe",
+        given.but(
+            micro_batch=1, accumulation=given.micro_batch * given.accumulation, checkpointing="on", sharding="zero3"
+        ),
+        0,
+    )
+
+
+def main() -> None:
+    numbers = [int(word) for word in sys.argv[1:] if word.isdigit()]
+    count, first = numbers + [200, 1000][len(numbers) :]
+    rows: dict[str, list[tuple[float | None, int]]] = {}
+    proposals = []
+    with traced_models() as models:
+        for seed in range(first, first + count):
+            cluster = Cluster(seed, models)
+            space = Space(cluster.problem)
+            candidates = space.candidates(space.tiers[0])
+            best = max(filter(cluster.fits, candidates), key=cluster.speed, default=None)
+            if best is None:
+                cluster.tune()
+                proposals.append(len(cluster.trials))
+                continue
+            for name, chosen, launches in _results(cluster, candidates):
+                works = chosen is not None and cluster.fits(chosen) and chosen.training == best.training
+                rows.setdefault(name, []).append(
+                    (1 - cluster.speed(chosen) / cluster.speed(best) if chosen and works else None, launches)
+                )
+                if "-v" in sys.argv and name == "autofit":
+                    print(
+                        seed, cluster.label, rows[name][-1], "best:", *best.layout, best.micro_batch, best.checkpointing
+                    )
+    print("simulated          found   behind the best: median, 90th percentile, worst   launches: median, most")
+    for name, own in rows.items():
+        behind, launches = [loss for loss, _ in own if loss is not None], [each for _, each in own]
+        spread = f"{statistics.median(behind):6.1%} {statistics.quantiles(behind, n=10)[-1]:6.1%} {max(behind):6.1%}"
+        within = f"{sum(loss > 0.1 for loss in behind)} over 10%"
+        print(
+            f"{name:18} {len(behind):3}/{len(own)} {spread} {within:12} {statistics.median(launches):4} {max(launches)}  mean {statistics.fmean(launches):.2f}"
+        )
+    print(f"{len(proposals)} more fit only with a change to the training, after these launches: {sorted(proposals)}")
+
+
+if __name__ == "__main__":
+    main()
