@@ -236,14 +236,13 @@ def main() -> None:
                     print(
                         seed, cluster.label, rows[name][-1], "best:", *best.layout, best.micro_batch, best.checkpointing
                     )
-    print("simulated          found   behind the best: median, 90th percentile, worst   launches: median, most")
+    print("simulated          found   behind the best: median, 90th percentile, worst   launches: median, mean, most")
     for name, own in rows.items():
         behind, launches = [loss for loss, _ in own if loss is not None], [each for _, each in own]
         spread = f"{statistics.median(behind):6.1%} {statistics.quantiles(behind, n=10)[-1]:6.1%} {max(behind):6.1%}"
         within = f"{sum(loss > 0.1 for loss in behind)} over 10%"
-        print(
-            f"{name:18} {len(behind):3}/{len(own)} {spread} {within:12} {statistics.median(launches):4} {max(launches)}  mean {statistics.fmean(launches):.2f}"
-        )
+        cost = f"{statistics.median(launches):4} {statistics.fmean(launches):5.2f} {max(launches)}"
+        print(f"{name:18} {len(behind):3}/{len(own)} {spread} {within:12} {cost}")
     print(f"{len(proposals)} more fit only with a change to the training, after these launches: {sorted(proposals)}")
 
 

@@ -263,6 +263,15 @@ KEPT_ON_RESUME = ("micro_batch", "accumulation", "sharding", "offload", "quantiz
 
 def objection(candidate: Candidate, problem: Problem) -> str | None:
     """Why this candidate is not worth a trial, if it is not."""
+    return barred_by_job(candidate, problem) or dead_end(candidate, problem)
+
+
+def dead_end(candidate: Candidate, problem: Problem) -> str | None:
+    """It holds for every split of the batch."""
+    return next((rule.reason.format(traits=problem.traits) for rule in RULES if rule.applies(candidate, problem)), None)
+
+
+def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
     for knob, value in candidate.changes_from(problem.given).items():
         if reason := problem.traits.fixed.get(knob) or problem.traits.fixed.get(f"{knob}={value}"):
             return reason
@@ -274,7 +283,7 @@ def objection(candidate: Candidate, problem: Problem) -> str | None:
         candidate[knob] != problem.resumed[knob] and not _pinned(knob, problem) for knob in KEPT_ON_RESUME
     ):
         return "the output folder holds checkpoints, which must still load; move them away to tune this"
-    return next((rule.reason.format(traits=problem.traits) for rule in RULES if rule.applies(candidate, problem)), None)
+    return None
 
 
 def _pinned(knob: str, problem: Problem) -> bool:

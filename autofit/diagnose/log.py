@@ -14,7 +14,7 @@ from autofit.diagnose.spellings import SPELLINGS, Cause, Spelling
 
 _AT_EACH_END = 16  # of a piece's matches for one spelling
 _MOST = 256
-_LOSS = re.compile(r"loss['\"]?[:=] ?['\"]?(\d[\d.]*)")
+_LOSS = re.compile(r"loss['\"]?[:= ] ?['\"]?(\d[\d.]*)")
 
 
 class _Progress:

@@ -22,7 +22,7 @@ _GAPS = {"default": 0.12, "expandable": 0.03}  # between the allocator's blocks,
 _LEAST_FLOOR = 0.75  # of the predicted one
 # How far a value's effect on the speed may be from the predicted, as a standard deviation of the logarithm.
 _SPEED_DOUBTS = {"checkpointing": 0.03, "offload": 0.03, "attention": 0.03, "fused_loss": 0.04, "quantization": 0.08}
-_SPEED_DOUBTS |= {"engine": 0.01, "sharding": 0.01, "micro_batch": 0.02, "optimizer": 0.03, "cutoff": 0.1}
+_SPEED_DOUBTS |= {"engine": 0.02, "sharding": 0.015, "micro_batch": 0.02, "optimizer": 0.03, "cutoff": 0.1}
 _OVERHEAD_DOUBT = 0.25  # of the time that sharding and offload are predicted to add
 
 Moment = tuple[float, float]  # bytes of weights, gradients, state and buffers; and of activations

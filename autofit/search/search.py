@@ -20,7 +20,7 @@ from autofit.search.launches import Launches
 from autofit.search.space import Space, Tier
 from autofit.search.study import Study
 
-WORTH_A_LAUNCH = 0.025  # the share of the time that it must be expected to save
+WORTH_A_LAUNCH = 0.015  # the share of the time that it must be expected to save
 PER_LAUNCH = 0.01  # what each further launch for speed adds to that
 NEARLY_FREE = 0.005  # the same for one that stands in for a reference launch
 _RETRY_COST = 0.10  # what a launch that finds nothing is held to cost, as a share of the speed
@@ -28,6 +28,7 @@ LAST_FOR_SPEED = 6  # which leaves room for a confirmation and a reference withi
 TIE_SHARES = (0.015, 0.10)  # a tie is two standard errors wide, within these bounds
 AS_LEAN = 1.1  # times the least that is predicted for any config
 FRAGMENT_SHARE = 0.5  # of the activations: what batches of changing size may strand in the default allocator's blocks
+_SURE = 0.9  # a chance of fitting
 MOST_REFERENCES = 2
 MOST_LAUNCHES = 30
 
@@ -305,7 +306,8 @@ class Search:
         """Of launches that promise about the same, the one that changes the least."""
 
         def changes(candidate: Candidate) -> int:
-            return sum(a != b for a, b in zip(candidate.layout, self._problem.given.layout, strict=True))
+            own = self._problem.given.but(allocator=candidate.allocator)  # the promise has the allocator's cost in it
+            return sum(a != b for a, b in zip(candidate.layout, own.layout, strict=True))
 
         best = max(promises.values())
         tied = [first for first, promise in promises.items() if promise >= best - min(NEARLY_FREE * 2, best / 4)]
@@ -358,9 +360,11 @@ class Search:
         if not witnesses:
             return None
 
-        def cost(c: Candidate) -> tuple[bool, bool, bool, float]:
+        def cost(c: Candidate) -> tuple[bool, bool, bool, int, float]:
             unlike_own = gradients.numerics(c) != gradients.numerics(given)
-            return unlike_own, c.engine == winner.engine, c.offload != "none", self._estimator.device_bytes(c)
+            risky = c not in self._known.fits and self._estimator.chance(c) < _SURE
+            offloads = (c.offload != "none") + (c.checkpointing == "offload")
+            return risky, unlike_own, c.engine == winner.engine, offloads, self._estimator.device_bytes(c)
 
         witness = min(witnesses, key=cost)
         return Request(purpose=Purpose.REFERENCE, candidates=(witness,), window=witness.accumulation)

@@ -69,15 +69,11 @@ class Space:
         given = self.problem.given
         eval_batch = max(self.problem.options.pins.get("eval_batch") or [0]) or given.eval_batch
         base = given.but(optimizer=optimizer, cutoff=cutoff, eval_batch=eval_batch)
-        layouts = itertools.product(quantizations, *map(self._values, _LAYOUT_KNOBS))
-        candidates = (
-            base.but(
-                micro_batch=size, accumulation=count, **dict(zip(("quantization", *_LAYOUT_KNOBS), layout, strict=True))
-            )
-            for layout in layouts
-            for size, count in self._splits
-        )
-        return [candidate for candidate in candidates if rules.objection(candidate, self.problem) is None]
+        every = itertools.product(quantizations, *map(self._values, _LAYOUT_KNOBS))
+        layouts = (base.but(**dict(zip(("quantization", *_LAYOUT_KNOBS), values, strict=True))) for values in every)
+        usable = (layout for layout in layouts if rules.dead_end(layout, self.problem) is None)
+        candidates = (layout.but(micro_batch=a, accumulation=b) for layout in usable for a, b in self._splits)
+        return [candidate for candidate in candidates if rules.barred_by_job(candidate, self.problem) is None]
 
     def family(self, tier: Tier) -> list[Candidate]:
         """The tier's candidates at the highest cutoff: no rule tells one lowered cutoff from another."""

@@ -20,6 +20,7 @@ from tests.emulator.cards import emulated_cards
 from tests.project import JOBS, ROOT, cpu_environment
 
 SCRIPT = str(Path(__file__).with_name("train.py"))
+PACE = 0.4  # of an A100: slow enough for the cards to set the speed, and not this host
 Env = dict[str, str]
 Figures = dict[str, Any]
 
@@ -37,7 +38,7 @@ def machine(job: Job, limit_bytes: float | None, paced: bool = False) -> Iterato
     """On the CPU, the limit is enforced in the C allocator. A tuner that times its trials needs `paced` cards."""
     shared = {"PYTHONPATH": str(ROOT), "TORCH_EXTENSIONS_DIR": str(ROOT / "build/extensions")}
     if job.device == "cuda":
-        with emulated_cards(job.ranks, (limit_bytes or 0) / 2**30, speedup=1 if paced else None) as cards:
+        with emulated_cards(job.ranks, (limit_bytes or 0) / 2**30, speedup=PACE if paced else None) as cards:
             yield cards.env | shared | {"NOGPU_REAL_MIB": "0.25"}
         return
     library = HOME / "tensor_bytes.so"
