@@ -12,7 +12,8 @@ IN_CUDA := PATH="$(CURDIR)/$(CUDA)/bin:$$PATH"
 STACKS := $(foreach name,llamafactory axolotl trl oldest,.venv-$(name)/stack)
 ENGINES := dev,transformers,deepspeed,bitsandbytes
 
-.PHONY: demo test test-cuda test-slurm test-slow test-frameworks test-frameworks-quick soak gpu-check lint bench clean
+.PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
+.PHONY: bench bench-overheads bench-plan bench-search
 
 demo: $(CPU)/ready
 	$(IN_CPU) python examples/demo.py
@@ -26,8 +27,11 @@ test-cuda: $(CUDA)/ready
 test-slurm: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/slurm -n 2 -m "not slow"
 
+test-package: $(CPU)/ready
+	$(IN_CPU) pytest tests/package -n 2 --dist loadfile -m "not slow"
+
 test-slow: $(CPU)/ready $(CUDA)/ready
-	$(IN_CPU) pytest -m slow
+	$(IN_CPU) pytest tests/unit tests/cpu tests/package -m slow
 	$(IN_CUDA) pytest tests/cuda tests/slurm -m slow
 
 test-frameworks: $(STACKS)
@@ -49,7 +53,20 @@ lint: $(CPU)/ready
 	$(IN_CPU) mypy
 	$(IN_CPU) lint-imports
 
-bench: $(CPU)/ready
+bench: bench-overheads bench-plan bench-search
+
+bench-search: $(CUDA)/ready
+	$(IN_CUDA) python -m benchmarks.simulated
+	$(IN_CUDA) python -m benchmarks.peers
+
+# RUNS and MODELS name published runs and their models' configs, which are not in this repository.
+bench-plan: $(CUDA)/ready
+	$(IN_CUDA) python -m benchmarks.reference_plans
+	$(IN_CUDA) python -m benchmarks.long_log
+	$(IN_CUDA) python -m benchmarks.prediction_emulated
+	$(if $(RUNS),$(IN_CUDA) python benchmarks/prediction.py "$(RUNS)" "$(MODELS)")
+
+bench-overheads: $(CPU)/ready
 	$(IN_CPU) python benchmarks/overheads.py
 	$(IN_CPU) python benchmarks/scan.py
 	$(IN_CPU) python benchmarks/coordination.py

@@ -22,6 +22,7 @@ _COMMANDS = {
     "explain": "say why a run failed, and what to change",
     "sbatch": "write a SLURM script",
     "show": "print a result again",
+    "doctor": "say what this machine and environment can do",
 }
 _GOES_ON = "the same command goes on from the finished trials"
 

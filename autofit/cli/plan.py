@@ -12,10 +12,14 @@ from autofit.core.errors import Exit, OutOfScopeError, UsageError, choices_hint
 from autofit.core.knobs import Knob
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from autofit.core.plan import Plan
     from autofit.job.job import Job
     from autofit.planning.subject import Asked
 
 OPTIONS = {
+    "--out": ("DIR", "also write the plan there, as report.html"),
     "--gpus": ("NxCARD", "such as 8xA100-80GB, or 8x48GiB for any card (default: this machine's)"),
     "--gpus-per-node": ("N", "default: as the command has it, or 8"),
     "--host-memory": ("SIZE", "of each node (default: enough)"),
@@ -103,6 +107,17 @@ def job_of(parsed: arguments.Arguments, places: dict[str, str]) -> Job | None:
         raise UsageError(f"this job cannot be predicted: {error}", "describe it with --model instead.") from None
 
 
+def _write_page(made: Plan, out: Path) -> None:
+    from autofit.report import page, plan_page, progress
+    from autofit.store.folder import ResultFolder, write_whole
+
+    folder = ResultFolder(out)
+    path = out / "plan.html" if folder.result_file.exists() else out / folder.report.name
+    out.mkdir(parents=True, exist_ok=True)
+    write_whole(path, page.render(plan_page.page(made)))
+    progress.say(f"wrote {path}")
+
+
 def run(words: list[str]) -> int:
     parsed = arguments.parse("plan", words, OPTIONS)
 
@@ -116,5 +131,7 @@ def run(words: list[str]) -> int:
         raise UsageError("there is nothing to plan", "give a command as for `autofit launch`, or --model.")
     with subject.gathered(job_of(parsed, chosen.places), wanted, chosen, os.environ) as gathered:
         made = plan.plan(gathered)
+    if "out" in parsed.own and chosen.out:  # not autofit.yaml's, which is for results
+        _write_page(made, chosen.out)
     sys.stdout.write(as_json(made) if "json" in parsed.own else render(made))
     return Exit.DONE

@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from autofit.core.errors import Exit, UsageError
+from autofit.core.errors import Exit
 
 
 def run(words: list[str]) -> int:
@@ -23,11 +23,7 @@ def run(words: list[str]) -> int:
 
     latest = max(RUNS.glob("*/result.json"), key=lambda path: path.stat().st_mtime, default=RUNS)
     path = parsed.folder or options.read({}).out or latest
-    folder = ResultFolder(path.parent if path.name == "result.json" else path)
-    result = folder.read_result()
-    if result is None:
-        raise UsageError(
-            f"there is no result in {folder}", "name the folder that `autofit tune` or `autofit launch` printed."
-        )
+    folder = ResultFolder.at(path)
+    result = folder.stored_result()
     sys.stdout.write(as_json(result) if parsed.json else summary(result, str(folder)) + "\n")
     return Exit.DONE

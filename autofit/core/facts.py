@@ -155,7 +155,7 @@ class Facts:
     training: TrainingFacts | None = None
     sources: tuple[str, ...] = ()  # the project's own modules that it imports
     output_follows_config: bool = False  # it takes a relative output path from its config's folder
-    length_is_stale: bool = False  # the job may since have been given another number of steps
+    length_is_stale: bool = False  # the job has since been given another number of steps
 
     def without_lengths(self) -> Facts:
         return dataclasses.replace(self, data=self.data and dataclasses.replace(self.data, lengths=()))

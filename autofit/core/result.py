@@ -87,4 +87,4 @@ class Result(Vetted):
     fingerprint: dict[str, str] = field(default_factory=dict)
     steering: dict[str, Any] = field(default_factory=dict)
     facts: Facts | None = None
-    short_variant: str | None = None  # of a job too short for a whole search; a longer one goes on with it
+    too_short_at: str | None = None  # digest of a length at which a whole search did not pay

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from autofit.core.facts import ModelFacts, TrainerFacts
-from autofit.core.knobs import Candidate
+from autofit.core.knobs import KNOBS, Candidate, Knob
 from autofit.core.problem import Problem
 
 _UNKNOWN_MODEL = ModelFacts(parameters=0, trainable=0)
@@ -52,6 +52,13 @@ def _zero_lacks_precision(c: Candidate, p: Problem) -> bool:
     return not (p.facts.trainer.bf16 or p.facts.trainer.fp16) if p.facts.trainer else p.facts.mixed_precision == "no"
 
 
+def _installed(knob: Knob, package: str) -> Rule:
+    def is_missing(candidate: Candidate, problem: Problem) -> bool:
+        return package not in problem.packages and knob.packages.get(str(candidate[knob.name])) == package
+
+    return Rule((knob.name,), is_missing, f"install {package} to bring it in")
+
+
 _SHARDING, _BOTH = ("sharding",), ("sharding", "offload")
 
 RULES = (
@@ -61,31 +68,7 @@ RULES = (
     Rule(("fused_loss",), lambda c, p: not p.on_cuda, "it needs a GPU"),
     Rule(("checkpointing",), lambda c, p: c.checkpointing == "offload" and not p.on_cuda, "it needs a GPU"),
     Rule(("attention",), lambda c, p: c.attention == "flash" and not p.on_cuda, "it needs a GPU"),
-    Rule(
-        _SHARDING,
-        lambda c, p: c.engine == "deepspeed" and "deepspeed" not in p.packages,
-        "install deepspeed to bring it in",
-    ),
-    Rule(
-        ("attention",),
-        lambda c, p: c.attention == "flash" and "flash-attn" not in p.packages,
-        "install flash-attn to bring it in",
-    ),
-    Rule(
-        ("fused_loss",),
-        lambda c, p: c.fused_loss == "on" and "liger-kernel" not in p.packages,
-        "install liger-kernel to bring it in",
-    ),
-    Rule(
-        ("quantization",),
-        lambda c, p: c.quantization != "none" and "bitsandbytes" not in p.packages,
-        "install bitsandbytes to bring it in",
-    ),
-    Rule(
-        ("optimizer",),
-        lambda c, p: c.optimizer == "8bit" and "bitsandbytes" not in p.packages,
-        "install bitsandbytes to bring it in",
-    ),
+    *(_installed(knob, package) for knob in KNOBS.values() for package in dict.fromkeys(knob.packages.values())),
     Rule(
         ("attention",),
         lambda c, p: (

@@ -65,3 +65,9 @@ class Secrets:
 
 def _variable(flag: str) -> str:
     return "AUTOFIT_SECRET_" + re.sub(r"[^A-Z0-9]+", "_", flag.upper()).strip("_")
+
+
+def hide_in_config(line: str) -> str:
+    """A line of a config file, without the secret that it may hold."""
+    setting = re.match(r"""(.*?([\w-]+)["']?\s*[:=]\s*)\S""", line)
+    return f"{setting[1]}…" if setting and is_secret_name(setting[2]) else _VALUE.sub("…", line)

@@ -104,4 +104,5 @@ class Trial:
     error: str = ""  # the job's first traceback
     out_of_scope: str = ""  # why the job cannot be tuned at all
     fingerprint: str = ""
+    length: str = ""  # digest of the settings that say how long the job trains
     variant: str = ""  # digest of what the fingerprint leaves out, such as the seed and the learning rate

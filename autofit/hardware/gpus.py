@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from autofit.core.checkup import Holder
 from autofit.core.units import MiB
 
 _SETTLED_BYTES = 64 * MiB
@@ -23,27 +27,31 @@ def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
 
+@contextlib.contextmanager
+def _nvml() -> Iterator[Any]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        yield pynvml
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def installed() -> list[Gpu] | None:
     """Every card, in NVML's order. None if NVML is missing or fails, which does not prove that there is no card."""
-    try:
-        import pynvml
-
-        pynvml.nvmlInit()
-        try:
-            cards = []
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                uuid, name = _text(pynvml.nvmlDeviceGetUUID(handle)), _text(pynvml.nvmlDeviceGetName(handle))
-                try:  # the first version counts the driver's own reserve as used, which CUDA leaves out of its total
-                    memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-                except (pynvml.NVMLError, AttributeError, TypeError):
-                    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-                cards.append(Gpu(uuid, name, memory.total, memory.used))
-            return cards
-        finally:
-            pynvml.nvmlShutdown()
-    except Exception:  # pynvml raises its own, import and ctypes errors
-        return None
+    with contextlib.suppress(Exception), _nvml() as nvml:  # pynvml raises its own, import and ctypes errors
+        cards = []
+        for index in range(nvml.nvmlDeviceGetCount()):
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            uuid, name = _text(nvml.nvmlDeviceGetUUID(handle)), _text(nvml.nvmlDeviceGetName(handle))
+            try:  # the first version counts the driver's own reserve as used, which CUDA leaves out of its total
+                memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
+            except (nvml.NVMLError, AttributeError, TypeError):
+                memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+            cards.append(Gpu(uuid, name, memory.total, memory.used))
+        return cards
+    return None
 
 
 def select(cards: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
@@ -71,6 +79,32 @@ def visible(environment: Mapping[str, str]) -> list[Gpu] | None:
         return []
     cards = installed()
     return None if cards is None else select(cards, environment)
+
+
+@dataclass(frozen=True)
+class Details:
+    """Each is unknown where NVML will not say."""
+
+    holders: list[Holder]
+    capability: int | None = None
+    driver: int | None = None  # the newest CUDA that it runs, as 12040 for 12.4
+
+
+def _process_name(pid: int) -> str | None:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    return None
+
+
+def details(card: Gpu) -> Details:
+    found = Details([])
+    with contextlib.suppress(Exception), _nvml() as nvml:
+        handle = nvml.nvmlDeviceGetHandleByUUID(card.uuid)
+        processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        found = Details([Holder(own.pid, own.usedGpuMemory, _process_name(own.pid)) for own in processes])
+        found = Details(found.holders, nvml.nvmlDeviceGetCudaComputeCapability(handle)[0])
+        found = Details(found.holders, found.capability, nvml.nvmlSystemGetCudaDriverVersion())
+    return found
 
 
 def held_bytes() -> dict[str, int]:

@@ -12,9 +12,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from autofit.core.knobs import OPTIONAL_PACKAGES
+
 # Those that can change memory or speed.
 WATCHED = (
-    *("torch", "transformers", "accelerate", "deepspeed", "peft", "bitsandbytes", "flash-attn", "liger-kernel"),
+    *("torch", "transformers", "accelerate", "peft", *OPTIONAL_PACKAGES),
     *("triton", "datasets", "xformers", "trl", "llamafactory", "axolotl"),
 )
 _FIELD = re.compile(r"^    (\w+) ?:", re.M)

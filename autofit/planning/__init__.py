@@ -1,4 +1,4 @@
-"""Answers without a trial: `plan` for a job that has yet to run, and `explain` for one that has failed.
+"""Answers without a trial: `plan` for a job that has yet to run, `explain` for a failed one, `doctor` for the machine.
 
 `subject` gathers what is to be planned, from a command or a description, and notes what it had to assume. `options`
 ranks what else could run, and `edits` spells an option as lines to change. For a failure, `readings` interprets

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from autofit.core import rules
 from autofit.core.errors import UsageError
-from autofit.core.knobs import KNOBS, Candidate, Value
+from autofit.core.knobs import FREE, KNOBS, Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.splits import splits
 from autofit.planning.subject import Subject
@@ -19,7 +19,7 @@ from autofit.predict.sizes import Hardware
 
 Option = tuple[Candidate, Prediction]
 
-_LAYOUT = ("checkpointing", "sharding", "offload", "attention", "fused_loss")
+_LAYOUT = [knob for knob in FREE if knob != "allocator"]
 _GPU_COUNTS = (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 _CUTOFF_STEP, _LONGEST = 128, 2**21
 _WORTH_HARM = 1.05  # times the speed, for an option that changes the training to be shown beside one that does not

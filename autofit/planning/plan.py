@@ -56,7 +56,8 @@ def plan(subject: Subject) -> Plan:
     if subject.job:
         lines = [edits.edits(subject.job, candidate, problem) for candidate, _ in found]
         ranked = [dataclasses.replace(option, edits=own) for option, own in zip(ranked, lines, strict=True)]
-        assumptions += [f"{name} can be installed" for name in _missing(subject, [c for c, _ in found])]
+        missing = {name for candidate, _ in found for name in candidate.packages} - set(subject.job.packages)
+        assumptions += [f"{name} can be installed" for name in sorted(missing)]
     fewest, without_offload = free.fewest_gpus()
     longest, longest_as_given = free.longest_cutoff(), free.longest_of(given) if shape.has_text else None
     if predictor.model.failure:
@@ -82,13 +83,3 @@ def plan(subject: Subject) -> Plan:
         fewest_gpus_without_offload=without_offload,
         assumptions=assumptions,
     )
-
-
-def _missing(subject: Subject, candidates: list[Candidate]) -> list[str]:
-    needs = {
-        "deepspeed": any(c.engine == "deepspeed" for c in candidates),
-        "bitsandbytes": any(c.quantization != "none" or c.optimizer == "8bit" for c in candidates),
-        "liger-kernel": any(c.fused_loss == "on" for c in candidates),
-        "flash-attn": any(c.attention == "flash" for c in candidates),
-    }
-    return [name for name, needed in needs.items() if needed and subject.job and name not in subject.job.packages]

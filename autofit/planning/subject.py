@@ -12,7 +12,7 @@ from typing import Any
 
 from autofit.core.errors import UsageError
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, ModelFacts, TrainerFacts
-from autofit.core.knobs import Candidate
+from autofit.core.knobs import OPTIONAL_PACKAGES, Candidate
 from autofit.core.options import Options
 from autofit.core.problem import Problem, Traits
 from autofit.core.workload import Workload
@@ -27,7 +27,6 @@ from autofit.predict.sizes import STATES, Hardware, weight_bits
 
 USUAL_CUTOFF = 2048
 _PER_NODE = 8
-_INSTALLABLE = ("deepspeed", "bitsandbytes", "liger-kernel", "flash-attn")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +68,8 @@ class Subject:
             options=self.options,
             traits=traits or own or Traits(sets_quantized_storage=True, places_by_engine=True),
             # A login node's environment may lack what the job's has, and what is missing can be installed.
-            packages=dict.fromkeys(_INSTALLABLE if self.job else WATCHED, "") | (self.job.packages if self.job else {}),
+            packages=dict.fromkeys(OPTIONAL_PACKAGES if self.job else WATCHED, "")
+            | (self.job.packages if self.job else {}),
             host_bytes=hardware.host_bytes,
         )
 

@@ -13,6 +13,8 @@ import torch
 
 from .meters import Usage
 
+CURVE_POINTS = 80
+
 
 class CpuMeter:
     slows_steps = True
@@ -44,15 +46,18 @@ class CpuMeter:
 
     def peak(self) -> Usage:
         live = most = sum(self._blocks.values())
-        for _, address, size in self._stop():
+        events, levels = self._stop(), []
+        for nanoseconds, address, size in events:
             live -= self._blocks.pop(address, 0)
             if size > 0:
                 self._blocks[address] = size
                 live += size
                 most = max(most, live)
-        most += self._unseen_bytes()
+            levels.append((nanoseconds / 1e9, live))
+        unseen, stride = self._unseen_bytes(), len(levels) // CURVE_POINTS + 1
+        tops = (max(levels[at : at + stride], key=lambda level: level[1]) for at in range(0, len(levels), stride))
         self._start()
-        return Usage(most, most, 0, self._limit_bytes)
+        return Usage(most + unseen, most + unseen, 0, self._limit_bytes, tuple((t, size + unseen) for t, size in tops))
 
     def _unseen_bytes(self) -> int:
         """Tensors that the profiler missed: older ones, and those made in other threads."""

@@ -26,6 +26,7 @@ class CudaMeter:
         self._own_fraction = self._cap  # a cap that the job sets itself
         self._share: float | None = None
         self._settle()
+        session.pulse.gauge = lambda: self.strain()[1]
         torch._C._cuda_attach_out_of_memory_observer(self._out_of_memory)
 
     def _out_of_memory(self, device: int, wanted: int, *_: int) -> None:

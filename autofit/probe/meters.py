@@ -14,6 +14,7 @@ class Usage:
     allocated_bytes: int
     context_bytes: int
     capacity_bytes: int | None  # None on a CPU with no limit
+    curve: tuple[tuple[float, int], ...] = ()  # live tensor bytes at epoch times, for the report
 
 
 class Meter(Protocol):

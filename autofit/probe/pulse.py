@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from .records import Writer
@@ -28,6 +29,7 @@ def host_bytes() -> int:
 class Pulse:
     def __init__(self, emit: Writer, owner_pid: int) -> None:
         self.progress = 0  # rises with every fetch and backward pass
+        self.gauge: Callable[[], int] | None = None  # live tensor bytes, where they can be read at any time
         self._emit = emit
         self._owner_pid = owner_pid
         self._peak_host_bytes = 0
@@ -44,12 +46,16 @@ class Pulse:
         return self._peak_host_bytes
 
     def _beat(self) -> None:
+        curve: list[tuple[float, int]] = []
         while True:
             with contextlib.suppress(OSError):  # a full disk must not stop the watch on autofit
-                self._emit("beat", progress=self.progress, host_bytes=self.peak_host_bytes())
+                self._emit("beat", progress=self.progress, host_bytes=self.peak_host_bytes(), curve=curve)
+            curve = []
             for _ in range(SAMPLES_PER_BEAT):
                 time.sleep(SAMPLE_SECONDS)
                 self.peak_host_bytes()
+                with contextlib.suppress(RuntimeError):  # after a CUDA error
+                    curve += [(time.time(), self.gauge())] if self.gauge else []
                 try:
                     os.kill(self._owner_pid, 0)
                 except ProcessLookupError:

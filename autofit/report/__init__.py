@@ -1,4 +1,4 @@
-"""What the user reads: progress while trials run, and the closing summary. Talk goes to stderr.
+"""What the user reads: progress, summaries in words, and report.html. Talk goes to stderr.
 
-Imports `hardware` and `core`.
+`page` renders the page that `result_page` and `plan_page` fill. Imports `job`, `hardware`, `core` and `probe.records`.
 """

@@ -41,14 +41,16 @@ def verdict(plan: Plan) -> str:
     return f"{'fits' if own.fits else 'does not fit'} as given{close}: {needs}"
 
 
-def _memory(own: Forecast) -> Iterator[str]:
-    yield f"\nwhere the memory goes, on each GPU at {own.peak_at}"
-    for part, amount in sorted(own.breakdown.items(), key=lambda pair: -pair[1]):
-        if amount > own.peak_allocated_bytes / 200:
-            yield f"  {size(amount):>10}  {_PARTS[part]}"
+def subject(plan: Plan) -> str:
+    trained = f", {plan.trainable_parameters / 1e6:,.0f} M trained" * (plan.trainable_parameters != plan.parameters)
+    return f"{plan.model} ({plan.parameters / 1e9:.3g} B weights{trained}) on {plan.gpus} × {plan.card}"
+
+
+def parts(own: Forecast) -> dict[str, int]:
+    largest_first = sorted(own.breakdown.items(), key=lambda pair: -pair[1])
+    named = {_PARTS[part]: amount for part, amount in largest_first if amount > own.peak_allocated_bytes / 200}
     beside = own.needed_device_bytes - own.peak_allocated_bytes
-    yield f"  {size(beside):>10}  the context, and gaps between the allocator's blocks"
-    yield f"  {size(own.peak_host_bytes):>10}  on each node's host"
+    return named | {"the context, and gaps between the allocator's blocks": beside}
 
 
 def _options(plan: Plan) -> Iterator[str]:
@@ -66,36 +68,36 @@ def _options(plan: Plan) -> Iterator[str]:
         yield from ["the first takes these changes", *(f"  {line}" for line in plan.options[0].edits)]
 
 
-def _limits(plan: Plan) -> Iterator[str]:
+def limits(plan: Plan) -> Iterator[tuple[str, str]]:
     def told(number: int | None) -> str:
         return f"{number:,}" if number else "none"
 
-    yield ""
     if plan.as_given.knobs["cutoff"]:
         as_given = told(plan.longest_cutoff_as_given)
-        yield f"longest cutoff  {told(plan.longest_cutoff)} with the leanest options, {as_given} as given"
+        yield "longest cutoff", f"{told(plan.longest_cutoff)} with the leanest options, {as_given} as given"
     if plan.fewest_gpus and plan.fewest_gpus == plan.fewest_gpus_without_offload:
-        yield f"fewest GPUs     {plan.fewest_gpus}"
+        yield "fewest GPUs", str(plan.fewest_gpus)
     elif plan.fewest_gpus:
         unsure = "" if plan.host_capacity_bytes else ", if the host holds it"
-        yield f"fewest GPUs     {told(plan.fewest_gpus_without_offload)}, or {plan.fewest_gpus} with offload{unsure}"
+        yield "fewest GPUs", f"{told(plan.fewest_gpus_without_offload)}, or {plan.fewest_gpus} with offload{unsure}"
     else:
         on_host = plan.host_capacity_bytes and plan.as_given.peak_host_bytes > plan.host_capacity_bytes
         why = "the host's memory is too small" if on_host else "sharding does not shrink one sample's activations"
-        yield f"fewest GPUs     no number of these cards would do: {why}"
+        yield "fewest GPUs", f"no number of these cards would do: {why}"
     if plan.trainable_parameters == plan.parameters and all(option.changes_training for option in plan.options):
-        yield "hint            LoRA needs no gradients or optimizer state for the model: try --method lora or qlora"
+        yield "hint", "LoRA needs no gradients or optimizer state for the model: try --method lora or qlora"
 
 
 def render(plan: Plan) -> str:
-    trained = f", {plan.trainable_parameters / 1e6:,.0f} M trained" * (plan.trainable_parameters != plan.parameters)
-    model = f"{plan.model} ({plan.parameters / 1e9:.3g} B weights{trained})"
+    own = plan.as_given
+    memory = parts(own) | {"on each node's host": own.peak_host_bytes}
     lines = [
-        f"PREDICTED, not measured: {model} on {plan.gpus} × {plan.card}",
+        f"PREDICTED, not measured: {subject(plan)}",
         verdict(plan),
-        *_memory(plan.as_given),
+        f"\nwhere the memory goes, on each GPU at {own.peak_at}",
+        *(f"  {size(amount):>10}  {name}" for name, amount in memory.items()),
         *_options(plan),
-        *_limits(plan),
-        *(f"assumed         {text}" for text in plan.assumptions),
+        "",
+        *(f"{label:<16}{text}" for label, text in [*limits(plan), *(("assumed", text) for text in plan.assumptions)]),
     ]
     return "\n".join(lines) + "\n"

@@ -67,7 +67,7 @@ def _left_out(result: Result) -> Iterator[Row]:
         yield "left out", f"{named}: {reason}"
 
 
-def _rows(result: Result, folder: str) -> Iterator[Row]:
+def rows(result: Result, folder: str) -> Iterator[Row]:
     if result.status is Status.VETTED:
         yield from _figures(result, result)
     elif result.as_given and not result.proposals and result.status is not Status.JOB_FAILED:
@@ -77,24 +77,27 @@ def _rows(result: Result, folder: str) -> Iterator[Row]:
     yield from _left_out(result)
     yield "tuning", f"{result.launches} launch{'es' * (result.launches != 1)} in {duration(result.tuning_seconds)}"
     script = (
-        "run.sh, config/ and "
-        if result.status is Status.VETTED
-        else "proposal.sh, config/ and " * bool(result.proposals)
+        "run.sh, config/, " if result.status is Status.VETTED else "proposal.sh, config/, " * bool(result.proposals)
     )
-    yield "files", f"{script}result.json in {folder}"
+    yield "files", f"{script}result.json and report.html in {folder}"
 
 
-def summary(result: Result, folder: str) -> str:
-    headline = {
+def headline(result: Result) -> str:
+    status = {
         Status.VETTED: "vetted",
         Status.NOTHING_FITS: "nothing allowed fits",
         Status.JOB_FAILED: "the job fails as given",
         Status.OUT_OF_TIME: "out of time",
         Status.UNVETTED: "this job cannot be tuned",
     }[result.status]
-    lines = [f"{headline}: {result.reason}" if result.reason else headline]
-    if result.error:
-        lines += ["", result.error.rstrip(), ""]
-    lines += [f"  {label:<13}{text}" for label, text in _rows(result, folder)]
-    lines += [f"hint: to accept this, add {shlex.join(proposal.accept)}" for proposal in result.proposals]
-    return "\n".join(lines + [f"hint: {advice}" for advice in result.advice])
+    return f"{status}: {result.reason}" if result.reason else status
+
+
+def hints(result: Result) -> list[str]:
+    return [*(f"to accept this, add {shlex.join(proposal.accept)}" for proposal in result.proposals), *result.advice]
+
+
+def summary(result: Result, folder: str) -> str:
+    lines = [headline(result), *(["", result.error.rstrip(), ""] if result.error else [])]
+    lines += [f"  {label:<13}{text}" for label, text in rows(result, folder)]
+    return "\n".join(lines + [f"hint: {hint}" for hint in hints(result)])

@@ -1,7 +1,7 @@
 """Which launch comes next. Pure logic: the runner is passed in, and every decision follows from the trials so far.
 
 That is what lets a search that was interrupted, or steered anew with --pin, go on from its stored trials.
-`space` lists what may be tried, `knowledge` what the trials have ruled out, `estimator` what the rest would take,
-and `launches` what can be measured together. `study` orders what the estimator cannot tell apart, and `search` puts
-them together. Imports only `core`.
+`space` lists what may be tried, `knowledge` what the trials have ruled out, and `estimator` what the rest would
+take; a `board` holds the three. `choice` weighs the `launches` that could come next, with `study` for those that it
+cannot tell apart, and `search` goes on until it has an answer. Imports only `core`.
 """

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from autofit.core.knobs import Candidate
+from autofit.core.knobs import FREE, KNOBS, Candidate
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Verdict
 from autofit.search.belief import NORMAL, Belief, Features, expected_excess
@@ -20,9 +20,10 @@ from autofit.search.belief import NORMAL, Belief, Features, expected_excess
 LIKELY, POSSIBLE = 0.5, 0.03  # chances of fitting
 _GAPS = {"default": 0.12, "expandable": 0.03}  # between the allocator's blocks, as a share of what a step allocates
 _LEAST_FLOOR = 0.75  # of the predicted one
-# How far a value's effect on the speed may be from the predicted, as a standard deviation of the logarithm.
-_SPEED_DOUBTS = {"checkpointing": 0.03, "offload": 0.03, "attention": 0.03, "fused_loss": 0.04, "quantization": 0.08}
-_SPEED_DOUBTS |= {"engine": 0.02, "sharding": 0.015, "micro_batch": 0.02, "optimizer": 0.03, "cutoff": 0.1}
+_SPEED_DOUBTS = {"engine": 0.02, **{knob.name: knob.speed_doubt for knob in KNOBS.values() if knob.speed_doubt}}
+_ON_STATE = [knob.name for knob in KNOBS.values() if knob.values and (knob.acts_at_load or knob.changes_training)]
+_ON_STATE.remove("allocator")
+_ON_ACTIVATIONS = [name for name in FREE if not KNOBS[name].acts_at_load]
 _OVERHEAD_DOUBT = 0.25  # of the time that sharding and offload are predicted to add
 
 Moment = tuple[float, float]  # bytes of weights, gradients, state and buffers; and of activations
@@ -81,10 +82,7 @@ class Estimator:
     def _moments(self, c: Candidate, job: int = 0, ratio: float = 1.0) -> list[tuple[float, Features]]:
         doubt = self.prior.doubt
         found: list[tuple[float, Features]] = []
-        engine, kernels = (
-            (c.sharding, c.offload, c.quantization, c.optimizer),
-            (c.checkpointing, c.attention, c.fused_loss),
-        )
+        engine, kernels = (tuple(c[knob] for knob in knobs) for knobs in (_ON_STATE, _ON_ACTIVATIONS))
         for index, (state, held) in enumerate(self.prior.moments(c)):
             rough, held = held * doubt**2, held * ratio
             features: dict[Hashable, float] = {

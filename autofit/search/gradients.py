@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autofit.core import guards
-from autofit.core.knobs import Candidate, Value
+from autofit.core.knobs import KNOBS, Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Trial, Verdict
 
-_NUMERICS = ("sharding", "offload", "attention", "fused_loss")
+_NUMERICS = tuple(knob.name for knob in KNOBS.values() if knob.changes_numerics)
 
 
 def numerics(candidate: Candidate) -> tuple[Value, ...]:

@@ -10,18 +10,8 @@ from autofit.core.knobs import KNOBS, Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Trial, Verdict
 
-# From the most memory to the least. Values on different chains are not ordered.
-_LEANER: dict[str, list[tuple[str, ...]]] = {
-    "checkpointing": [("off", "on", "offload")],
-    "sharding": [("zero1", "zero2", "zero3"), ("fsdp_grad", "fsdp_full"), ("fsdp_hybrid", "fsdp_full")],
-    "offload": [("none", "optimizer", "full")],
-    "attention": [("eager", "sdpa", "flash")],
-    "fused_loss": [("off", "on")],
-    "allocator": [("default", "expandable")],
-    "quantization": [("none", "8bit", "4bit")],
-    "optimizer": [("own", "8bit")],
-}
-_LOADING = ("sharding", "offload", "quantization", "allocator")
+_LEANER = {knob.name: knob.leaner for knob in KNOBS.values() if knob.values}
+_LOADING = [knob.name for knob in KNOBS.values() if knob.acts_at_load]
 _SUSPECTS = ("micro_batch", "engine", *_LEANER)
 
 Pair = tuple[str, Value]

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autofit.core import rules
-from autofit.core.knobs import KNOBS, Candidate, Value
+from autofit.core.knobs import FREE, KNOBS, Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.splits import splits
 
-_LAYOUT_KNOBS = ("checkpointing", "sharding", "offload", "attention", "fused_loss", "allocator")
 SHORTEST_SHARE = 1 / 8  # of the longest sample; below it, what is left is another job
 
 
@@ -69,8 +68,8 @@ class Space:
         given = self.problem.given
         eval_batch = max(self.problem.options.pins.get("eval_batch") or [0]) or given.eval_batch
         base = given.but(optimizer=optimizer, cutoff=cutoff, eval_batch=eval_batch)
-        every = itertools.product(quantizations, *map(self._values, _LAYOUT_KNOBS))
-        layouts = (base.but(**dict(zip(("quantization", *_LAYOUT_KNOBS), values, strict=True))) for values in every)
+        every = itertools.product(quantizations, *map(self._values, FREE))
+        layouts = (base.but(**dict(zip(("quantization", *FREE), values, strict=True))) for values in every)
         usable = (layout for layout in layouts if rules.dead_end(layout, self.problem) is None)
         candidates = (layout.but(micro_batch=a, accumulation=b) for layout in usable for a, b in self._splits)
         return [candidate for candidate in candidates if rules.barred_by_job(candidate, self.problem) is None]

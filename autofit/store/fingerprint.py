@@ -130,3 +130,11 @@ def changes(old: Parts, new: Parts) -> list[str]:
         return f"{label} ({old.get(label, 'not set')} → {new.get(label, 'not set')})"
 
     return [told(label) for label in {**new, **old} if old.get(label) != new.get(label)]
+
+
+def length(job: Job) -> str:
+    """Of the settings that say how long it trains."""
+    own = (
+        s for s in job.settings() if s.is_volatile and re.search(r"(max|num|total|train).*(steps|iters)|epochs", s.name)
+    )
+    return digest([(s.label, s.value) for s in own])

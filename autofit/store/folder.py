@@ -54,9 +54,15 @@ class ResultFolder:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.abspath(path))
         self.result_file = self.path / "result.json"
+        self.report = self.path / "report.html"
         self.run_script = self.path / "run.sh"
         self.proposal_script = self.path / "proposal.sh"
         self.lock_fd: int | None = None
+
+    @classmethod
+    def at(cls, path: Path) -> ResultFolder:
+        """People name the folder, or the result.json in it."""
+        return cls(path.parent if path.name == "result.json" else path)
 
     def __str__(self) -> str:
         return str(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
@@ -96,12 +102,18 @@ class ResultFolder:
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"{self.result_file} is damaged ({type(error).__name__}: {error})", hint) from None
 
+    def stored_result(self) -> Result:
+        if (result := self.read_result()) is None:
+            hint = "name the folder that `autofit tune` or `autofit launch` printed."
+            raise UsageError(f"there is no result in {self}", hint)
+        return result
+
     def write_result(self, result: Result) -> None:
         write_whole(self.result_file, as_json(result))
 
     def withdraw_result(self) -> None:
         """Before config/ changes: the scripts would run files that were not vetted."""
-        for path in (self.result_file, self.run_script, self.proposal_script):
+        for path in (self.result_file, self.report, self.run_script, self.proposal_script):
             path.unlink(missing_ok=True)
 
     def read_started(self, name: str) -> Result | None:

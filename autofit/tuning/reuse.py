@@ -24,7 +24,7 @@ def reusable(context: Context, stored: Result) -> Result | None:
         return None
     steering = context.options.steering()
     if stored.status is Status.VETTED and stored.steering == steering:
-        if stored.short_variant and _may_be_worth_more(context, stored):
+        if stored.too_short_at and _may_be_worth_more(context, stored):
             say("the search was cut short for a short job, and goes on")
             return None
         result = stored
@@ -43,7 +43,7 @@ def reusable(context: Context, stored: Result) -> Result | None:
 
 
 def _may_be_worth_more(context: Context, stored: Result) -> bool:
-    return stored.short_variant != fingerprint.variant(context.job) or context.options.time_budget_seconds is not None
+    return stored.too_short_at != fingerprint.length(context.job) or context.options.time_budget_seconds is not None
 
 
 def borrowed(context: Context) -> Result | None:

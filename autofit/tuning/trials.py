@@ -30,7 +30,7 @@ from autofit.tuning.context import Context
 class Trials:
     def __init__(self, context: Context, budget: Budget, first: int) -> None:
         self._context, self._budget = context, budget
-        self._variant = fingerprint.variant(context.job)
+        self._variant, self._length = fingerprint.variant(context.job), fingerprint.length(context.job)
         self.all = self._stored(first)
         locks = [] if context.folder.lock_fd is None else [context.folder.lock_fd]
         machine = Machine(host=context.host, secrets=context.secrets, keep_open=locks)
@@ -54,7 +54,7 @@ class Trials:
         given, facts = own.request.candidates[0], own.facts
         for later in self.all[1:]:
             facts = facts.completed_by(later.facts, same_data=later.request.launched.cutoff == given.cutoff)
-        if facts.trainer and own.variant != self._variant:  # the number of steps may be what has changed
+        if facts.trainer and own.length != self._length:
             facts = dataclasses.replace(facts, length_is_stale=True)
         return self._context.problem(facts, given)
 
@@ -160,7 +160,7 @@ class Trials:
         return observation
 
     def _keep(self, trial: Trial, digest: str) -> Trial:
-        trial = dataclasses.replace(trial, fingerprint=digest, variant=self._variant)
+        trial = dataclasses.replace(trial, fingerprint=digest, variant=self._variant, length=self._length)
         self._context.folder.write_trial(trial)
         self.all.append(trial)
         progress.finished(trial)

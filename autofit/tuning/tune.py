@@ -14,6 +14,7 @@ from autofit.core.serial import build
 from autofit.core.splits import splits
 from autofit.core.units import duration
 from autofit.hardware import slurm
+from autofit.job.draft import Written
 from autofit.report.progress import say
 from autofit.store import fingerprint, run_script
 from autofit.store.folder import write_whole
@@ -38,17 +39,23 @@ def tune(context: Context) -> Tuned:
     folder = context.folder
     folder.lock(on_wait=lambda: say(f"waiting for another autofit that is using {folder}"))
     retunes = context.options.retune and not requeue.has_retuned(context)
-    reused = requeue.begun_with(context)
+    reused, stored = requeue.begun_with(context), None
     if reused is None and not retunes:
         stored = folder.read_result()
         reused = (stored and reusable(context, stored)) or borrowed(context)
     result = dataclasses.replace(
         reused or _search(context, retunes), nodes=context.node_count, tasks=context.tasks.count
     )
+    written = None
     if result.status is Status.VETTED:
-        result = _write_out(context, result, result)
-    proposals = [_write_out(context, proposal, result) for proposal in result.proposals]
-    result = dataclasses.replace(result, proposals=proposals)
+        result, written = _write_out(context, result, result)
+    elif result.proposals:
+        proposal, written = _write_out(context, result.proposals[0], result)
+        result = dataclasses.replace(result, proposals=[proposal])
+    if result != stored or not folder.report.exists():
+        from autofit.tuning import reporting  # it takes as long as a whole reuse
+
+        reporting.write(context, result, written)
     folder.write_result(result)
     return Tuned(result, reused is not None, _runs_as_given(context, result))
 
@@ -110,7 +117,7 @@ def _search(context: Context, retunes: bool) -> Result:
             )
         result = conclusion.conclude(answer, trials.problem(), trials.all)
         if answer.not_worth_more:
-            result = dataclasses.replace(result, short_variant=fingerprint.variant(context.job))
+            result = dataclasses.replace(result, too_short_at=fingerprint.length(context.job))
     state.retuning = False
     folder.write_state(state)
     # Data that the job itself prepared in the first trial is not a change.
@@ -133,7 +140,7 @@ def _for_reuse(facts: Facts | None, own: Facts) -> Facts | None:
     return dataclasses.replace(facts.without_lengths(), sources=own.sources)
 
 
-def _write_out(context: Context, vetted: V, result: Result) -> V:
+def _write_out(context: Context, vetted: V, result: Result) -> tuple[V, Written]:
     """The stored knobs, applied to today's files."""
     assert result.facts and result.as_given
     job, folder, secrets = context.job, context.folder, context.secrets
@@ -153,8 +160,6 @@ def _write_out(context: Context, vetted: V, result: Result) -> V:
         path, title = folder.proposal_script, "A proposal: it fits, but it changes the training. See result.json."
     write_whole(path, run_script.render(written, job.environment, folder.path, secrets, title, context.tasks), 0o777)
     variables = run_script.variables(written, job.environment)
-    return dataclasses.replace(
-        vetted,
-        command=[run_script.shown(word, secrets) for word in written.command],
-        env={name: run_script.shown(value, secrets) for name, value in variables.items()},
-    )
+    command = [run_script.shown(word, secrets) for word in written.command]
+    env = {name: run_script.shown(value, secrets) for name, value in variables.items()}
+    return dataclasses.replace(vetted, command=command, env=env), written

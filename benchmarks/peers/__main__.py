@@ -97,9 +97,8 @@ def _report(cases: list[Case]) -> None:
             kept = sum(own.get("global_batch") == GLOBAL_BATCH for _, own in done)
             survived = sum(own["survived"] for _, own in done)
             print(f"{name}: {survived} of {len(done)} survive, {kept} keep the batch; behind: {_spread(behind)};")
-            print(
-                f"  launches: median {statistics.median(launches)}, most {max(launches)}; {statistics.median(seconds):.0f} s"
-            )
+            middle = statistics.median
+            print(f"  launches: median {middle(launches)}, most {max(launches)}; median {middle(seconds):.0f} s")
     pairs = [pair for case in cases for pair in _sweeps_against_fresh(case)]
     for title, own in (("all", pairs), ("FSDP", [pair for pair in pairs if "fsdp" in pair[0]])):
         memory, speed = (_spread([abs(pair[at]) for pair in own]) for at in (1, 2))

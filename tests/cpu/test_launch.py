@@ -6,9 +6,10 @@ import shlex
 import signal
 import subprocess
 
+import jsonschema
 import pytest
 
-from tests.project import QUIET, MiB, wait_until
+from tests.project import QUIET, ROOT, MiB, wait_until
 
 CONFIG = """\
 # My settings.
@@ -31,6 +32,7 @@ def test_a_job_with_a_config_is_tuned_trained_and_reused(project):
 
     result = project.autofit(f"tune {job}").result
     assert project.files() == before
+    jsonschema.validate(result, json.loads((ROOT / "autofit/result.schema.json").read_text()))
     assert (result["format"], result["status"], result["as_given"]["verdict"]) == (1, "vetted", "over_limit")
     size, count = result["knobs"]["micro_batch"], result["knobs"]["accumulation"]
     assert size * count == result["global_batch"] == 16

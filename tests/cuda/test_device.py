@@ -145,3 +145,14 @@ def test_a_cache_that_fills_any_card_is_not_held_against_the_job(project_on):
     result = project.autofit(f"tune {pins()} -- python streams.py").result
     assert 0.85 < result["peak_device_bytes"] / result["device_capacity_bytes"] <= 0.95
     assert any("cache will fill the card" in note for note in result["notes"])
+
+
+def test_the_doctor_sees_the_cards_and_who_holds_one(project_on):
+    project = project_on(2, 24)
+    with project.cards.hold(1, gib=6) as stranger:
+        found = project.run([*project.command("show")[:3], "doctor", "--json"]).result
+    free, held = found["gpus"]
+    assert free["free_bytes"] - held["free_bytes"] == pytest.approx(6 * 2**30, rel=0.05)
+    assert stranger in [holder["pid"] for holder in held["holders"]]
+    offered = {own["value"] for own in found["knobs"] if own["knob"] == "sharding" and own["offered"]}
+    assert offered == {"none", "zero1", "zero2", "zero3", "fsdp_grad", "fsdp_full"}

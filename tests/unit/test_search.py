@@ -11,7 +11,10 @@ from autofit.core.options import Options
 from autofit.core.problem import Problem
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
+from autofit.probe import contest
 from autofit.search.arithmetic import Arithmetic
+from autofit.search.belief import Belief
+from autofit.search.estimator import Precedent
 from autofit.search.knowledge import dominated
 from autofit.search.search import search
 from autofit.search.space import Space
@@ -111,7 +114,7 @@ def test_the_answer_fits_keeps_the_batch_and_is_near_the_best(seed):
     world = World(seed, device="cpu" if seed % 4 == 0 else "cuda")
     winner, tiers = world.tune(), Space(world.problem).tiers
     harmless = world.fitting(tiers[0])
-    assert len(world.trials) <= 14
+    assert len(world.trials) <= (8 if harmless else 10)
     if harmless:
         assert world.answer.permitted
         assert world.speed(winner) >= 0.85 * max(map(world.speed, harmless))
@@ -269,3 +272,71 @@ def test_uneven_batches_near_the_limit_get_expandable_segments(lengths, room, pi
     facts = dataclasses.replace(facts, data=dataclasses.replace(facts.data, lengths=lengths))
     world.problem = dataclasses.replace(world.problem, facts=facts)
     assert (world.tune().allocator, world.answer.may_fragment, len(world.trials)) == (allocator, warned, 2)
+
+
+def short_job(steps, **options):
+    """Its first sweep leaves other layouts that may well be faster."""
+    world = World(5, ranks=8, capacity=10_000 * GiB, pins={"sharding": ("zero1", "zero2", "fsdp_grad")}, **options)
+    facts = dataclasses.replace(world.problem.facts, trainer=TrainerFacts(bf16=True, max_steps=steps))
+    world.problem = dataclasses.replace(world.problem, facts=facts)
+    world.speed = lambda candidate: 1000 * (1 + (candidate.engine == "fsdp"))
+    world.tune()
+    return len(world.trials), world.answer.not_worth_more
+
+
+def test_a_short_job_gets_fewer_launches_unless_a_time_budget_asks_for_more():
+    (few, stopped), (more, also_stopped) = short_job(2), short_job(10**6)
+    assert few < more <= 8 and stopped and not also_stopped
+    assert short_job(2, time_budget_seconds=600) == (more, False)
+
+
+def test_an_earlier_result_leads_to_a_layout_that_the_prediction_would_not_try_first():
+    def world():
+        made = roomy()
+        made.speed = lambda c: made._arithmetic.speed(c) * (2 if c.sharding == "zero3" else 1)
+        return made
+
+    earlier = world()
+    for sharding in ("none", "zero3"):
+        candidate = earlier.problem.given.but(sharding=sharding)
+        earlier.run(Request(purpose=Purpose.CONFIRM, candidates=(candidate,), window=candidate.accumulation))
+    cold, warm = world(), world()
+    cold.tune()
+    warm.tune(precedents=lambda _: [Precedent(tuple(trial.outcomes[0] for trial in earlier.trials))])
+    assert (cold.trials[1].request.launched.sharding, warm.trials[1].request.launched.sharding) != ("zero3", "zero3")
+    assert warm.trials[1].request.launched.sharding == warm.answer.confirmed.request.launched.sharding == "zero3"
+
+
+@pytest.mark.parametrize("error", [0.4, 2.5])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_wrong_prediction_never_costs_the_answer(seed, error):
+    world = World(seed)
+    world._activations *= error
+    leanest = min(map(world.need, Space(world.problem).candidates(Space(world.problem).tiers[0])))
+    tight = World(seed, capacity=1.08 * leanest)
+    tight._activations *= error
+    assert tight.fits(tight.tune()) and tight.answer.permitted
+
+
+def test_a_belief_learns_a_line_and_a_bound():
+    belief = Belief()
+    for size in (1, 2):
+        belief.learn({"base": 10, "slope": 10 * size}, 3 + 2 * size, 0.01)
+    mean, deviation = belief.at({"base": 10, "slope": 80})
+    assert (mean, deviation) == (pytest.approx(19, abs=0.01), pytest.approx(0.092, abs=0.005))
+    belief.learn({"other": 1}, 0, 1e-6, side=1)
+    assert belief.at({"other": 1}) == pytest.approx((0.7979, 0.6028), abs=1e-3)  # the half-normal distribution
+
+
+@pytest.mark.parametrize(
+    ("seconds", "undecided"),
+    [
+        ({0: [1.0, 1.0], 1: [1.5, 1.5]}, []),
+        ({0: [1.0, 1.3, 0.8], 1: [1.1, 0.9, 1.2], 2: [3.0, 3.1, 2.9]}, [0, 1]),
+        ({0: [1.0, 1.01, 0.99] * 4, 1: [1.0, 1.005, 0.995] * 4}, []),
+        ({0: [1.0] * 5 + [9.0], 1: [1.2] * 6}, []),
+        ({0: [1.0], 1: []}, []),
+    ],
+)
+def test_timing_goes_on_until_the_leader_is_clear_or_the_gap_does_not_matter(seconds, undecided):
+    assert contest.undecided(seconds) == undecided

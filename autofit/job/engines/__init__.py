@@ -2,6 +2,7 @@
 
 An engine may be turned on in the script's settings (Trainer's `deepspeed` and `fsdp`) or in the launcher's. A job that
 stays with its engine is edited where it stands. One that moves has the old engine cleared from both places.
+Imports the rest of `job` but `frameworks`, and `core`.
 """
 
 from __future__ import annotations

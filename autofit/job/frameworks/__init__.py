@@ -1,4 +1,7 @@
-"""How a kind of training program spells its knobs. `base.Framework` is the contract, and most of the work."""
+"""How a kind of training program spells its knobs. `base.Framework` is the contract, and most of the work.
+
+Imports the rest of `job`, and `core`.
+"""
 
 from __future__ import annotations
 

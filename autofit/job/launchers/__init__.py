@@ -1,6 +1,7 @@
 """The launchers. Each says where its options end, how many ranks it starts, and how to give it a port.
 
 A framework's own command, such as `axolotl train`, starts one of them, and differs in where it keeps the options.
+Imports the modules of `job`, `hardware` and `core`.
 """
 
 from __future__ import annotations

@@ -1,0 +1,126 @@
+"""The commands as functions. Each runs in a process of its own, since a tuning handles signals and may exec."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from autofit.core.errors import UsageError
+from autofit.core.plan import Plan
+from autofit.core.result import Result
+from autofit.core.serial import build
+from autofit.store.folder import ResultFolder
+
+Command = str | Sequence[str | os.PathLike[str]]
+Pins = Mapping[str, int | str | Sequence[int | str]]
+Folder = str | os.PathLike[str]
+Size = int | str  # bytes, or text such as "20GiB"
+
+_ERROR = "autofit: error: "
+
+
+def _words(options: Mapping[str, Any]) -> Iterator[str]:
+    def text(value: Any) -> str:
+        return ",".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, Mapping):
+            yield from (f"{flag}={knob}={text(own)}" for knob, own in value.items())
+        elif value is True:
+            yield flag
+        elif value is not None and value is not False and text(value):
+            unit = {"memory_limit": "B", "host_memory": "B", "time_budget": "s"}.get(name, "")
+            yield f"{flag}={text(value)}{unit * isinstance(value, (int, float))}"
+
+
+def _call(verb: str, command: Command | None, options: Mapping[str, Any], cwd: Folder | None) -> Any:
+    job = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command or ()]
+    # A whole command begins with its launcher; a bare script gets `accelerate launch`, as on the command line.
+    whole = ["--"] * bool(job and not (job[0].endswith(".py") or job[0].startswith("-")))
+    words = [sys.executable, "-m", "autofit", verb, "--json", *_words(options), *whole, *job]
+    with tempfile.TemporaryFile() as out:
+        said = ""
+        with subprocess.Popen(
+            words, cwd=cwd, stdout=out, stderr=subprocess.PIPE, text=True, errors="replace"
+        ) as process:
+            try:
+                for line in process.stderr or ():
+                    if said or line.startswith(_ERROR):
+                        said += line
+                    else:
+                        sys.stderr.write(line)
+            except BaseException:  # a notebook's interrupt reaches only this process
+                process.terminate()
+                raise
+        out.seek(0)
+        if answer := out.read():
+            return json.loads(answer)
+    cause, _, hint = said.removeprefix(_ERROR).rpartition("\nhint: ")
+    raise UsageError(
+        cause or f"autofit {verb} ended with status {process.returncode}", hint.strip() or "see its output."
+    )
+
+
+def tune(
+    command: Command,
+    *,
+    out: Folder | None = None,
+    pin: Pins | None = None,
+    allow: Sequence[str] = (),
+    map: Mapping[str, str] | None = None,
+    global_batch: int | None = None,
+    memory_limit: Size | None = None,
+    headroom: float | None = None,
+    time_budget: float | str | None = None,
+    scratch: Folder | None = None,
+    retune: bool = False,
+    cwd: Folder | None = None,
+) -> Result:
+    """`autofit tune`. `headroom` is in percent, and a number for `time_budget` in seconds.
+
+    A job that fails, or does not fit, is a result with that status. Wrong usage raises `UsageError`.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("command", "cwd")}
+    return build(Result, _call("tune", command, options, cwd))
+
+
+def plan(
+    command: Command | None = None,
+    *,
+    model: Folder | None = None,
+    gpus: str | None = None,
+    gpus_per_node: int | None = None,
+    host_memory: Size | None = None,
+    longest: int | None = None,
+    method: str | None = None,
+    task: str | None = None,
+    lora_rank: int | None = None,
+    lora_targets: Sequence[str] = (),
+    lora_dropout: float | None = None,
+    dtype: str | None = None,
+    mixed_precision: str | None = None,
+    optimizer: str | None = None,
+    fsdp_version: int | None = None,
+    pin: Pins | None = None,
+    map: Mapping[str, str] | None = None,
+    global_batch: int | None = None,
+    headroom: float | None = None,
+    out: Folder | None = None,
+    cwd: Folder | None = None,
+) -> Plan:
+    """`autofit plan`, for a command or for `model`."""
+    options = {name: value for name, value in locals().items() if name not in ("command", "cwd")}
+    return build(Plan, _call("plan", command, options, cwd))
+
+
+def read_result(folder: Folder) -> Result:
+    """From a result folder, or from its result.json."""
+    return ResultFolder.at(Path(folder)).stored_result()

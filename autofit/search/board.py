@@ -1,0 +1,78 @@
+"""The state of a search after some trials: what fits, and what is still open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from autofit.core.knobs import SPLIT, Candidate
+from autofit.core.trial import Outcome, Trial
+from autofit.search.estimator import Estimator
+from autofit.search.knowledge import Knowledge
+from autofit.search.space import Space, Tier
+
+FRAGMENT_SHARE = 0.5  # of the activations: what batches of changing size may strand in the default allocator's blocks
+
+Estimate = Callable[[Sequence[Outcome]], Estimator]
+
+
+class Board:
+    def __init__(self, space: Space, trials: Sequence[Trial], estimate: Estimate) -> None:
+        self.space, self.problem, self.trials, self._estimate = space, space.problem, trials, estimate
+        self.split_matters = self.problem.split_matters()
+        self._rejected: list[Outcome] = []
+        self._learn()
+
+    def _learn(self) -> None:
+        self.known = Knowledge(self.problem, self.trials, self._rejected)
+        self.estimator = self._estimate(self.known.outcomes)
+
+    def reject(self, objection: Outcome | None) -> bool:
+        """Whether it changes anything."""
+        if objection is None or objection in self._rejected:
+            return False
+        if objection.blame == ("micro_batch",):
+            self.split_matters = objection.reason
+            if self.may_change_split():
+                return False
+        self._rejected.append(objection)
+        self._learn()
+        return True
+
+    def may_change_split(self) -> bool:
+        options = self.problem.options
+        return any(map(options.permits, SPLIT)) or options.global_batch is not None
+
+    def is_open(self, candidate: Candidate) -> bool:
+        keeps_split = candidate.micro_batch == self.problem.given.micro_batch
+        if self.split_matters and not keeps_split and not self.may_change_split():
+            return False
+        return self.known.ruled_out(candidate, self.estimator.resident_bytes) is None
+
+    def open(self, tier: Tier) -> list[Candidate]:
+        return list(filter(self.is_open, self.space.candidates(tier)))
+
+    def fits_in(self, tier: Tier) -> dict[Candidate, Outcome]:
+        held = [candidate for candidate in self.known.fits if tier.holds(candidate) and self.is_open(candidate)]
+        offered = set(self.space.candidates(tier)) if held else set()
+        return {candidate: self.known.fits[candidate] for candidate in held if candidate in offered}
+
+    def best_tier(self) -> tuple[Tier | None, dict[Candidate, Outcome]]:
+        return next(((tier, fits) for tier in self.space.tiers if (fits := self.fits_in(tier))), (None, {}))
+
+    def may_fragment(self, candidate: Candidate) -> bool:
+        """A trial's worst batch meets an empty cache. In an epoch it meets blocks that smaller ones have split."""
+        data, device = self.problem.facts.data, self.problem.facts.device
+        uneven = data is not None and (len(data.lengths) > 1 or not data.whole)
+        if (
+            not (uneven and device and device.capacity_bytes and self.problem.on_cuda)
+            or candidate.allocator != "default"
+        ):
+            return False
+        memory = getattr(self.known.fits.get(self.known.key(candidate)), "memory", None)
+        allocated = memory.allocated_bytes if memory else self.estimator.device_bytes(candidate) - device.context_bytes
+        stranded = FRAGMENT_SHARE * max(allocated - self.estimator.resident_bytes(candidate), 0)
+        return device.context_bytes + allocated + stranded > device.capacity_bytes
+
+    def safe_from_fragments(self, candidate: Candidate, candidates: list[Candidate]) -> Candidate:
+        twin = candidate.but(allocator="expandable")
+        return twin if self.may_fragment(candidate) and twin in candidates else candidate

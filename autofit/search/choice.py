@@ -1,0 +1,186 @@
+"""Which launch is worth its time: for a config that fits, for a faster one, or for a witness."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+
+from autofit.core.knobs import Candidate
+from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
+from autofit.search import gradients
+from autofit.search.board import Board
+from autofit.search.estimator import as_run
+from autofit.search.launches import Launches
+from autofit.search.space import Tier
+from autofit.search.study import Study
+
+WORTH_A_LAUNCH = 0.015  # the share of the time that it must be expected to save
+PER_LAUNCH = 0.01  # what each further launch for speed adds to that
+NEARLY_FREE = 0.005  # the same for one that stands in for a reference launch
+RETRY_COST = 0.10  # what a launch that finds nothing is held to cost, as a share of the speed
+LAST_FOR_SPEED = 6  # which leaves room for a confirmation and a reference within eight launches
+AS_LEAN = 1.1  # times the least that is predicted for any config
+SURE = 0.9  # a chance of fitting
+MOST_REFERENCES = 2
+
+
+class Choice:
+    def __init__(self, board: Board) -> None:
+        self._board, self._space, self._problem, self._trials = board, board.space, board.problem, board.trials
+        self._known, self._estimator = board.known, board.estimator
+        self._launches = Launches(board.problem, board.known, board.estimator)
+        self._frontiers: dict[int, list[Candidate]] = {}
+        self.not_worth_more = False  # the job is too short for a launch that it would otherwise have got
+
+    def _frontier(self, tier: Tier) -> list[Candidate]:
+        """From the least memory to the most. Tiers that differ only in the cutoff share the order."""
+        family = self._space.family(tier)
+        if id(family) not in self._frontiers:
+            usable = [candidate for candidate in family if self._estimator.conceivable(candidate)]
+            self._frontiers[id(family)] = sorted(usable, key=self._estimator.device_bytes)
+        return self._frontiers[id(family)]
+
+    def _leanest(self, tier: Tier) -> Candidate | None:
+        return next(filter(self._board.is_open, (lean.but(cutoff=tier.cutoff) for lean in self._frontier(tier))), None)
+
+    def _is_disproved(self, tier: Tier) -> bool:
+        """Whether a config that is about as lean as any has really run out of memory."""
+
+        def predicted(candidate: Candidate) -> float:
+            return max(map(sum, self._estimator.prior.moments(candidate.but(cutoff=tier.cutoff))))
+
+        least = min(map(predicted, self._frontier(tier)), default=0)
+        failed = (o for o in self._known.outcomes if o.verdict.lacks_device_memory and o.phase == "step")
+        return any(tier.holds(o.candidate) and predicted(as_run(o)) <= AS_LEAN * least for o in failed)
+
+    def less_harmful(self, reached: Tier | None) -> Request | None:
+        """A launch for a tier that is better than the one reached, or for any while nothing fits."""
+        tiers, estimator, unlikely = self._space.tiers, self._estimator, {}
+        for tier in tiers if reached is None else tiers[: tiers.index(reached)]:
+            if (leanest := self._leanest(tier)) is None:
+                continue
+            # An estimate alone never gives up the training as it is.
+            if estimator.likely(leanest) or (
+                tier is tiers[0] and (estimator.possible(leanest) or not self._is_disproved(tier))
+            ):
+                return self._first_fit(tier, leanest)
+            unlikely[tier] = leanest
+        # Nor does it settle how far the training must be changed, or that no change would do.
+        worth_trying = [tier for tier, leanest in unlikely.items() if estimator.possible(leanest)]
+        if reached is None and not worth_trying:
+            worth_trying = [tier for tier in list(unlikely)[-1:] if not self._is_disproved(tier)]
+        return self._first_fit(worth_trying[-1], unlikely[worth_trying[-1]]) if worth_trying else None
+
+    def _least_suspect(self, candidates: list[Candidate]) -> list[Candidate]:
+        least = min(map(self._known.suspicion, candidates), default=0)
+        return [candidate for candidate in candidates if self._known.suspicion(candidate) == least]
+
+    def _first_fit(self, tier: Tier, leanest: Candidate) -> Request:
+        """A faster layout that may not fit goes first, if it would get a launch in any case."""
+        estimator, candidates = self._estimator, self._board.open(tier)
+        possible = self._least_suspect(list(filter(estimator.possible, candidates)))
+        safe = max(
+            filter(estimator.likely, possible), key=lambda c: estimator.speed(c) * estimator.chance(c), default=None
+        )
+        if safe is None:
+            return self._launch(max(possible, key=estimator.chance, default=leanest), candidates)
+        fallback = estimator.speed(safe) * (1 - RETRY_COST)
+        promises = self._launches.promises(possible, lambda c: max(estimator.speed(c) / fallback - 1, 0))
+        return self._launch(self._pick(promises), candidates)
+
+    def faster(self, tier: Tier, fits: dict[Candidate, Outcome]) -> Request | None:
+        known, estimator, best = self._known, self._estimator, max(fits, key=self._known.rate)
+        candidates = self._board.open(tier)
+        untried = [c for c in candidates if c not in fits and estimator.possible(c) and not self._is_pointless(c, fits)]
+        promises = self._launches.promises(untried, lambda candidate: estimator.gain(candidate, best))
+        fitted = [
+            any(o.verdict is Verdict.FITS and tier.holds(o.candidate) for o in t.outcomes) for t in self._trials[1:]
+        ]
+        explored = len(fitted) - fitted.index(True) if any(fitted) else 0
+        bar = WORTH_A_LAUNCH + PER_LAUNCH * max(explored - 1, 0)
+        lacks_witness = gradients.lacks_witness(best, self._trials, self._problem.given)
+
+        def is_worth_it(first: Candidate) -> bool:
+            stands_in = (
+                lacks_witness and estimator.likely(first) and gradients.numerics(first) != gradients.numerics(best)
+            )
+            return promises[first] >= (NEARLY_FREE if stands_in else bar)
+
+        worthy = self._least_suspect(list(filter(is_worth_it, promises))) if len(self._trials) < LAST_FOR_SPEED else []
+        if worthy and explored and not self._pays(max(map(promises.__getitem__, worthy)), known.rate(best)):
+            worthy, self.not_worth_more = [], True
+        # The largest batch is not always the fastest, so a layout that leads by default is swept whatever the estimate.
+        if not worthy and best.layout not in known.swept and (not explored or estimator.prior.doubt > 1):
+            worthy = [first for first in promises if first.layout == best.layout]
+        return self._launch(self._pick({first: promises[first] for first in worthy}), candidates) if worthy else None
+
+    def _pays(self, share: float, rate: float) -> bool:
+        problem = self._problem
+        if problem.options.time_budget_seconds or problem.facts.length_is_stale or not (problem.total_steps and rate):
+            return True
+        saved = share * problem.total_steps * problem.global_batch / rate
+        return saved > statistics.fmean(trial.seconds for trial in self._trials)
+
+    def _is_pointless(self, candidate: Candidate, fits: dict[Candidate, Outcome]) -> bool:
+        """Recomputing what fits without it, or a layout that has already been timed with the other allocator."""
+        others = {"checkpointing": ("off", "on"), "allocator": ("default", "expandable")}
+        twins = (candidate.but(**{knob: value}) for knob, values in others.items() for value in values)
+        return any(
+            twin in fits and twin != candidate and twin.checkpointing in ("off", candidate.checkpointing)
+            for twin in twins
+        )
+
+    def _pick(self, promises: dict[Candidate, float]) -> Candidate:
+        """Of launches that promise about the same, the one that changes the least."""
+
+        def changes(candidate: Candidate) -> int:
+            own = self._problem.given.but(allocator=candidate.allocator)  # the promise has the allocator's cost in it
+            return sum(a != b for a, b in zip(candidate.layout, own.layout, strict=True))
+
+        best = max(promises.values())
+        tied = [first for first, promise in promises.items() if promise >= best - min(NEARLY_FREE * 2, best / 4)]
+        plainest = sorted((c for c in tied if changes(c) == min(map(changes, tied))), key=lambda c: -promises[c])
+        alike = [first for first in plainest if promises[first] >= promises[plainest[0]] - NEARLY_FREE / 2]
+        return alike[0] if len(alike) == 1 else Study(self._known.outcomes).ask(alike)
+
+    def _launch(self, first: Candidate, candidates: list[Candidate]) -> Request:
+        request = self._launches.around(first, candidates)
+        if request.purpose is Purpose.CONFIRM:
+            alone = self._known.with_eval_batch(self._board.safe_from_fragments(first, candidates))
+            return dataclasses.replace(request, candidates=(alone,))
+        return request
+
+    def witness(self, confirmed: Trial, tier: Tier) -> Request | None:
+        """One update in another configuration, to compare the winner's with."""
+        winner, given = confirmed.request.launched, self._problem.given
+        references = [t for t in self._trials if t.request.purpose is Purpose.REFERENCE and t.number > confirmed.number]
+        asked = [trial.request.launched for trial in references]
+        mute = any(
+            trial.gradient is None and trial.outcomes[0].verdict is Verdict.FITS
+            for trial in references
+            if trial.outcomes
+        )
+        unchanged = self._known.key(winner).but(allocator=given.allocator) == self._known.key(given)
+        if mute or len(asked) >= MOST_REFERENCES or unchanged:
+            return None
+        # One of these has already spoken, or started from other weights.
+        heard = (
+            {gradients.numerics(c) for c in asked} if gradients.numerics(winner) != gradients.numerics(given) else set()
+        )
+        witnesses = [
+            c
+            for c in self._board.open(tier)
+            if gradients.is_witness(c, winner, given) and c not in asked and gradients.numerics(c) not in heard
+            if c in self._known.fits or self._estimator.likely(c)
+        ]
+        if not witnesses:
+            return None
+
+        def cost(c: Candidate) -> tuple[bool, bool, bool, int, float]:
+            unlike_own = gradients.numerics(c) != gradients.numerics(given)
+            risky = c not in self._known.fits and self._estimator.chance(c) < SURE
+            offloads = (c.offload != "none") + (c.checkpointing == "offload")
+            return risky, unlike_own, c.engine == winner.engine, offloads, self._estimator.device_bytes(c)
+
+        witness = min(witnesses, key=cost)
+        return Request(purpose=Purpose.REFERENCE, candidates=(witness,), window=witness.accumulation)

@@ -1,0 +1,58 @@
+"""Gathers what report.html shows from the result folder, and writes it."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from pathlib import Path
+
+from autofit.core.knobs import Candidate
+from autofit.core.result import Result
+from autofit.core.trial import Memory, Trial
+from autofit.job.draft import Written
+from autofit.probe.records import Reader, Record
+from autofit.report import page, result_page
+from autofit.search.arithmetic import Arithmetic
+from autofit.store.folder import write_whole
+from autofit.trial.launch import RECORDS
+from autofit.tuning.context import Context
+
+
+def _parts(context: Context, result: Result, candidate: Candidate, memory: Memory) -> dict[str, float]:
+    """A trial measures only the sum of the tensors, so the arithmetic splits it."""
+    assert result.facts and result.as_given
+    own = Arithmetic(context.problem(result.facts, result.as_given.candidate)).parts(candidate)
+    resident = min(own.resident, memory.allocated_bytes)
+    gradients = min(own.gradients, memory.allocated_bytes - resident)
+    parts = {
+        "weights and optimizer state (predicted)": resident,
+        "gradients (predicted)": gradients,
+        "activations and temporaries (the rest of the measured tensors)": memory.allocated_bytes - resident - gradients,
+        "the allocator's cache (measured)": memory.device_bytes - memory.context_bytes - memory.allocated_bytes,
+        "the CUDA context (measured)": memory.context_bytes,
+    }
+    return {name: amount for name, amount in parts.items() if amount > memory.device_bytes / 1000}
+
+
+def _records(context: Context, trial: Trial) -> list[Record]:
+    with contextlib.suppress(OSError):
+        return Reader(str(context.folder.trial_folder(trial.number) / RECORDS)).new()
+    return []
+
+
+def write(context: Context, result: Result, written: Written | None) -> None:
+    folder, job, vetted = context.folder, context.job, result_page.shown(result)
+    stored = folder.read_trials(folder.read_state().first_trial)
+    last = next((t for t in stored if vetted and t.number == vetted.confirmed_in_trial), stored[-1] if stored else None)
+    trials = [trial for trial in stored if last and trial.fingerprint == last.fingerprint][-result.launches :]
+    outcome = last.outcomes[0] if vetted and last and last.outcomes else None
+    made = result_page.page(
+        result,
+        trials,
+        _records(context, last) if last else [],
+        job=context.secrets.hide(shlex.join([Path(job.command[0]).name, *job.command[1:]])),
+        folder=str(folder),
+        changes=page.changes(job.as_given(), written, context.secrets) if written else {},
+        parts=_parts(context, result, outcome.candidate, outcome.memory) if outcome and outcome.memory else {},
+    )
+    write_whole(folder.report, page.render(made))
