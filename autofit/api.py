@@ -28,7 +28,7 @@ _ERROR = "autofit: error: "
 
 def _words(options: Mapping[str, Any]) -> Iterator[str]:
     def text(value: Any) -> str:
-        return ",".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+        return ",".join(map(str, value)) if isinstance(value, Sequence) and not isinstance(value, str) else str(value)
 
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"

@@ -12,6 +12,9 @@ _NAME = re.compile(
     r"(?:api|access|secret|private|wandb)_?key|secret|password|passwd|credentials?)(?:_|$)|^token$"
 )
 _VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{20,}|\bgh[pousr]_\w{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
+# A key, and its value unless that is the next key.
+_SETTING = re.compile(r"""(([\w-]+)["']?\s*[:=]\s*)(?![\w-]+:)("[^"]*"|'[^']*'|[^\s,{}&?$/]+)""")
+_OWN_TOKENS = r"eos|bos|pad|unk|sep|cls|mask|image|special"
 _NOT_SECRET = {"true", "false", "none", "null"}
 _SHORTEST = 6  # anything shorter would be struck from the middle of ordinary words
 
@@ -69,5 +72,12 @@ def _variable(flag: str) -> str:
 
 def hide_in_config(line: str) -> str:
     """A line of a config file, without the secret that it may hold."""
-    setting = re.match(r"""(.*?([\w-]+)["']?\s*[:=]\s*)\S""", line)
-    return f"{setting[1]}…" if setting and is_secret_name(setting[2]) else _VALUE.sub("…", line)
+
+    def hidden(setting: re.Match[str]) -> str:
+        name = setting[2].lower()
+        is_secret = (
+            is_secret_name(name) or name == "sig" or (name.endswith("_token") and not re.search(_OWN_TOKENS, name))
+        )
+        return f"{setting[1]}…" if is_secret else setting[0]
+
+    return _VALUE.sub("…", _SETTING.sub(hidden, line))

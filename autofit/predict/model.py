@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,9 @@ from typing import Any
 from autofit.core.errors import UsageError
 from autofit.core.serial import build
 from autofit.core.workload import Workload
+
+PATIENCE_SECONDS = 180.0  # for one answer; imports from a cluster's file system can take minutes
+_ANSWER = "autofit-tracer:"
 
 Terms = tuple[float, ...]  # bytes for each 1, S, S², B, B·S and B·S²
 
@@ -107,12 +111,18 @@ class Model:
         assert self._process.stdin and self._process.stdout
         with contextlib.suppress(OSError):
             print(json.dumps(request), file=self._process.stdin, flush=True)
-        if line := self._process.stdout.readline():
-            answer: dict[str, Any] = json.loads(line)
+        timer = threading.Timer(PATIENCE_SECONDS, self._process.kill)
+        timer.start()
+        try:  # a wrapper or a sitecustomize may print before the tracer does
+            line = next((line for line in self._process.stdout if line.startswith(_ANSWER)), None)
+        finally:
+            timer.cancel()
+        if line:
+            answer: dict[str, Any] = json.loads(line.removeprefix(_ANSWER))
             return answer
         self._errors.seek(0)
         last = (self._errors.read().decode(errors="replace").strip().splitlines() or ["it was killed"])[-1]
-        raise UsageError(f"the model could not be traced: {last}", "run it where torch and transformers are installed.")
+        return {"error": f"the model could not be traced: {last}", "hint": "run it where torch and transformers are."}
 
     def trace(self, way: Way) -> Trace | None:
         if way not in self._traces:
@@ -130,10 +140,11 @@ def opened(workload: Workload, python: str, environment: Mapping[str, str]) -> I
     pipe = subprocess.PIPE
     with tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=errors, text=True, env={**environment, **quiet}
+            command, stdin=pipe, stdout=pipe, stderr=errors, text=True, errors="replace", env={**environment, **quiet}
         )
         try:
             yield Model(process, errors, workload)
         finally:
             process.kill()
-            process.communicate()
+            with contextlib.suppress(OSError, ValueError):
+                process.communicate()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 
-CLEAR = 2.5  # standard errors
+CLEAR = 2.0  # standard errors
 NEGLIGIBLE = 0.03  # a share of the speed that is not worth more steps
 _FEW_STEPS_SPREAD = 0.04  # assumed for one step, with the weight of one more
 

@@ -26,7 +26,7 @@ BLOCK_SECONDS = 0.4  # of one setting's turn in a sweep
 ALONE_SECONDS = 4.0  # of a setting that is measured alone
 MOST_STEPS = 60
 LONG_STEP_SECONDS = 3.0  # steps this long are too dear to discard, and steady enough not to repeat
-ROUNDS, TURNS_SECONDS = 12, 60.0  # at most
+ROUNDS, TURNS_SECONDS = 12, 20.0  # at most
 ROOMY_SHARE = 0.93  # of the budget: tensors that need no more than this leave the allocator room to work in
 CONTEXT_GROWTH = 0.005  # of the capacity, for kernels that evaluation and saving will load
 

@@ -47,28 +47,28 @@ class Page:
     checks: list[tuple[str, bool, str]] = field(default_factory=list)
 
 
-def _diff(before: list[str], after: list[str], context: int) -> list[str]:
-    lines = list(difflib.unified_diff(before, after, n=context, lineterm=""))[2:]
-    return ["…" if line.startswith("@@") else line for line in lines][1:]
+def _diff(before: list[str], after: list[str]) -> list[str]:
+    """Without context: a page gets passed around, and the lines nearby may hold a secret."""
+    return [line for line in list(difflib.unified_diff(before, after, n=0, lineterm=""))[2:] if line[:2] != "@@"]
 
 
-def _by_option(command: list[str]) -> list[str]:
-    return re.split(r" (?=--?[a-zA-Z])", shlex.join([Path(command[0]).name, *command[1:]]))
+def by_option(command: list[str], secrets: Secrets) -> list[str]:
+    words = [hide_in_config(secrets.hide(word)) for word in (Path(command[0]).name, *command[1:])]
+    return re.split(r" (?=--?[a-zA-Z])", shlex.join(words))
 
 
-def _changes(given: Written, written: Written) -> Iterator[tuple[str, list[str]]]:
+def _changes(given: Written, written: Written, secrets: Secrets) -> Iterator[tuple[str, list[str]]]:
     for name, text in written.files.items():
         own = written.originals.get(name, "")
-        yield name + " (new)" * (not own), _diff(own.splitlines(), text.splitlines(), 2)
-    yield "the command", _diff(_by_option(given.command), _by_option(written.command), 1)
+        yield name + " (new)" * (not own), _diff(own.splitlines(), text.splitlines())
+    yield "the command", _diff(by_option(given.command, secrets), by_option(written.command, secrets))
     differing = (pair for pair in written.environment.items() if given.environment.get(pair[0]) != pair[1])
     yield "the environment", [f"+{name}={value}" for name, value in differing]
 
 
 def changes(given: Written, written: Written, secrets: Secrets) -> dict[str, list[str]]:
-    """A page gets passed around, so secrets within config files are left out too."""
-    found = ((name, lines) for name, lines in _changes(given, written) if lines)
-    return {name: [hide_in_config(secrets.hide(line))[:400] for line in lines] for name, lines in found}
+    found = ((name, lines) for name, lines in _changes(given, written, secrets) if lines)
+    return {name: [hide_in_config(secrets.hide(line))[:2000] for line in lines] for name, lines in found}
 
 
 def render(page: Page) -> str:

@@ -14,6 +14,7 @@ from autofit.report import charts, summary, words
 from autofit.report.page import Other, Page
 
 _TONES = {Status.VETTED: "good", Status.JOB_FAILED: "bad"}
+_TIE = 0.03
 _IN_SECTIONS = ("checked", "not checked", "left out", "fixed")
 
 
@@ -41,20 +42,24 @@ def _name(candidate: Candidate, given: Candidate) -> str:
     )
 
 
-def _why(outcome: Outcome, winner: Outcome | None) -> str:
+def _why(outcome: Outcome, winner: Outcome | None, result: Result) -> str:
+    own, pins = outcome.candidate, result.steering.get("pins", {})
     if outcome.verdict is not Verdict.FITS:
         return words.verdict(outcome)
+    if outcome.memory and outcome.memory.exceeds(result.steering.get("headroom", 0)):
+        return "it leaves too little headroom"
+    if barred := [knob for knob, values in pins.items() if own[knob] not in values]:
+        return f"its {barred[0]} is not one that --pin gives"
     if winner is None or not (_rate(outcome) and _rate(winner)):
         return "it was not confirmed"
-    if outcome.candidate.training != winner.candidate.training:
-        return "it changes the training more"
-    if (
-        outcome.candidate.but(allocator=winner.candidate.allocator, eval_batch=winner.candidate.eval_batch)
-        == winner.candidate
-    ):
+    if own.cutoff != winner.candidate.cutoff:
+        return "its cutoff is shorter"
+    if own.but(allocator=winner.candidate.allocator, eval_batch=winner.candidate.eval_batch) == winner.candidate:
         return "the same, before its allocator or evaluation batch was made safe"
     behind = 1 - _rate(outcome) / _rate(winner)
-    return f"{behind:.0%} slower" if behind >= 0.005 else "no faster beyond the noise, or left out below"
+    if behind < -_TIE:
+        return "faster, but it changes the training, is left out below, or was timed after the winner was confirmed"
+    return f"{behind:.0%} slower" if behind >= 0.005 else "a tie"
 
 
 def _timeline(records: Sequence[Record], limit: int | None) -> charts.Chart | None:
@@ -104,12 +109,17 @@ def page(
             config=_name(o.candidate, given),
             memory=size(o.memory.device_bytes) if o.memory and o.verdict is not Verdict.DEVICE_OOM else "",
             speed=f"{words.rate(_rate(o))} ± {o.speed.uncertainty:.1%}" if o.speed and _rate(o) else "",
-            why=_why(o, winner),
+            why=_why(o, winner, result),
         )
         for o in outcomes
         if o is not winner and result.status is not Status.JOB_FAILED
     ]
-    untried = [("not tried", "any other config was predicted to be slower, or not to fit")] * (vetted is not None)
+    untried = [
+        (
+            "not tried",
+            "any other config was pinned out, or its predicted gain was not worth a launch in the time that there was",
+        )
+    ] * (vetted is not None)
     return Page(
         tone=_TONES.get(result.status, "warn"),
         headline=summary.headline(result),

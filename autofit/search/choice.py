@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 import statistics
 
 from autofit.core.knobs import Candidate
 from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
 from autofit.search import gradients
 from autofit.search.board import Board
-from autofit.search.estimator import as_run
+from autofit.search.estimator import POSSIBLE, as_run
 from autofit.search.launches import Launches
 from autofit.search.space import Tier
 from autofit.search.study import Study
@@ -19,8 +21,9 @@ PER_LAUNCH = 0.01  # what each further launch for speed adds to that
 NEARLY_FREE = 0.005  # the same for one that stands in for a reference launch
 RETRY_COST = 0.10  # what a launch that finds nothing is held to cost, as a share of the speed
 LAST_FOR_SPEED = 6  # which leaves room for a confirmation and a reference within eight launches
-AS_LEAN = 1.1  # times the least that is predicted for any config
-SURE = 0.9  # a chance of fitting
+AS_LEAN = 0.05  # of the budget, above the least that is predicted for any config
+MOST_MISSES = 2  # launches that find no fit, after which the leanest config is next
+SURE, CERTAIN = 0.9, 0.9999  # chances of fitting
 MOST_REFERENCES = 2
 
 
@@ -44,32 +47,47 @@ class Choice:
         return next(filter(self._board.is_open, (lean.but(cutoff=tier.cutoff) for lean in self._frontier(tier))), None)
 
     def _is_disproved(self, tier: Tier) -> bool:
-        """Whether a config that is about as lean as any has really run out of memory."""
+        """Whether a config that is about as lean as any has really run out of memory, here or at a shorter cutoff."""
+        prior, slack = self._estimator.prior, AS_LEAN * self._problem.budget_bytes
+        every = [lean.but(cutoff=tier.cutoff) for lean in self._frontier(tier)]
+        peak = min((max(map(sum, prior.moments(candidate))) for candidate in every), default=0)
+        floor = min(map(prior.floor_bytes, every), default=0)
+        failed = (as_run(o) for o in self._known.outcomes if o.verdict.lacks_device_memory and o.phase == "step")
+        same = (
+            c for c in failed if tier.holds(c.but(cutoff=tier.cutoff)) and (c.cutoff or 0) <= (tier.cutoff or math.inf)
+        )
+        return any(
+            max(map(sum, prior.moments(c))) <= peak + slack and prior.floor_bytes(c) <= floor + slack for c in same
+        )
 
-        def predicted(candidate: Candidate) -> float:
-            return max(map(sum, self._estimator.prior.moments(candidate.but(cutoff=tier.cutoff))))
-
-        least = min(map(predicted, self._frontier(tier)), default=0)
-        failed = (o for o in self._known.outcomes if o.verdict.lacks_device_memory and o.phase == "step")
-        return any(tier.holds(o.candidate) and predicted(as_run(o)) <= AS_LEAN * least for o in failed)
+    def _misses(self, tier: Tier | None = None) -> int:
+        """Launches in which nothing fitted, for this tier or for any that changes the training."""
+        own = self._space.tiers[0]
+        missed = (t for t in self._trials[1:] if t.outcomes and all(o.verdict.lacks_memory for o in t.outcomes))
+        return sum(tier.holds(t.request.launched) if tier else not own.holds(t.request.launched) for t in missed)
 
     def less_harmful(self, reached: Tier | None) -> Request | None:
         """A launch for a tier that is better than the one reached, or for any while nothing fits."""
-        tiers, estimator, unlikely = self._space.tiers, self._estimator, {}
+        tiers, estimator = self._space.tiers, self._estimator
+        # After each miss it aims further down, so that a poor estimate does not make it crawl.
+        skipped = 0 if reached else 2 ** self._misses() - 1
+        likely, possible, rest = (dict[Tier, Candidate]() for _ in range(3))
         for tier in tiers if reached is None else tiers[: tiers.index(reached)]:
             if (leanest := self._leanest(tier)) is None:
                 continue
+            is_disproved = functools.partial(self._is_disproved, tier)
+            if self._misses(tier) > MOST_MISSES * (tier is tiers[0]) and is_disproved():
+                continue
             # An estimate alone never gives up the training as it is.
-            if estimator.likely(leanest) or (
-                tier is tiers[0] and (estimator.possible(leanest) or not self._is_disproved(tier))
-            ):
+            if tier is tiers[0] and (estimator.possible(leanest) or not is_disproved()):
                 return self._first_fit(tier, leanest)
-            unlikely[tier] = leanest
+            (likely if estimator.likely(leanest) else possible if estimator.possible(leanest) else rest)[tier] = leanest
+            if len(likely) > skipped:
+                break
         # Nor does it settle how far the training must be changed, or that no change would do.
-        worth_trying = [tier for tier, leanest in unlikely.items() if estimator.possible(leanest)]
-        if reached is None and not worth_trying:
-            worth_trying = [tier for tier in list(unlikely)[-1:] if not self._is_disproved(tier)]
-        return self._first_fit(worth_trying[-1], unlikely[worth_trying[-1]]) if worth_trying else None
+        last_resort = {tier: rest[tier] for tier in list(rest)[-1:] if not (reached or self._is_disproved(tier))}
+        chosen = likely or possible or last_resort
+        return self._first_fit(*chosen.popitem()) if chosen else None
 
     def _least_suspect(self, candidates: list[Candidate]) -> list[Candidate]:
         least = min(map(self._known.suspicion, candidates), default=0)
@@ -78,12 +96,17 @@ class Choice:
     def _first_fit(self, tier: Tier, leanest: Candidate) -> Request:
         """A faster layout that may not fit goes first, if it would get a launch in any case."""
         estimator, candidates = self._estimator, self._board.open(tier)
-        possible = self._least_suspect(list(filter(estimator.possible, candidates)))
+        missed = self._misses(self._space.tiers[0]) + self._misses()
+        if missed >= MOST_MISSES and not self._known.suspicion(leanest) and estimator.chance(leanest) < CERTAIN:
+            return self._launch(leanest, candidates)  # that settles the tier either way
+        least_chance = SURE if missed >= MOST_MISSES else POSSIBLE
+        possible = self._least_suspect([c for c in candidates if estimator.chance(c) >= least_chance])
         safe = max(
             filter(estimator.likely, possible), key=lambda c: estimator.speed(c) * estimator.chance(c), default=None
         )
         if safe is None:
-            return self._launch(max(possible, key=estimator.chance, default=leanest), candidates)
+            unsuspected = self._least_suspect([leanest, *possible] if possible else candidates)
+            return self._launch(min(unsuspected, key=estimator.device_bytes, default=leanest), candidates)
         fallback = estimator.speed(safe) * (1 - RETRY_COST)
         promises = self._launches.promises(possible, lambda c: max(estimator.speed(c) / fallback - 1, 0))
         return self._launch(self._pick(promises), candidates)
@@ -107,8 +130,9 @@ class Choice:
             return promises[first] >= (NEARLY_FREE if stands_in else bar)
 
         worthy = self._least_suspect(list(filter(is_worth_it, promises))) if len(self._trials) < LAST_FOR_SPEED else []
-        if worthy and explored and not self._pays(max(map(promises.__getitem__, worthy)), known.rate(best)):
-            worthy, self.not_worth_more = [], True
+        most = max(promises.values(), default=0)
+        if explored and not self._pays(most, known.rate(best)):
+            worthy, self.not_worth_more = [], most >= WORTH_A_LAUNCH
         # The largest batch is not always the fastest, so a layout that leads by default is swept whatever the estimate.
         if not worthy and best.layout not in known.swept and (not explored or estimator.prior.doubt > 1):
             worthy = [first for first in promises if first.layout == best.layout]

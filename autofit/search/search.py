@@ -18,7 +18,8 @@ from autofit.search.choice import Choice
 from autofit.search.estimator import Estimator, Precedent, Prior
 from autofit.search.space import Space, Tier
 
-TIE_SHARES = (0.015, 0.10)  # a tie is two standard errors wide, within these bounds
+TIE_SHARES = (0.015, 0.03)  # a tie is a standard error wide, within these bounds
+NOISE_SHARE = 0.10  # the most by which two standard errors may keep a confirmed winner in place
 MOST_LAUNCHES = 30
 
 MakePrior = Callable[[Problem, int], Prior]  # also given the number of layouts to choose from
@@ -70,9 +71,13 @@ def _rate(outcome: Outcome) -> float:
     return outcome.speed.samples_per_second if outcome.speed else 0.0
 
 
-def _ties(outcome: Outcome, best: Outcome) -> bool:
-    noise = 2 * math.hypot(*(o.speed.uncertainty if o.speed else 0.0 for o in (outcome, best)))
-    return _rate(outcome) >= _rate(best) * (1 - min(max(noise, TIE_SHARES[0]), TIE_SHARES[1]))
+def _held(outcome: Outcome) -> tuple[int, float]:
+    return outcome.memory.device_bytes if outcome.memory else 0, -_rate(outcome)
+
+
+def _ties(outcome: Outcome, best: Outcome, errors: int = 1, most: float = TIE_SHARES[1]) -> bool:
+    noise = errors * math.hypot(*(o.speed.uncertainty if o.speed else 0.0 for o in (outcome, best)))
+    return _rate(outcome) >= _rate(best) * (1 - min(max(noise, TIE_SHARES[0]), most))
 
 
 class Search:
@@ -89,8 +94,9 @@ class Search:
         if tier is None:
             return Answer(left_out=self._left_out(), split_matters=self._board.split_matters)
         winner = self._winner(fits)
-        if not hurried and (request := self._choice.faster(tier, fits)):
-            return request
+        faster = self._choice.faster(tier, fits)
+        if faster and not hurried:
+            return faster
         candidate = self._known.with_eval_batch(self._board.safe_from_fragments(winner, self._board.open(tier)))
         confirmed = self._known.confirmation(candidate)
         if confirmed is None:
@@ -100,7 +106,7 @@ class Search:
             return request
         if self._board.reject(comparison.objection):
             return Search(self._board).next(hurried)
-        return self._answer(confirmed, tier, fits, comparison.agrees)
+        return dataclasses.replace(self._answer(confirmed, tier, fits, comparison.agrees), unfinished=bool(faster))
 
     def best_confirmed(self) -> Answer:
         """When there will be no more launches."""
@@ -117,12 +123,13 @@ class Search:
         winner = fits[self._known.key(confirmed.request.launched)]
         own = self._known.fits.get(self._known.key(self._problem.given))
         comparable = own and _rate(own) and _rate(winner) and own.candidate.cutoff == winner.candidate.cutoff
+        tied = [outcome for outcome in fits.values() if _ties(outcome, max(fits.values(), key=_rate))]
         return Answer(
             confirmed=confirmed,
             permitted=tier.permitted,
             gradients_agree=agrees,
             speedup=_rate(winner) / _rate(own) if own and comparable else None,
-            ties=sum(_ties(outcome, max(fits.values(), key=_rate)) for outcome in fits.values()) - 1,
+            ties=len(tied) - 1 if min(tied, key=_held) is winner else 0,
             may_fragment=self._board.may_fragment(winner.candidate),
             not_worth_more=self._choice.not_worth_more,
             split_matters=self._board.split_matters,
@@ -133,13 +140,9 @@ class Search:
         best = max(fits.values(), key=_rate)
         tied = [candidate for candidate, outcome in fits.items() if _ties(outcome, best)]
         # One that is already confirmed stays the winner, so that a rerun does not change its mind over noise.
-        confirmed = [c for c in tied if self._known.confirmation(self._known.with_eval_batch(c))]
-
-        def held(candidate: Candidate) -> tuple[int, float]:
-            memory = fits[candidate].memory
-            return memory.device_bytes if memory else 0, -_rate(fits[candidate])
-
-        return min(confirmed or tied, key=held)
+        close = (candidate for candidate, outcome in fits.items() if _ties(outcome, best, 2, NOISE_SHARE))
+        confirmed = [c for c in close if self._known.confirmation(self._known.with_eval_batch(c))]
+        return min(confirmed or tied, key=lambda candidate: _held(fits[candidate]))
 
     def _left_out(self) -> dict[str, str]:
         reasons = self._space.left_out()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 
 from autofit.core.facts import Facts
 from autofit.core.problem import Problem
@@ -25,29 +26,32 @@ def _kind(facts: Facts) -> tuple[object, ...] | None:
 
 
 def _folders(own: ResultFolder) -> list[ResultFolder]:
-    with contextlib.suppress(OSError):
-        results = sorted(own.path.parent.glob("*/state.json"), key=lambda path: -path.stat().st_mtime)
-        return [ResultFolder(path.parent) for path in results[:_MOST_FOLDERS]]
-    return [own]
+    """The latest first."""
+    beside = [path for path in own.path.parent.glob("*/state.json") if os.path.isfile(path.with_name(".lock"))]
+    beside.sort(key=lambda path: os.path.getmtime(path.parent), reverse=True)
+    return [ResultFolder(path.parent) for path in beside[:_MOST_FOLDERS]]
+
+
+def _in_folder(folder: ResultFolder, problem: Problem, used: set[int]) -> Iterator[Precedent]:
+    given, kind, data = problem.given, _kind(problem.facts), problem.facts.data
+    jobs: dict[tuple[str, int], list[Outcome]] = collections.defaultdict(list)
+    for trial in reversed(folder.read_trials(folder.read_state().first_trial)):
+        if kind and trial.number not in used and _kind(trial.facts) == kind and trial.facts.data:
+            jobs[trial.fingerprint, trial.facts.data.longest] += trial.outcomes
+    for (_, longest), outcomes in jobs.items():
+        ours = (
+            dataclasses.replace(o, candidate=o.candidate.but(cutoff=given.cutoff, eval_batch=given.eval_batch))
+            for o in outcomes
+            if o.verdict in (Verdict.FITS, Verdict.OVER_LIMIT)
+        )
+        yield Precedent(tuple(ours), longest / data.longest if data and data.longest else 1.0)
 
 
 def find(own: ResultFolder, problem: Problem, current: Sequence[Trial]) -> list[Precedent]:
-    """The latest first. They only correct the prediction: nothing is vetted or ruled out by them."""
-    kind, given, data = _kind(problem.facts), problem.given, problem.facts.data
-    if kind is None or data is None:
-        return []
-    found, used = [], {trial.number for trial in current}
-    for folder in _folders(own):
-        jobs: dict[tuple[str, int], list[Outcome]] = collections.defaultdict(list)
-        for trial in reversed(folder.read_trials(folder.read_state().first_trial)):
-            is_current = folder.path == own.path and trial.number in used
-            if not is_current and _kind(trial.facts) == kind and trial.facts.data:
-                jobs[trial.fingerprint, trial.facts.data.longest] += trial.outcomes
-        for (_, longest), outcomes in jobs.items():
-            ours = (
-                dataclasses.replace(o, candidate=o.candidate.but(cutoff=given.cutoff, eval_batch=given.eval_batch))
-                for o in outcomes
-                if o.verdict in (Verdict.FITS, Verdict.OVER_LIMIT)
-            )
-            found.append(Precedent(tuple(ours), longest / data.longest if data.longest else 1.0))
+    """They only correct the prediction: nothing is vetted or ruled out by them."""
+    found: list[Precedent] = []
+    with contextlib.suppress(OSError):
+        for folder in _folders(own):
+            with contextlib.suppress(Exception):  # another job's folder may be in any state
+                found += _in_folder(folder, problem, {trial.number for trial in current if folder.path == own.path})
     return found[:_MOST_JOBS]

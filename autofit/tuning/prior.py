@@ -68,7 +68,7 @@ def _workload(context: Context, problem: Problem, config: Path) -> Workload:
     """What the live objects show beats what the files say."""
     facts, said = problem.facts, Workload()
     assert facts.model
-    with contextlib.suppress(UsageError):
+    with contextlib.suppress(Exception):  # it reads the user's code, and only refines a guess
         said = unlaunched.read(context.job).workload
     own, data = facts.own_optimizer, facts.data
     optimizer = facts.trainer.optim if facts.trainer else said.optimizer
@@ -100,7 +100,7 @@ class Priors:
         key, job = (workload.lora_rank, workload.lora_targets), self._context.job
         if key not in self._opened:
             self._opened[key] = None
-            with contextlib.suppress(UsageError):  # its own code, or not a model of transformers
+            with contextlib.suppress(UsageError, OSError):  # its own code, or not a model of transformers
                 self._opened[key] = self._exits.enter_context(model.opened(workload, job.python, job.environment))
         return self._opened[key]
 
@@ -120,6 +120,8 @@ class Priors:
             return Arithmetic(problem)
         named = (catalog.named(gpu.name) for node in self._context.nodes for gpu in node.gpus or ())
         card = next(filter(None, named), catalog.USUAL)
-        return Traced(
+        made = Traced(
             traced, workload, Hardware(card=card, gpus=problem.world_size, per_node=problem.ranks_on_node), problem
         )
+        made.moments(problem.given)
+        return Arithmetic(problem) if traced.failure else made

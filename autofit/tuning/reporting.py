@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
-from pathlib import Path
 
 from autofit.core.knobs import Candidate
 from autofit.core.result import Result
-from autofit.core.trial import Memory, Trial
+from autofit.core.trial import Memory, Purpose, Trial
 from autofit.job.draft import Written
 from autofit.probe.records import Reader, Record
 from autofit.report import page, result_page
@@ -40,17 +38,26 @@ def _records(context: Context, trial: Trial) -> list[Record]:
     return []
 
 
+def _trials(context: Context, result: Result) -> list[Trial]:
+    """None if the result was borrowed from another folder."""
+    stored = context.folder.read_trials(context.folder.read_state().first_trial)
+    starts = [
+        t for t in stored if t.request.purpose is Purpose.AS_GIVEN and next(iter(t.outcomes), None) == result.as_given
+    ]
+    own = starts[-1] if starts else None
+    return [trial for trial in stored if own and trial.number >= own.number and trial.fingerprint == own.fingerprint]
+
+
 def write(context: Context, result: Result, written: Written | None) -> None:
     folder, job, vetted = context.folder, context.job, result_page.shown(result)
-    stored = folder.read_trials(folder.read_state().first_trial)
-    last = next((t for t in stored if vetted and t.number == vetted.confirmed_in_trial), stored[-1] if stored else None)
-    trials = [trial for trial in stored if last and trial.fingerprint == last.fingerprint][-result.launches :]
+    trials = _trials(context, result)
+    last = next((t for t in trials if t.number == (vetted.confirmed_in_trial if vetted else trials[-1].number)), None)
     outcome = last.outcomes[0] if vetted and last and last.outcomes else None
     made = result_page.page(
         result,
         trials,
         _records(context, last) if last else [],
-        job=context.secrets.hide(shlex.join([Path(job.command[0]).name, *job.command[1:]])),
+        job=" ".join(page.by_option(job.command, context.secrets)),
         folder=str(folder),
         changes=page.changes(job.as_given(), written, context.secrets) if written else {},
         parts=_parts(context, result, outcome.candidate, outcome.memory) if outcome and outcome.memory else {},

@@ -52,12 +52,19 @@ def tune(context: Context) -> Tuned:
     elif result.proposals:
         proposal, written = _write_out(context, result.proposals[0], result)
         result = dataclasses.replace(result, proposals=[proposal])
+    folder.write_result(result)
     if result != stored or not folder.report.exists():
+        _report(context, result, written)
+    return Tuned(result, reused is not None, _runs_as_given(context, result))
+
+
+def _report(context: Context, result: Result, written: Written | None) -> None:
+    try:
         from autofit.tuning import reporting  # it takes as long as a whole reuse
 
         reporting.write(context, result, written)
-    folder.write_result(result)
-    return Tuned(result, reused is not None, _runs_as_given(context, result))
+    except Exception as error:  # no page is worth losing the training for
+        say(f"warning: report.html could not be written: {type(error).__name__}: {error}")
 
 
 def _runs_as_given(context: Context, result: Result) -> bool:

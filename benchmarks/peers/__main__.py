@@ -62,16 +62,18 @@ def _behind(case: Case, name: str, own: dict[str, Any], best: dict[str, Any]) ->
 
 
 def _sweeps_against_fresh(case: Case) -> Iterator[tuple[str, float, float]]:
-    pace = runs.PACE if case.job.device == "cuda" else 1
-    for path in case.folder.glob("autofit/result/trials/*/trial.json"):
-        trial = json.loads(path.read_text())
-        for outcome in trial["outcomes"] if trial["request"]["purpose"] == "sweep" else ():
-            fresh = next(
-                (row for row in case.table if row["survived"] and _is_same(row["knobs"], outcome["candidate"])), None
-            )
-            if fresh and outcome["speed"] and outcome["candidate"]["cutoff"] == fresh["knobs"]["cutoff"]:
-                memory, speed = outcome["memory"]["step_bytes"], outcome["speed"]["samples_per_second"]
-                yield fresh["knobs"]["sharding"], memory / fresh["allocated"] - 1, speed / pace / fresh["speed"] - 1
+    """On the emulator against the grid. On the CPU, whose speed drifts, against the tuning's own other launches."""
+    trials = [json.loads(path.read_text()) for path in case.folder.glob("autofit/result/trials/*/trial.json")]
+    timed = [(trial["request"]["purpose"], o) for trial in trials for o in trial["outcomes"] if o["speed"]]
+    fresh = [(row["knobs"], row["allocated"], row["speed"] * runs.PACE) for row in case.table if row["survived"]]
+    if case.job.device == "cpu":
+        others = (o for purpose, o in timed if purpose != "sweep")
+        fresh = [(o["candidate"], o["memory"]["step_bytes"], o["speed"]["samples_per_second"]) for o in others]
+    for own in (outcome for purpose, outcome in timed if purpose == "sweep"):
+        for knobs, memory, speed in fresh:
+            if _is_same(knobs, own["candidate"]):
+                errors = own["memory"]["step_bytes"] / memory - 1, own["speed"]["samples_per_second"] / speed - 1
+                yield knobs["sharding"], *errors
 
 
 def _spread(values: list[float]) -> str:

@@ -33,6 +33,11 @@ class Job:
     def folder(self) -> Path:
         return HOME / f"{self.device}-{self.name}"
 
+    @property
+    def mapped_bytes(self) -> int:
+        """On the CPU the weights stay mapped from their file, where the C allocator does not count them."""
+        return (self.folder / "model/model.safetensors").stat().st_size
+
     def words(self, micro_batch: int | None = None, accumulation: int = 1) -> list[str]:
         """As given, it takes the whole batch at once. It is long enough to be worth tuning."""
         precision = "--use_cpu true" if self.device == "cpu" else "--dtype bfloat16 --bf16 true"
@@ -63,7 +68,7 @@ JOBS = (
     Job("dense", "cuda", "llama-3.2-3b", "--max_length 4096 --rows 32", card_gib=(80, 40)),
     Job("long-tailed", "cuda", "llama-3.2-1b", "--max_length 8192 --rows 80 --long_tailed true", card_gib=(80, 32)),
     Job("vocabulary", "cuda", "llama-3.2-1b", "--max_length 4096 --rows 32", card_gib=(80, 20)),
-    Job("lora", "cuda", "mistral-7b", "--max_length 2048 --rows 32 --lora_rank 16", card_gib=(80, 16)),
+    Job("lora", "cuda", "llama-3.2-1b", "--max_length 2048 --rows 32 --lora_rank 16", card_gib=(48, 12)),
     Job(
         "experts",
         "cuda",

@@ -44,7 +44,7 @@ def machine(job: Job, limit_bytes: float | None, paced: bool = False) -> Iterato
     library = HOME / "tensor_bytes.so"
     if not library.exists():
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", JOBS / "tensor_bytes.c", "-o", library, "-ldl"], check=True)
-    limit = {"TENSOR_LIMIT_BYTES": str(int(limit_bytes))} if limit_bytes else {}
+    limit = {"TENSOR_LIMIT_BYTES": str(int(limit_bytes) - job.mapped_bytes)} if limit_bytes else {}
     yield cpu_environment() | shared | limit | {"LD_PRELOAD": str(library)}
 
 

@@ -43,7 +43,7 @@ class Case:
 
     def fits(self, row: dict[str, Any]) -> bool:
         """With the headroom that autofit keeps."""
-        usable, context = (0.9915, _CONTEXT_BYTES) if self.job.device == "cuda" else (1, 0)
+        usable, context = (0.9915, _CONTEXT_BYTES) if self.job.device == "cuda" else (1, self.job.mapped_bytes)
         return bool(row["survived"] and row["allocated"] + context <= self.limit_bytes * usable * (1 - HEADROOM))
 
     def epoch(self, words: list[str], variables: dict[str, str] | None = None, seconds: float = 400) -> Figures:

@@ -51,7 +51,7 @@ def test_a_vetted_result(project, browser):
     page = opened(browser, project.path / "result/report.html", "vetted")
     assert page.inner_text("h1") == "Vetted"
     assert (
-        f"+per_device_train_batch_size: {result['knobs']['micro_batch']}  # {MARKUP}"
+        f"+ per_device_train_batch_size: {result['knobs']['micro_batch']}  # {MARKUP}"
         in page.locator(".added").all_inner_texts()
     )
     assert [title.split(" measured")[0].split(" on one")[0] for title in page.locator("h2").all_inner_texts()] == [
@@ -75,7 +75,7 @@ def test_a_vetted_result(project, browser):
 def test_a_proposal(project, browser):
     job = f"tiny.py {QUIET} --max_steps 2 --per_device_train_batch_size 1 --max_length 512 --usual_length 60 --tail 0.8"
     ran = project.autofit(
-        f"tune --memory-limit 4MiB --pin checkpointing=on -- python {job} --hf_token {TOKEN}", expect=3
+        f"tune --memory-limit 4MiB --pin checkpointing=off -- python {job} --hf_token {TOKEN}", expect=3
     )
     page, cutoff = (
         opened(browser, project.path / "result/report.html", "proposal"),
@@ -83,7 +83,7 @@ def test_a_proposal(project, browser):
     )
     assert page.inner_text("h1").startswith("Nothing allowed fits")
     assert f"--pin cutoff={cutoff}" in page.locator(".hint").first.inner_text()
-    assert f"+--max_length {cutoff}" in page.locator(".added").all_inner_texts()
+    assert f"+ --max_length {cutoff}" in page.locator(".added").all_inner_texts()
     assert page.locator("rect.cut").count() > 0
 
 

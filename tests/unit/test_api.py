@@ -85,7 +85,9 @@ def test_the_doctor_reads_the_allocation_and_what_packages_ask_of_each_other(tmp
     ("line", "shown"),
     [
         (" hub_token: abc", " hub_token: …"),
-        ('+  "api_key": "abc",', '+  "api_key": …'),
+        ('{"lr":1,"wandb_api_key":"a b","bs":8}', '{"lr":1,"wandb_api_key":…,"bs":8}'),
+        ("wandb: {api_key: X}", "wandb: {api_key: …}"),
+        ("# old: mlflow_token: X", "# old: mlflow_token: …"),
         (" eos_token: </s>", " eos_token: </s>"),
     ],
 )

@@ -127,3 +127,12 @@ def test_a_model_that_cannot_be_read_is_named(mistral, tmp_path):
     broken = dataclasses.replace(mistral.workload, model=str(tmp_path))
     with pytest.raises(UsageError, match="cannot read the config"), model.opened(broken, sys.executable, {}):
         pass
+
+
+def test_a_tracer_behind_a_banner_answers_and_one_that_dies_leaves_a_rule_of_thumb(mistral, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('{welcome', end='', flush=True)")
+    with model.opened(mistral.workload, sys.executable, {"PYTHONPATH": str(tmp_path)}) as traced:
+        traced._process.kill()
+        rough = predicted(Predictor(traced, mistral.workload, Candidate(micro_batch=1, accumulation=1)), micro_batch=8)
+    assert "killed" in traced.failure
+    assert rough.allocated_bytes == pytest.approx(predicted(mistral, micro_batch=8).allocated_bytes, rel=0.1)

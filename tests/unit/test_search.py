@@ -340,3 +340,12 @@ def test_a_belief_learns_a_line_and_a_bound():
 )
 def test_timing_goes_on_until_the_leader_is_clear_or_the_gap_does_not_matter(seconds, undecided):
     assert contest.undecided(seconds) == undecided
+
+
+@pytest.mark.parametrize("seed", [10, 22, 34, 46])
+def test_a_model_of_unknown_shape_gets_its_proposal_without_crawling(seed):
+    world = World(seed)
+    unknown = dataclasses.replace(world.problem.facts.model, hidden=0, layers=0)
+    world.problem = dataclasses.replace(world.problem, facts=dataclasses.replace(world.problem.facts, model=unknown))
+    assert (world.tune() is not None) == any(map(world.fitting, Space(world.problem).tiers))
+    assert len(world.trials) <= 14

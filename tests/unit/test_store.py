@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,10 @@ from autofit.core.options import Options
 from autofit.core.secrets import Secrets
 from autofit.job.draft import Written
 from autofit.store import fingerprint, run_script
-from autofit.store.folder import ResultFolder
+from autofit.store.folder import ResultFolder, State
+from autofit.tuning import precedents
 from autofit.tuning.context import Context
+from tests.unit.test_search import World
 
 CONFIG = "data: rows.txt\nmax_length: 8\nlearning_rate: 1\nrun_name: a\nseed: 1\nmax_steps: 5\noutput_dir: one\n"
 
@@ -114,3 +117,23 @@ def test_a_checkpoint_folder_may_be_the_model_and_a_log_file_is_no_input(desk):
     desk.file("train.log", "two")
     after = parts(desk, "python t.py --ckpt_dir 70b --log_file train.log")
     assert fingerprint.changes(before, after) == ["--ckpt_dir (1b → 70b)"]
+
+
+def test_trials_of_the_same_model_beside_the_folder_warm_the_start_and_damaged_folders_do_not_matter(tmp_path):
+    world = World(1)
+    world.tune()
+    for name, ranks in (("same", world.problem.world_size), ("wider", 64), ("damaged", 0)):
+        folder = ResultFolder(tmp_path / name)
+        folder.lock(on_wait=pytest.fail)
+        folder.write_state(State())
+        facts = dataclasses.replace(
+            world.problem.facts, device=dataclasses.replace(world.problem.facts.device, world_size=ranks)
+        )
+        for trial in world.trials:
+            folder.start_trial()
+            folder.write_trial(dataclasses.replace(trial, facts=facts))
+        folder.unlock()
+    (tmp_path / "damaged/state.json").write_text("null")
+    (found,) = precedents.find(ResultFolder(tmp_path / "new"), world.problem, [])
+    assert {o.memory for o in found.outcomes} == {o.memory for trial in world.trials for o in trial.outcomes} - {None}
+    assert precedents.find(ResultFolder(tmp_path / "same"), world.problem, world.trials) == []

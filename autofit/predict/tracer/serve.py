@@ -53,5 +53,5 @@ def main() -> None:
             answer = {"error": error.args[0], "hint": error.args[1]}
         except Exception as error:  # any model's code may meet what a fake tensor cannot tell
             answer = {"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"}
-        print(json.dumps(answer), file=answers, flush=True)
+        print(f"\nautofit-tracer:{json.dumps(answer)}", file=answers, flush=True)
     os._exit(0)
