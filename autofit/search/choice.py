@@ -11,7 +11,7 @@ from autofit.core.knobs import Candidate
 from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
 from autofit.search import gradients
 from autofit.search.board import Board
-from autofit.search.estimator import POSSIBLE, as_run
+from autofit.search.estimator import as_run
 from autofit.search.launches import Launches
 from autofit.search.space import Tier
 from autofit.search.study import Study
@@ -23,7 +23,7 @@ RETRY_COST = 0.10  # what a launch that finds nothing is held to cost, as a shar
 LAST_FOR_SPEED = 6  # which leaves room for a confirmation and a reference within eight launches
 AS_LEAN = 0.05  # of the budget, above the least that is predicted for any config
 MOST_MISSES = 2  # launches that find no fit, after which the leanest config is next
-SURE, CERTAIN = 0.9, 0.9999  # chances of fitting
+SURE = 0.9  # a chance of fitting
 MOST_REFERENCES = 2
 
 
@@ -35,12 +35,17 @@ class Choice:
         self._frontiers: dict[int, list[Candidate]] = {}
         self.not_worth_more = False  # the job is too short for a launch that it would otherwise have got
 
+    def _predicted_bytes(self, candidate: Candidate) -> float:
+        return max(map(sum, self._estimator.prior.moments(candidate))) * (
+            1 - 0.01 * (candidate.allocator == "expandable")
+        )
+
     def _frontier(self, tier: Tier) -> list[Candidate]:
-        """From the least memory to the most. Tiers that differ only in the cutoff share the order."""
+        """From the least memory to the most, uncorrected: failures make just the lean ones look heavier."""
         family = self._space.family(tier)
         if id(family) not in self._frontiers:
             usable = [candidate for candidate in family if self._estimator.conceivable(candidate)]
-            self._frontiers[id(family)] = sorted(usable, key=self._estimator.device_bytes)
+            self._frontiers[id(family)] = sorted(usable, key=self._predicted_bytes)
         return self._frontiers[id(family)]
 
     def _leanest(self, tier: Tier) -> Candidate | None:
@@ -50,15 +55,13 @@ class Choice:
         """Whether a config that is about as lean as any has really run out of memory, here or at a shorter cutoff."""
         prior, slack = self._estimator.prior, AS_LEAN * self._problem.budget_bytes
         every = [lean.but(cutoff=tier.cutoff) for lean in self._frontier(tier)]
-        peak = min((max(map(sum, prior.moments(candidate))) for candidate in every), default=0)
+        peak = min(map(self._predicted_bytes, every), default=0)
         floor = min(map(prior.floor_bytes, every), default=0)
         failed = (as_run(o) for o in self._known.outcomes if o.verdict.lacks_device_memory and o.phase == "step")
         same = (
             c for c in failed if tier.holds(c.but(cutoff=tier.cutoff)) and (c.cutoff or 0) <= (tier.cutoff or math.inf)
         )
-        return any(
-            max(map(sum, prior.moments(c))) <= peak + slack and prior.floor_bytes(c) <= floor + slack for c in same
-        )
+        return any(self._predicted_bytes(c) <= peak + slack and prior.floor_bytes(c) <= floor + slack for c in same)
 
     def _misses(self, tier: Tier | None = None) -> int:
         """Launches in which nothing fitted, for this tier or for any that changes the training."""
@@ -97,16 +100,14 @@ class Choice:
         """A faster layout that may not fit goes first, if it would get a launch in any case."""
         estimator, candidates = self._estimator, self._board.open(tier)
         missed = self._misses(self._space.tiers[0]) + self._misses()
-        if missed >= MOST_MISSES and not self._known.suspicion(leanest) and estimator.chance(leanest) < CERTAIN:
+        if missed >= MOST_MISSES and not self._known.suspicion(leanest):
             return self._launch(leanest, candidates)  # that settles the tier either way
-        least_chance = SURE if missed >= MOST_MISSES else POSSIBLE
-        possible = self._least_suspect([c for c in candidates if estimator.chance(c) >= least_chance])
+        possible = self._least_suspect(list(filter(estimator.possible, candidates)))
         safe = max(
             filter(estimator.likely, possible), key=lambda c: estimator.speed(c) * estimator.chance(c), default=None
         )
         if safe is None:
-            unsuspected = self._least_suspect([leanest, *possible] if possible else candidates)
-            return self._launch(min(unsuspected, key=estimator.device_bytes, default=leanest), candidates)
+            return self._launch(max(possible, key=estimator.chance, default=leanest), candidates)
         fallback = estimator.speed(safe) * (1 - RETRY_COST)
         promises = self._launches.promises(possible, lambda c: max(estimator.speed(c) / fallback - 1, 0))
         return self._launch(self._pick(promises), candidates)
@@ -129,8 +130,10 @@ class Choice:
             )
             return promises[first] >= (NEARLY_FREE if stands_in else bar)
 
-        worthy = self._least_suspect(list(filter(is_worth_it, promises))) if len(self._trials) < LAST_FOR_SPEED else []
+        worthy = self._least_suspect(list(filter(is_worth_it, promises)))
         most = max(promises.values(), default=0)
+        if len(self._trials) >= LAST_FOR_SPEED and (explored > 1 or most < RETRY_COST):  # all went on finding a fit
+            worthy = []
         if explored and not self._pays(most, known.rate(best)):
             worthy, self.not_worth_more = [], most >= WORTH_A_LAUNCH
         # The largest batch is not always the fastest, so a layout that leads by default is swept whatever the estimate.
