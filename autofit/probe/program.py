@@ -26,7 +26,8 @@ BLOCK_SECONDS = 0.4  # of one setting's turn in a sweep
 ALONE_SECONDS = 4.0  # of a setting that is measured alone
 MOST_STEPS = 60
 LONG_STEP_SECONDS = 3.0  # steps this long are too dear to discard, and steady enough not to repeat
-ROUNDS, TURNS_SECONDS = 12, 20.0  # at most
+ROUNDS = 12  # at most
+TURNS_SHARE = 0.5  # the most that they may add to the launch
 ROOMY_SHARE = 0.93  # of the budget: tensors that need no more than this leave the allocator room to work in
 CONTEXT_GROWTH = 0.005  # of the capacity, for kernels that evaluation and saving will load
 
@@ -228,8 +229,8 @@ class Program:
         started = time.monotonic()
         for turn in range(ROUNDS):
             settings = contest.undecided(self._sample_seconds)
-            (spent,) = ranks.largest(self._session, time.monotonic() - started)
-            if not settings or self._hurried() or spent > TURNS_SECONDS:
+            (spent,) = ranks.largest(self._session, (time.monotonic() - started) / (started - self._session.started))
+            if not settings or self._hurried() or spent > TURNS_SHARE:
                 return
             for index in settings if turn % 2 else reversed(settings):
                 yield from self._time(index)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from .records import Plan, Writer
 
 class Session:
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self.started = plan, time.monotonic()
         self.emit = Writer(plan.records)
         self.pulse = Pulse(self.emit, plan.owner_pid)
         self.overlay = Overlay(plan, self.emit)

@@ -101,6 +101,7 @@ def test_around_srun_with_zero_through_accelerate(on_cluster):
 
 
 @pytest.mark.parametrize("template", ["torchrun", "deepspeed"])
+@pytest.mark.slow
 def test_the_other_templates_for_several_nodes(on_cluster, template):
     project = on_cluster()
     job = project.from_template(f"--template {template} --gpus-per-node 1 {project.own(pins(micro_batch=2))} wide.py")
@@ -109,6 +110,7 @@ def test_the_other_templates_for_several_nodes(on_cluster, template):
     assert_holds_anywhere(project, job)
 
 
+@pytest.mark.slow
 def test_one_task_for_each_gpu(on_cluster):
     project = on_cluster(gpus=2)
     line = f"srun autofit launch {project.own(pins(micro_batch=2))} -- python wide.py --from_slurm"
@@ -119,6 +121,7 @@ def test_one_task_for_each_gpu(on_cluster):
     assert_holds_anywhere(project, job)
 
 
+@pytest.mark.slow
 def test_the_tasks_of_an_array_each_have_a_result(on_cluster):
     project = on_cluster()
     line = f"--array 0-1 --gpus-per-node 1 {project.own(pins(micro_batch=2))} wide.py"

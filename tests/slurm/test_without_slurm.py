@@ -26,6 +26,7 @@ def nodes(tmp_path):
             project.assert_nothing_left(within=10)
 
 
+@pytest.mark.slow
 def test_each_node_with_an_accelerate_config_of_its_own(nodes):
     port = free_port()
     common = "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\nnum_machines: 2\nnum_processes: 2\n"
@@ -42,6 +43,7 @@ def test_each_node_with_an_accelerate_config_of_its_own(nodes):
     assert trained(nodes[0])["split"] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_hostfile_from_the_first_node(nodes):
     """In place of sshd, each host's command is run here, with only what a login would give it."""
     project, port = nodes[0], free_port()
