@@ -28,7 +28,7 @@ def _encoding(head: bytes) -> str:
 
 def plain(text: str) -> str:
     text = _ESCAPES.sub("", text) if "\x1b" in text else text
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "").replace("\xa0", " ")
 
 
 def pieces(stream: IO[bytes]) -> Iterator[str]:

@@ -83,11 +83,6 @@ class ResultFolder:
             on_wait()
             fcntl.flock(self.lock_fd, fcntl.LOCK_EX)
 
-    def unlock(self) -> None:
-        if self.lock_fd is not None:
-            os.close(self.lock_fd)
-            self.lock_fd = None
-
     # result.json and state.json
 
     def read_result(self) -> Result | None:

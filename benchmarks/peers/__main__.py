@@ -16,7 +16,7 @@ from benchmarks.peers import grid, runs, tuners
 from benchmarks.peers.jobs import GLOBAL_BATCH, JOBS
 from benchmarks.peers.tuners import TUNERS, Case
 
-LIMITS, PAIRS = ("loose", "tight"), 3
+LIMITS, PAIRS = ("loose", "tight"), 4
 _COMPARED = ("micro_batch", "checkpointing", "sharding", "offload")
 
 
@@ -37,6 +37,8 @@ def _is_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
 def _run(case: Case) -> None:
     case.folder.mkdir(exist_ok=True)
     for name in _wanted(TUNERS):
+        if case.job.device == "cpu" and name in tuners.NEED_CARDS:
+            continue
         runs.kept(case.job, f"{case.limit}/result-{name}", partial(TUNERS[name], case))
     ours, best = _stored(case, "result-autofit"), _stored(case, "result-grid")
     # The emulator's clock gives the same figure every time.
@@ -47,7 +49,8 @@ def _run(case: Case) -> None:
         and ours["survived"]
         and not _is_same(ours["knobs"], best["config"]["knobs"])
     ):
-        runs.kept(case.job, f"{case.limit}/rematch", partial(tuners.rematch, case, best["config"], PAIRS))
+        row = next(row for row in case.table if _is_same(row["knobs"], ours["knobs"]))
+        runs.kept(case.job, f"{case.limit}/rematch", partial(tuners.rematch, case, row, best["config"], PAIRS))
 
 
 def _behind(case: Case, name: str, own: dict[str, Any], best: dict[str, Any]) -> tuple[float, float]:
@@ -101,6 +104,8 @@ def _report(cases: list[Case]) -> None:
             print(f"{name}: {survived} of {len(done)} survive, {kept} keep the batch; behind: {_spread(behind)};")
             middle = statistics.median
             print(f"  launches: median {middle(launches)}, most {max(launches)}; median {middle(seconds):.0f} s")
+    if noise := [row["noise"] for case in cases for row in case.table if "noise" in row]:
+        print(f"between two runs of one config: {_spread(noise)}")
     pairs = [pair for case in cases for pair in _sweeps_against_fresh(case)]
     for title, own in (("all", pairs), ("FSDP", [pair for pair in pairs if "fsdp" in pair[0]])):
         memory, speed = (_spread([abs(pair[at]) for pair in own]) for at in (1, 2))

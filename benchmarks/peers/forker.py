@@ -3,6 +3,7 @@
 One JSON line in, with the script's words, its variables and the number of ranks; the ranks' worst status out.
 """
 
+import ctypes
 import json
 import os
 import signal
@@ -22,12 +23,14 @@ def rank_main(request, rank, port):
     os.dup2(log, 1), os.dup2(log, 2)
     own = {"RANK": rank, "LOCAL_RANK": rank, "MASTER_PORT": port}
     own |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], request["ranks"])
-    os.environ.update(request["env"] | {name: str(value) for name, value in own.items()})
+    os.environ.update(request["env"] | {name: str(value) for name, value in own.items() if request["ranks"] > 1})
     try:
         train.main(request["words"])
     except BaseException:
         traceback.print_exc()
         os._exit(1)
+    if request["ranks"] == 1:
+        ctypes.CDLL(None).exit(0)  # the counter of tensor bytes reports in a destructor
     os._exit(0)
 
 

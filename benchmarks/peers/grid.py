@@ -55,4 +55,8 @@ def table(job: Job) -> list[dict[str, Any]]:
                 failed.add(line)
             rows.append(config | figures)
             print(job.device, job.name, *line, knobs["micro_batch"], figures, file=sys.stderr)
+        # This machine's CPU slows down for minutes at a time, so each config gets a second run and keeps its better.
+        for row in rows if job.device == "cpu" else ():
+            speeds = row["speed"], run(row["words"], row["variables"])["speed"]
+            row |= {"speed": max(speeds), "noise": 1 - min(speeds) / max(speeds)}
     return rows

@@ -92,10 +92,7 @@ def epoch(job: Job, command: list[str], env: Env, seconds: float = 400) -> Figur
 
 @contextlib.contextmanager
 def quick_epochs(job: Job, env: Env) -> Iterator[Callable[[list[str], Env], Figures]]:
-    """For the script's words and variables. On emulated cards, the ranks are forked."""
-    if job.device == "cpu":
-        yield lambda words, variables: epoch(job, [*launcher(job), *words], env | variables)
-        return
+    """For the script's words and variables. The ranks are forked."""
     command, pipe = [sys.executable, "-m", "benchmarks.peers.forker"], subprocess.PIPE
     with subprocess.Popen(command, env=env, cwd=job.folder, stdin=pipe, stdout=pipe, text=True) as forker:
 

@@ -52,7 +52,7 @@ class Case:
 
 
 def grid(case: Case) -> Figures:
-    """Its wall time is the sum of its launches, whose imports were shared on the emulator."""
+    """Its wall time is the sum of its launches, whose imports were shared."""
     cost = {"launches": len(case.table), "tuning_seconds": sum(row["seconds"] for row in case.table)}
     for row in sorted(filter(case.fits, case.table), key=lambda row: -row["speed"]):
         # Near the limit, only an epoch on the real size of card shows whether the allocator copes.
@@ -140,13 +140,12 @@ def deepspeed(case: Case) -> Figures:
     flags = {"train_micro_batch_size_per_gpu": "--per_device_train_batch_size"}
     flags |= {"gradient_accumulation_steps": "--gradient_accumulation_steps"}
     tuning = {"enabled": True, "fast": True, "max_train_batch_size": GLOBAL_BATCH, "arg_mappings": flags}
-    buckets = {"reduce_bucket_size": 10**6, "allgather_bucket_size": 10**6} if job.device == "cpu" else {}
     config = {
         "autotuning": tuning,
-        "zero_optimization": {"stage": "all", **buckets},
+        "zero_optimization": {"stage": "all"},
         "train_micro_batch_size_per_gpu": "auto",
     }
-    config |= {"bf16": {"enabled": job.device == "cuda"}, "zero_allow_untested_optimizer": True}
+    config |= {"bf16": {"enabled": True}, "zero_allow_untested_optimizer": True}
     (home / "ds.json").write_text(json.dumps(config))
     command = [sys.executable, "-m", "benchmarks.peers.deepspeed_tuner", "--autotuning=tune", f"--num_gpus={job.ranks}"]
     command += [f"--master_port={free_port()}", runs.SCRIPT, *job.words(1), "--deepspeed", "ds.json"]
@@ -165,20 +164,18 @@ def deepspeed(case: Case) -> Figures:
     return own | cost | {"stage": zero["zero_optimization"]["stage"]}
 
 
-def rematch(case: Case, best: dict[str, Any], pairs: int) -> Figures:
-    """autofit's answer against the grid's, in turns."""
+def rematch(case: Case, ours: dict[str, Any], best: dict[str, Any], pairs: int) -> Figures:
+    """Two of the grid's configs, in turns."""
     ratios = []
-    with runs.machine(case.job, case.limit_bytes) as env:
+    with runs.machine(case.job, case.limit_bytes) as env, runs.quick_epochs(case.job, env) as run:
         for turn in range(pairs):
-            sides = {
-                "ours": lambda: runs.epoch(case.job, [str(case.folder / "autofit/result/run.sh")], env),
-                "best": lambda: case.epoch(best["words"], best["variables"]),
-            }
-            speeds = {side: sides[side]()["speed"] for side in sorted(sides, reverse=bool(turn % 2))}
-            ratios.append(speeds["ours"] / speeds["best"])
+            order = -1 if turn % 2 else 1
+            speeds = [run(row["words"], row["variables"])["speed"] for row in [ours, best][::order]][::order]
+            ratios.append(speeds[0] / speeds[1])
     return {"ratio": statistics.fmean(ratios), "deviation": statistics.stdev(ratios)}
 
 
+NEED_CARDS = ("safe", "deepspeed")  # on the CPU, ZeRO-3 fails after from_pretrained
 TUNERS = {
     "grid": grid,
     "autofit": autofit,

@@ -279,3 +279,7 @@ def test_the_command_reads_stdin_and_gzip_and_refuses_a_missing_file(tmp_path):
     assert run(given=b"KeyError: '\x07\xff'").stdout.decode().count("KeyError: '?") == 1
     missing = run(str(tmp_path / "none.log"))
     assert (missing.returncode, b"No such file" in missing.stderr) == (2, True)
+
+
+def test_a_log_pasted_from_a_web_page_has_its_figures():
+    assert told(OOM.replace(" ", "\xa0")).figures == told(OOM).figures

@@ -1,44 +1,18 @@
+import re
+
 import pytest
 
 from autofit.core.trial import Verdict
 from autofit.diagnose.failures import from_exception, from_log
+from tests.unit.test_explain import CASES
 
-SPELLINGS = {
-    Verdict.DEVICE_OOM: [
-        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 364.00 MiB. GPU 0 has a total capacty of",
-        "RuntimeError: HIP out of memory.",
-        "RuntimeError: CUDA error: out of memory",
-        "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
-        "RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
-        "RuntimeError: Triton Error [CUDA]: out of memory",
-        "Error out of memory at line 380 in file /csrc/pythonInterface.cpp",
-        "NCCL WARN Cuda failure 2 'out of memory'",
-        'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"',
-    ],
-    Verdict.HOST_OOM: [
-        "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes",
-        "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=1.0",
-        "MemoryError: ",
-    ],
-    Verdict.HANG: [
-        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory.",
-        "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL",
-    ],
-    Verdict.DISK_FULL: ["OSError: [Errno 28] No space left on device"],
-    Verdict.CRASHED: [
-        "RuntimeError: DataLoader worker (pid 3) is killed by signal: Bus error.",
-        "OutOfResources: out of resource: shared memory, Required: 1",
-        "RuntimeError: CUDA error: uncorrectable ECC error encountered",
-        "Exception: Current loss scale already at minimum - cannot decrease scale anymore.",
-        "ValueError: Must flatten tensors with uniform dtype",
-    ],
-}
+VERDICTS = {"device_oom": Verdict.DEVICE_OOM, "host_oom": Verdict.HOST_OOM, "hang": Verdict.HANG}
+ONLY_IN_LOGS = r"exitcode|Signal 9|return code|exit code|Killed|slurmstepd|^$"
 
 
-@pytest.mark.parametrize(
-    ("verdict", "text"), [(verdict, text) for verdict, texts in SPELLINGS.items() for text in texts]
-)
-def test_each_spelling_in_an_exception_and_in_a_log(verdict, text):
+@pytest.mark.parametrize(("kind", "text"), [case for case in CASES if not re.search(ONLY_IN_LOGS, case[1])])
+def test_each_spelling_in_an_exception_and_in_a_log(kind, text):
+    verdict = Verdict.DISK_FULL if "No space" in text else VERDICTS.get(kind, Verdict.CRASHED)
     assert from_exception(text, f"Traceback (most recent call last):\n{text}\n").verdict is verdict
     log = f"10%|#  |\r\x1b[31m[rank1]: {text}\x1b[0m\nChildFailedError: train.py FAILED\n"
     assert from_log(log, 1, oom_killed=False).verdict is verdict

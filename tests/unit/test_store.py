@@ -132,7 +132,6 @@ def test_trials_of_the_same_model_beside_the_folder_warm_the_start_and_damaged_f
         for trial in world.trials:
             folder.start_trial()
             folder.write_trial(dataclasses.replace(trial, facts=facts))
-        folder.unlock()
     (tmp_path / "damaged/state.json").write_text("null")
     (found,) = precedents.find(ResultFolder(tmp_path / "new"), world.problem, [])
     assert {o.memory for o in found.outcomes} == {o.memory for trial in world.trials for o in trial.outcomes} - {None}
