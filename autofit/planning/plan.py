@@ -12,7 +12,7 @@ from autofit.planning import edits, options
 from autofit.planning.subject import Subject
 from autofit.predict.predictor import Prediction
 
-ERROR = 0.10  # about the 90th percentile against real GPUs: docs/benchmarks.md
+ERROR = 0.10  # most predictions for real GPUs are within it: docs/benchmarks.md
 
 
 def forecast(subject: Subject, candidate: Candidate, prediction: Prediction) -> Forecast:
