@@ -243,7 +243,7 @@ def main() -> None:
         within = f"{sum(loss > 0.1 for loss in behind)} over 10%"
         cost = f"{statistics.median(launches):4} {statistics.fmean(launches):5.2f} {max(launches)}"
         print(f"{name:18} {len(behind):3}/{len(own)} {spread} {within:12} {cost}")
-    print(f"{len(proposals)} more do not fit with the training as it is, and end after these launches: {sorted(proposals)}")
+    print(f"{len(proposals)} more do not fit with the training as it is. Their launches: {sorted(proposals)}")
 
 
 if __name__ == "__main__":
