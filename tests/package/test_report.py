@@ -36,6 +36,7 @@ def opened(browser, path, name):
     page.screenshot(path=ROOT / "build/screenshots" / f"{name}.png", full_page=True)
     assert noise == []
     assert page.locator("script, img").count() == 0
+    assert all(heading.bounding_box()["height"] < 40 for heading in page.locator("thead").all())  # one line
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
     assert TOKEN not in path.read_text()
