@@ -108,7 +108,7 @@ def page(
         Other(
             config=_name(o.candidate, given),
             memory=size(o.memory.device_bytes) if o.memory and o.verdict is not Verdict.DEVICE_OOM else "",
-            speed=f"{words.rate(_rate(o))} ± {o.speed.uncertainty:.1%}" if o.speed and _rate(o) else "",
+            speed=f"{words.rate(_rate(o))} {words.spread(o.speed.uncertainty)}" if o.speed and _rate(o) else "",
             why=_why(o, winner, result),
         )
         for o in outcomes

@@ -27,7 +27,7 @@ def _figures(vetted: Vetted, result: Result) -> Iterator[Row]:
     for cost in vetted.costs:
         yield "cost", cost
     if vetted.samples_per_second:
-        text = f"{words.rate(vetted.samples_per_second)} samples/s ± {vetted.speed_uncertainty or 0:.1%}"
+        text = f"{words.rate(vetted.samples_per_second)} samples/s {words.spread(vetted.speed_uncertainty)}"
         tokens = f", {words.rate(vetted.tokens_per_second)} tokens/s" if vetted.tokens_per_second else ""
         yield "speed", f"{text}{tokens} (measured)"
     if result.as_given and result.as_given.verdict is not Verdict.FITS:

@@ -39,8 +39,13 @@ def rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def spread(uncertainty: float | None) -> str:
+    """One timed step has no spread, which is not the same as no error."""
+    return f"± {uncertainty:.1%}" if uncertainty else "(one step)"
+
+
 def speed(measured: Speed | None) -> str:
-    return f"{rate(measured.samples_per_second)} samples/s ± {measured.uncertainty:.1%}" if measured else ""
+    return f"{rate(measured.samples_per_second)} samples/s {spread(measured.uncertainty)}" if measured else ""
 
 
 def verdict(outcome: Outcome) -> str:
