@@ -42,9 +42,11 @@ class Board:
         options = self.problem.options
         return any(map(options.permits, SPLIT)) or options.global_batch is not None
 
+    def holds_split(self) -> bool:
+        return bool(self.split_matters) and not self.may_change_split()
+
     def is_open(self, candidate: Candidate) -> bool:
-        keeps_split = candidate.micro_batch == self.problem.given.micro_batch
-        if self.split_matters and not keeps_split and not self.may_change_split():
+        if candidate.micro_batch != self.problem.given.micro_batch and self.holds_split():
             return False
         return self.known.ruled_out(candidate, self.estimator.resident_bytes) is None
 

@@ -17,7 +17,7 @@ from autofit.search.space import Space
 NOTICEABLE = 1.03
 
 
-def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequence[Trial]) -> str:
+def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequence[Trial], split_held: bool) -> str:
     """`winner` is the config that fits with the training as it is, if one does."""
     if knob in ("cutoff", "eval_batch"):
         return "no gain" if winner else "it could be lowered to make the job fit"
@@ -27,6 +27,8 @@ def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequ
     known, space = Knowledge(freed, trials), Space(freed)
     estimator = Estimator(freed, Arithmetic(freed), known.outcomes)
     candidates = list(filter(estimator.conceivable, space.candidates(space.tiers[0])))
+    if split_held and knob not in SPLIT:
+        candidates = [candidate for candidate in candidates if candidate.micro_batch == problem.given.micro_batch]
     new = [candidate for candidate in candidates if candidate[knob] != problem.given[knob]]
     old = [candidate for candidate in candidates if candidate[knob] == problem.given[knob]]
     partner = next((other for other in together if other != knob and other in problem.traits.fixed), None)

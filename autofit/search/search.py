@@ -34,6 +34,7 @@ class Answer:
     ties: int = 0
     may_fragment: bool = False
     split_matters: str | None = None
+    split_held: bool = False  # it matters, and was not allowed to change
     left_out: dict[str, str] = field(default_factory=dict)
     unfinished: bool = False  # the time ran out first
     not_worth_more: bool = False  # the job is too short for a launch that it would otherwise have got
@@ -87,12 +88,12 @@ class Search:
 
     def next(self, hurried: bool = False) -> Request | Answer:
         if self._known.copies_fail():
-            return Answer(left_out=self._left_out())
+            return self._no_answer()
         tier, fits = self._board.best_tier()
         if not (hurried and fits) and (request := self._choice.less_harmful(tier)):
             return request
         if tier is None:
-            return Answer(left_out=self._left_out(), split_matters=self._board.split_matters)
+            return self._no_answer()
         winner = self._winner(fits)
         faster = self._choice.faster(tier, fits)
         if faster and not hurried:
@@ -117,14 +118,19 @@ class Search:
                     comparison = gradients.compare(confirmed, self._trials, self._problem)
                     if comparison.objection is None:
                         return self._answer(confirmed, tier, fits, comparison.agrees)
-        return Answer(left_out=self._left_out())
+        return self._no_answer()
+
+    def _no_answer(self) -> Answer:
+        board = self._board
+        return Answer(left_out=self._left_out(), split_matters=board.split_matters, split_held=board.holds_split())
 
     def _answer(self, confirmed: Trial, tier: Tier, fits: dict[Candidate, Outcome], agrees: bool) -> Answer:
         winner = fits[self._known.key(confirmed.request.launched)]
         own = self._known.fits.get(self._known.key(self._problem.given))
         comparable = own and _rate(own) and _rate(winner) and own.candidate.cutoff == winner.candidate.cutoff
         tied = [outcome for outcome in fits.values() if _ties(outcome, max(fits.values(), key=_rate))]
-        return Answer(
+        return dataclasses.replace(
+            self._no_answer(),
             confirmed=confirmed,
             permitted=tier.permitted,
             gradients_agree=agrees,
@@ -132,8 +138,6 @@ class Search:
             ties=len(tied) - 1 if min(tied, key=_held) is winner else 0,
             may_fragment=self._board.may_fragment(winner.candidate),
             not_worth_more=self._choice.not_worth_more,
-            split_matters=self._board.split_matters,
-            left_out=self._left_out(),
         )
 
     def _winner(self, fits: dict[Candidate, Outcome]) -> Candidate:
@@ -151,6 +155,6 @@ class Search:
                 knob = {"engine": "sharding", "accumulation": "micro_batch"}.get(outcome.blame[0], outcome.blame[0])
                 named = knob if knob in ("micro_batch", "cutoff", "eval_batch") else f"{knob}={outcome.candidate[knob]}"
                 reasons[named] = outcome.reason
-        if self._board.split_matters and not self._board.may_change_split():
+        if self._board.holds_split():
             reasons["micro_batch"] = f"{self._board.split_matters}; --allow micro_batch lets it change"
         return reasons

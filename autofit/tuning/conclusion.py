@@ -54,7 +54,7 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
     common = {**_common(problem, trials), "left_out": answer.left_out}
     winner = answer.confirmed.request.launched if answer.confirmed and answer.permitted else None
     common["fixed_in_code"] = [
-        dataclasses.replace(fixed, gain=gains.expected(fixed.knob, winner, problem, trials))
+        dataclasses.replace(fixed, gain=gains.expected(fixed.knob, winner, problem, trials, answer.split_held))
         for fixed in problem.traits.in_code
     ]
     if answer.confirmed is None and answer.unfinished:
@@ -62,10 +62,14 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
     steered = problem.options.pins or problem.options.global_batch
     if not (answer.confirmed and answer.permitted) and trials[0].outcomes[0].verdict is Verdict.FITS and not steered:
         return Result(status=Status.UNVETTED, reason=f"it fits as given, but {_last_straw(trials)}", **common)
+    advice, reason = list(_advice(problem, trials)), _last_straw(trials)
+    if answer.split_held and problem.given.micro_batch > 1:
+        fitted = (o.candidate for trial in trials for o in trial.outcomes if o.verdict is Verdict.FITS)
+        if any(candidate.micro_batch < problem.given.micro_batch for candidate in fitted):
+            reason = f"a smaller micro-batch does, but it changes the training: {answer.split_matters}"
+        advice.insert(0, "--allow micro_batch lets the search use a smaller micro-batch all the same.")
     if answer.confirmed is None:
-        return Result(
-            status=Status.NOTHING_FITS, reason=_last_straw(trials), advice=list(_advice(problem, trials)), **common
-        )
+        return Result(status=Status.NOTHING_FITS, reason=reason, advice=advice, **common)
     vetted = _vetted(answer, answer.confirmed, problem, trials)
     if "accumulation" in problem.traits.fixed:  # only now may it have been seen
         common["global_batch"] = vetted["knobs"]["micro_batch"] * vetted["knobs"]["accumulation"] * problem.world_size
@@ -77,7 +81,7 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
         status=Status.NOTHING_FITS,
         reason="the config below does, but it changes the training",
         proposals=[Proposal(**vetted, accept=accept)],
-        advice=list(_advice(problem, trials)),
+        advice=advice,
         **common,
     )
 
@@ -90,7 +94,7 @@ def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence
     assert memory
     unchecked = dict(confirmed.unchecked)
     if not answer.gradients_agree:
-        unchecked["gradients"] = _why_no_gradients(confirmed, problem, trials)
+        unchecked["gradients"] = _why_no_gradients(answer, confirmed, problem, trials)
     notes = list(costs.notes(confirmed, problem))
     if answer.ties:
         notes.append(f"{answer.ties + 1} settings tied on speed; this one leaves the most memory free")
@@ -133,8 +137,10 @@ def _memory_fraction(confirmed: Trial, problem: Problem) -> float | None:
     return int((limit - device.context_bytes - 2 * MiB) / device.card_bytes * 10_000) / 10_000
 
 
-def _why_no_gradients(confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> str:
+def _why_no_gradients(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> str:
     given = problem.given
+    if answer.split_matters and confirmed.request.launched.micro_batch != given.micro_batch:
+        return "they depend on the micro-batch, which was allowed to change"
     if confirmed.request.launched.but(allocator=given.allocator, eval_batch=given.eval_batch) == given:
         return "nothing that computes them was changed, so there is nothing to compare"
     if confirmed.gradient is None:

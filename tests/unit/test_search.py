@@ -12,6 +12,7 @@ from autofit.core.problem import Problem
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
 from autofit.probe import contest
+from autofit.report import words
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.belief import Belief
 from autofit.search.estimator import Precedent
@@ -19,6 +20,7 @@ from autofit.search.knowledge import dominated
 from autofit.search.search import search
 from autofit.search.space import Space
 from autofit.search.study import Study
+from autofit.tuning.conclusion import conclude
 
 PACKAGES = {"deepspeed": "1", "bitsandbytes": "1"}
 
@@ -252,6 +254,26 @@ def test_a_loss_that_depends_on_the_split_still_gets_the_other_knobs():
     world.norm = lambda candidate: float(candidate.micro_batch)
     assert world.tune() == given.but(checkpointing="on")
     assert "--allow micro_batch" in world.answer.left_out["micro_batch"]
+
+
+def test_where_only_another_split_fits_and_the_loss_depends_on_it_that_is_the_reason_given():
+    world = World(1, device="cpu", capacity=10 * GiB)
+    world.need = lambda c: (20 if c.micro_batch == world.problem.given.micro_batch else 1) * GiB
+    world.norm = lambda candidate: float(candidate.micro_batch)
+    assert world.tune() is None
+    result = conclude(world.answer, world.problem, world.trials)
+    assert result.status == "nothing_fits" and "depends on the split" in result.reason
+    assert result.advice[0].startswith("--allow micro_batch")
+
+    world.problem = dataclasses.replace(world.problem, options=Options(allowed=("micro_batch",)))
+    assert world.tune().micro_batch < world.problem.given.micro_batch
+    result = conclude(world.answer, world.problem, world.trials)
+    assert result.changes_training == ["micro_batch"] and "depend on the micro-batch" in result.unchecked["gradients"]
+
+
+def test_a_speed_from_one_step_is_not_shown_as_exact():
+    shown = [words.speed(Speed(samples_per_second=2, tokens_per_second=None, uncertainty=own)) for own in (0.0, 0.031)]
+    assert shown == ["2 samples/s (one step)", "2 samples/s ± 3.1%"]
 
 
 @pytest.mark.parametrize(
