@@ -24,6 +24,7 @@ class Job:
     flags: str
     shape: dict[str, Any] = field(default_factory=dict)
     card_gib: tuple[float, float] | None = None  # loose and tight. On the CPU they follow from the grid
+    real_mib: float = 0.25  # emulated tensors up to this size hold true values, which costs the host time
 
     @property
     def ranks(self) -> int:
@@ -76,6 +77,7 @@ JOBS = (
         "--max_length 4096 --rows 32",
         EXPERTS | {"intermediate_size": 4096},
         (80, 40),
+        real_mib=2,  # the router's outputs: without their values, the experts skip work at the largest batch
     ),
     Job("dpo", "cuda", "llama-3.2-1b", "--max_length 2048 --rows 32 --task dpo", card_gib=(80, 24)),
 )

@@ -39,7 +39,7 @@ def machine(job: Job, limit_bytes: float | None, paced: bool = False) -> Iterato
     shared = {"PYTHONPATH": str(ROOT), "TORCH_EXTENSIONS_DIR": str(ROOT / "build/extensions")}
     if job.device == "cuda":
         with emulated_cards(job.ranks, (limit_bytes or 0) / 2**30, speedup=PACE if paced else None) as cards:
-            yield cards.env | shared | {"NOGPU_REAL_MIB": "0.25"}
+            yield cards.env | shared | {"NOGPU_REAL_MIB": str(job.real_mib)}
         return
     library = HOME / "tensor_bytes.so"
     if not library.exists():
