@@ -48,7 +48,9 @@ def test_a_vetted_result(project, browser):
         f"max_length: 64\neval_share: 0.01\nmax_steps: 3\nreport_to: none\noutput_dir: output\nhub_token: {TOKEN}\n"
     )
     project.write("job.yaml", f"{settings}per_device_train_batch_size: 8  # {MARKUP}\neval_strategy: steps\n")
-    result = project.autofit("tune --memory-limit 30MiB -- python train.py --config job.yaml").result
+    # Checkpointing alone would fit too, and the clock would decide whether the marked line changes.
+    options = "--memory-limit 30MiB --pin checkpointing=off"
+    result = project.autofit(f"tune {options} -- python train.py --config job.yaml").result
     page = opened(browser, project.path / "result/report.html", "vetted")
     assert page.inner_text("h1") == "Vetted"
     assert (
