@@ -13,7 +13,7 @@ STACKS := $(foreach name,llamafactory axolotl trl oldest,.venv-$(name)/stack)
 ENGINES := dev,transformers,deepspeed,bitsandbytes
 
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
-.PHONY: bench bench-overheads bench-plan bench-search
+.PHONY: environments bench bench-overheads bench-plan bench-search
 
 demo: $(CPU)/ready
 	$(IN_CPU) python examples/demo.py
@@ -70,6 +70,8 @@ bench-overheads: $(CPU)/ready
 	$(IN_CPU) python benchmarks/overheads.py
 	$(IN_CPU) python benchmarks/scan.py
 	$(IN_CPU) python benchmarks/coordination.py
+
+environments: $(CUDA)/ready $(CPU)/ready $(STACKS)
 
 clean:
 	rm -rf $(CPU) $(CUDA) $(GPU) $(dir $(STACKS)) build
