@@ -61,7 +61,9 @@ def test_a_job_with_a_config_is_tuned_trained_and_reused(project):
     assert "2.0e-3" in project.read("result/config/job.yaml")
     assert (project.path / "runs/two/model.safetensors").exists()
     assert json.loads(project.autofit("show result --json").out) == again.result
-    assert f"micro_batch 16 → {size}" in project.autofit("show result").out
+    # Either cure fits, and the clock decides between them.
+    cure = "checkpointing off → on" if size == 16 else f"micro_batch 16 → {size}"
+    assert cure in project.autofit("show result").out
 
     project.write("job.yaml", CONFIG.replace("48", "40"))
     changed = project.autofit(f"tune --time-budget 1s {job}", expect=5)

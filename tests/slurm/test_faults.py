@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import psutil
 
@@ -54,7 +55,7 @@ def test_the_time_limit(on_cluster):
     project = on_cluster()
     with project.paused_in("trial-1", submitter(project, "", "--time=1")) as job:
         output = project.finish(job, "TIMEOUT")
-    assert "within 9 s" in output or "within 8 s" in output
+    assert re.search(r"within [1-9] s", output), output  # 15% of what was left of the minute
     assert "DUE TO TIME LIMIT" in output
     assert not project.trials()
 
