@@ -11,9 +11,10 @@ from tests.project import GiB
 pytestmark = [pytest.mark.slow, pytest.mark.emulator_only]
 # Triton takes no time on the emulator, so Liger would win every rung by a margin that means nothing.
 JOB = "--pin fused_loss=off train.py --config job.yaml"
+# The top two leave the sharding open: DDP fits there, but ZeRO-1 is faster.
 RUNGS = {
-    8: lambda knobs: (knobs["sharding"], knobs["checkpointing"]) == ("none", "off"),
-    4: lambda knobs: (knobs["sharding"], knobs["checkpointing"]) == ("none", "on"),
+    8: lambda knobs: (knobs["checkpointing"], knobs["offload"]) == ("off", "none"),
+    4: lambda knobs: (knobs["checkpointing"], knobs["offload"]) == ("on", "none"),
     2.9: lambda knobs: knobs["sharding"] != "none" and knobs["offload"] == "none",
     1.9: lambda knobs: knobs["offload"] != "none",
 }
