@@ -67,7 +67,11 @@ def _engine(session: Session) -> dict[str, str]:
     groups = [group for state in states for group in _parameter_groups(state)]
     if not groups:
         return {"sharding": "none", "offload": "none"}
-    reshards = any(group.post_forward_mesh_info is not None for group in groups)
+    # accelerate 1.16 leaves the root's resharding to torch, which has it on until the first forward turns it off.
+    roots = [model._get_fsdp_state() for model in session.accelerator._models if hasattr(model, "_get_fsdp_state")]
+    undecided = [root for root in roots if getattr(root, "_auto_reshard_after_forward", False)]
+    decided = [group for state in states if state not in undecided for group in _parameter_groups(state)]
+    reshards = any(group.post_forward_mesh_info is not None for group in decided or groups)
     replicates = any(getattr(group.mesh_info, "replicate_mesh_size", 1) > 1 for group in groups)
     offloaded = any(type(group.offload_policy).__name__ == "CPUOffloadPolicy" for group in groups)
     sharding = "fsdp_hybrid" if replicates else "fsdp_full" if reshards else "fsdp_grad"
