@@ -10,6 +10,7 @@ from autofit.core.errors import Exit
 from autofit.core.facts import Facts
 from autofit.core.knobs import Values
 from autofit.core.problem import FixedKnob
+from autofit.core.sandbox import SandboxFacts
 from autofit.core.trial import Outcome
 
 FORMAT = 1
@@ -81,6 +82,7 @@ class Result(Vetted):
     proposals: list[Proposal] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # "knob=value" that was not searched, and why
     fixed_in_code: list[FixedKnob] = field(default_factory=list)
+    sandbox: SandboxFacts | None = None
     launches: int = 0
     tuning_seconds: float = 0.0
     # For reuse.

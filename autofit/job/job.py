@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate, Values
 from autofit.core.problem import Problem, Traits
+from autofit.core.secrets import Secrets
 from autofit.hardware import slurm
 from autofit.job import engines, frameworks, launchers
 from autofit.job.code import Code
@@ -95,6 +97,10 @@ class Job:
     def python(self) -> str:
         """The interpreter of the job's environment."""
         return self._installed.python
+
+    @functools.cached_property
+    def secrets(self) -> Secrets:
+        return Secrets(self.command, self.environment)
 
     def launcher_precision(self) -> str | None:
         return self._launcher.mixed_precision(self._framework.script.draft)

@@ -109,7 +109,7 @@ class Overlay:
         self._roots.append(path)
         return self._shadow + path
 
-    def cover_project(self) -> None:
+    def training_begins(self) -> None:
         """Once training has begun, what the job writes is no longer data that it prepares."""
         self._covers_project = True
 

@@ -82,7 +82,7 @@ class Program:
         self._loader.begin()
         if session.trainer is None:
             parsers.lift_step_limit(session)
-        session.overlay.cover_project()
+        session.overlay.training_begins()
 
     @property
     def _micro_batch(self) -> int:

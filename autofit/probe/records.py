@@ -33,6 +33,8 @@ class Plan:
     outputs: list[str] = field(default_factory=list)  # paths whose writes go to scratch
     timed: bool = True
     whole_job: bool = False  # also evaluate and save
+    checks_loop: bool = False  # begin with the updates that show how the loop trains
+    shrinks_check: bool = True  # give those updates shortened samples or batches
     has_caches: bool = False  # an earlier trial has prepared the data
     memory_limit_bytes: int | None = None
     headroom: float = 0.05

@@ -13,7 +13,6 @@ from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate
 from autofit.core.options import Options
 from autofit.core.problem import Problem
-from autofit.core.secrets import Secrets
 from autofit.core.serial import build
 from autofit.hardware import slurm
 from autofit.hardware.host import HostMemory
@@ -33,7 +32,7 @@ class Context:
     def __init__(self, job: Job, options: Options, team: Team | None = None, srun: list[str] | None = None) -> None:
         """`srun` is the options with which autofit itself had the tasks started."""
         self.job, self.options, self.team = job, options, team or Team()
-        self.secrets = Secrets(job.command, job.environment)
+        self.secrets = job.secrets
         self.host, self.scratch = HostMemory(job.environment), scratch_for(options)
         self.nodes = [Node.here(job.environment), *(member.node for member in self.team.members)]
         self.tasks = Tasks(count=len(self.nodes), srun=self._srun_options() if srun is None else srun)

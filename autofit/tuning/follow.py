@@ -10,7 +10,6 @@ from autofit.cluster.channel import Message
 from autofit.cluster.follower import Follower
 from autofit.core.errors import NodeError, UsageError
 from autofit.core.options import Options
-from autofit.core.secrets import Secrets
 from autofit.core.serial import build
 from autofit.hardware import gpus
 from autofit.hardware.host import HostMemory
@@ -65,6 +64,6 @@ def _trial(follower: Follower, job: Job, options: Options, order: Message, machi
         outputs=list(dict.fromkeys([*asked.outputs, *map(str, job.outputs(written.folder))])),
         held_before_bytes=gpus.held_bytes(),
     )
-    here = machine or Machine(host=HostMemory(job.environment), secrets=Secrets(job.command, job.environment))
+    here = machine or Machine(host=HostMemory(job.environment), secrets=job.secrets)
     before = gpus.visible(job.environment) or []
     follower.attend(lambda: here.start(written, plan, folder), lambda: gpus.wait_until_free(before))

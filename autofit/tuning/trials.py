@@ -25,6 +25,7 @@ from autofit.trial.runner import Observation, Runner, free_port
 from autofit.tuning import recipe
 from autofit.tuning.budget import Budget
 from autofit.tuning.context import Context
+from autofit.tuning.sandboxing import Sandboxing
 
 
 class Trials:
@@ -34,6 +35,7 @@ class Trials:
         self.all = self._stored(first)
         locks = [] if context.folder.lock_fd is None else [context.folder.lock_fd]
         machine = Machine(host=context.host, secrets=context.secrets, keep_open=locks)
+        self.sandboxing = Sandboxing(context)
         self._runner = Runner(machine=machine, others=context.team, nodes=context.nodes)
 
     def _digest(self, as_given: Trial) -> str:
@@ -102,7 +104,7 @@ class Trials:
         context = self._context
         own_cutoff = not self.all or cutoff == self.all[0].request.launched.cutoff
         data = fingerprint.digest(context.fingerprint(())) + f"-{self.all[0].number if self.all else folder.name}"
-        return Plan(
+        plan = Plan(
             records=str(folder / RECORDS),
             scratch=str(context.scratch / f"autofit-{uuid.uuid4().hex[:12]}"),
             scan_cache=str(context.folder.scan_cache(data, None if own_cutoff else cutoff)),
@@ -118,6 +120,7 @@ class Trials:
             cutoff=cutoff,
             hurry_after=self._budget.hurry_after(self.all),
         )
+        return self.sandboxing.enclose(plan)
 
     def _observe(
         self,
@@ -153,6 +156,7 @@ class Trials:
                 return guard(reading)
 
             observation = self._runner.observe(written, plan, folder, watch, self._budget.deadline)
+        self.sandboxing.review(plan, observation)
         if config := observation.reading.last("config"):
             write_whole(context.folder.model_config(number), config["text"])
         if not gpus.wait_until_free(before):
