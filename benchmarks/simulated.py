@@ -22,6 +22,7 @@ from pathlib import Path
 
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, ModelFacts, TrainerFacts
 from autofit.core.knobs import Candidate
+from autofit.core.loop import LoopFacts
 from autofit.core.problem import Problem
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
@@ -134,6 +135,14 @@ class Cluster:
         off += sum(0.04 * error(knob, c[knob]) for knob in ("sharding", "checkpointing", "fused_loss", "micro_batch"))
         return predicted * min(max(math.exp(off), 1 - MOST_ERROR), 1 + MOST_ERROR)
 
+    def loop(self, launched: Candidate) -> LoopFacts | None:
+        """The first updates have short samples, and fit if the weights, gradients and optimizer state do."""
+        if launched.update != self.problem.given.update:
+            return None
+        fits = self.prior.floor_bytes(launched) < self.capacity or self.fits(launched)
+        gradient = Gradient(loss=1.0, norm=1.0, weights=()) if fits else None
+        return LoopFacts(stop=5000, stop_understood=True, gradient=gradient)
+
     def run(self, request: Request) -> bool:
         outcomes, drift = [], self._dice.gauss(1, LAUNCH_NOISE)
         for candidate in request.candidates:
@@ -159,8 +168,11 @@ class Cluster:
             )
         gradient = Gradient(loss=1.0, norm=1.0, weights=()) if outcomes[0].memory else None
         number = len(self.trials) + 1
+        if request.purpose is Purpose.SPLIT_CHECK:
+            outcomes = []
+        loop = self.loop(request.launched)
         self.trials.append(
-            Trial(number=number, request=request, outcomes=tuple(outcomes), seconds=240, gradient=gradient)
+            Trial(number=number, request=request, outcomes=tuple(outcomes), seconds=240, gradient=gradient, loop=loop)
         )
         return True
 

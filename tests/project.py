@@ -55,7 +55,13 @@ class Project:
         self._mark = uuid.uuid4().hex
         self.env = {**env, "TEST_PROJECT": self._mark}
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start compiles torch anew
-        for source in (JOBS / "tiny.py", JOBS / "loop.py", ROOT / "examples/train.py", ROOT / "examples/config.yaml"):
+        for source in (
+            JOBS / "tiny.py",
+            JOBS / "loop.py",
+            JOBS / "habits.py",
+            ROOT / "examples/train.py",
+            ROOT / "examples/config.yaml",
+        ):
             shutil.copy(source, path)
 
     def write(self, name, text):

@@ -19,11 +19,17 @@ def run(words: list[str]) -> int:
 
     from autofit.cli import options
     from autofit.report.summary import summary
+    from autofit.store.archive import is_edited
     from autofit.store.folder import RUNS, ResultFolder, as_json
 
     latest = max(RUNS.glob("*/result.json"), key=lambda path: path.stat().st_mtime, default=RUNS)
     path = parsed.folder or options.read({}).out or latest
     folder = ResultFolder.at(path)
     result = folder.stored_result()
+    if is_edited(result):
+        print(
+            f"autofit: warning: {folder.result_file} has been edited; its figures are not for these knobs",
+            file=sys.stderr,
+        )
     sys.stdout.write(as_json(result) if parsed.json else summary(result, str(folder)) + "\n")
     return Exit.DONE

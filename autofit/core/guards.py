@@ -80,9 +80,20 @@ def trains_differently(launched: Candidate, seen: Facts, problem: Problem, same_
 
     if not live.script_stepped and problem.given.engine != "deepspeed":
         return fault("the loop accumulates by hand, and DeepSpeed would update after every micro-batch")
+    # Under another split the script itself may choose other settings, which is for the split's own check to name.
+    same_split = (launched.micro_batch, launched.accumulation) == (
+        problem.given.micro_batch,
+        problem.given.accumulation,
+    )
+    same_job = same_variant and same_split
     stored = (own and own.optimizer) or problem.facts.own_optimizer
-    optimizer = (stored if same_variant else None) or seen.own_optimizer
-    if optimizer and live.optimizer and _comparable(optimizer) != _comparable(live.optimizer):
+    optimizer = (stored if same_job else None) or seen.own_optimizer or (stored if same_variant else None)
+    only_split = not same_split and (launched.engine, launched.offload, launched.optimizer) == (
+        problem.given.engine,
+        problem.given.offload,
+        problem.given.optimizer,
+    )
+    if optimizer and live.optimizer and not only_split and _comparable(optimizer) != _comparable(live.optimizer):
         reason = f"the optimizer became {_in_words(live.optimizer)}; the job's own is {_in_words(optimizer)}"
         return fault(reason, "engine", "offload", "optimizer")
     bits = (own and own.master_bits) or problem.master_bits(problem.given)
@@ -100,11 +111,9 @@ def trains_differently(launched: Candidate, seen: Facts, problem: Problem, same_
         # A loop's own limit is not known until some launch has finished an update. The next one will write it.
         verdict = Verdict.CUT_SHORT if known is None else Verdict.TRAINS_DIFFERENTLY
         return Fault(verdict, f"gradients are clipped at {live.clipping:g}, not {clipping:g}", ("engine",))
-    # Scripts size their schedule by the updates in an epoch, which a sweep's shortened accumulation changes.
-    same_update = launched.micro_batch * launched.accumulation == problem.given.micro_batch * problem.given.accumulation
-    rate, own_rate = live.learning_rate, own.learning_rate if own and same_variant and same_update else None
+    rate, own_rate = live.learning_rate, own.learning_rate if own and same_job else None
     if rate is not None and own_rate is not None and not math.isclose(rate, own_rate, rel_tol=0.05):
-        return fault(f"the schedule gave a learning rate of {rate:g} after one update, not {own_rate:g}")
+        return fault(f"the schedule gave a learning rate of {rate:g} after the first updates, not {own_rate:g}")
     return None
 
 
@@ -116,10 +125,12 @@ def comparable(one: Gradient, other: Gradient) -> bool:
     )
 
 
-def disagreement(one: Gradient, other: Gradient, compute_bits: int, accumulation: int) -> str | None:
+def disagreement(
+    one: Gradient, other: Gradient, compute_bits: int, accumulation: int, slack: float = 0.0
+) -> str | None:
     # A long sum of equal gradients in 16 bits loses more with each term.
     tolerance = TOLERANCE[32] if compute_bits >= 32 else max(TOLERANCE[16], accumulation / 1024)
     for name, mine, theirs in (("loss", one.loss, other.loss), ("gradient norm", one.norm, other.norm)):
-        if not math.isclose(mine, theirs, rel_tol=tolerance, abs_tol=1e-6):
+        if not math.isclose(mine, theirs, rel_tol=tolerance + slack, abs_tol=1e-6):
             return f"the first update's {name} was {mine:.4g} against {theirs:.4g} on the same samples"
     return None

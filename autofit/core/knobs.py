@@ -120,6 +120,11 @@ class Candidate:
         return {knob: value for knob, value in vars(self).items() if value != other[knob]}
 
     @property
+    def update(self) -> int:
+        """Samples in an update, on each rank."""
+        return self.micro_batch * self.accumulation
+
+    @property
     def engine(self) -> str:
         return "deepspeed" if self.sharding.startswith("zero") else "fsdp" if self.sharding != "none" else "ddp"
 

@@ -9,6 +9,8 @@ from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate
 from autofit.core.options import Options
 
+NO_GAIN = "no gain"
+
 
 @dataclass(frozen=True)
 class Bar:

@@ -9,6 +9,7 @@ from typing import Any
 from autofit.core.errors import Exit
 from autofit.core.facts import Facts
 from autofit.core.knobs import Values
+from autofit.core.loop import LoopFacts
 from autofit.core.problem import FixedKnob
 from autofit.core.sandbox import SandboxFacts
 from autofit.core.trial import Outcome
@@ -81,6 +82,7 @@ class Result(Vetted):
     as_given: Outcome | None = None
     proposals: list[Proposal] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # "knob=value" that was not searched, and why
+    notable_left_out: list[str] | None = None  # those of its keys that the summary shows
     fixed_in_code: list[FixedKnob] = field(default_factory=list)
     sandbox: SandboxFacts | None = None
     launches: int = 0
@@ -89,4 +91,8 @@ class Result(Vetted):
     fingerprint: dict[str, str] = field(default_factory=dict)
     steering: dict[str, Any] = field(default_factory=dict)
     facts: Facts | None = None
+    reads: str = ""  # names the record of what its trials read
+    loop: LoopFacts | None = None  # as the confirmation saw it
+    variant: str = ""  # that it was seen under
+    seal: str = ""
     too_short_at: str | None = None  # digest of a length at which a whole search did not pay

@@ -125,6 +125,12 @@ RULES = (
         ),
         "the script loads its model with a device_map, which sharding the weights refuses",
     ),
+    Rule(
+        ("allocator",),
+        lambda c, p: c.allocator == "default",
+        "it is no faster than the job's own expandable segments, and fragments more",
+        advisory=True,
+    ),
     # Offload.
     Rule(
         _BOTH,

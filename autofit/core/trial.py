@@ -7,6 +7,7 @@ from enum import Enum
 
 from autofit.core.facts import Facts, Gradient
 from autofit.core.knobs import Candidate
+from autofit.core.loop import LoopFacts
 
 
 class Purpose(str, Enum):
@@ -14,6 +15,7 @@ class Purpose(str, Enum):
     SWEEP = "sweep"  # several candidates on one loaded model
     CONFIRM = "confirm"  # the written files, with evaluation and saving
     REFERENCE = "reference"  # one update, for the winner's gradients to be held against
+    SPLIT_CHECK = "split_check"  # a few updates on short samples, for the winner's split to be held against
 
 
 class Verdict(str, Enum):
@@ -28,6 +30,7 @@ class Verdict(str, Enum):
     TRAINS_DIFFERENTLY = "trains_differently"
     BAD_SAVE = "bad_save"
     CRASHED = "crashed"
+    OUTSIDE_FAULT = "outside_fault"  # of the machine or the launcher, whatever the candidate
     CUT_SHORT = "cut_short"  # says nothing about the candidate
 
     @property
@@ -65,6 +68,7 @@ class Memory:
     capacity_bytes: int | None = None
     host_bytes: int = 0
     step_bytes: int = 0  # allocated in training alone, without loading, evaluation or saving
+    peak_phase: str = "step"
     cache_held: bool = False  # measured under a cap: left alone, the allocator's cache fills the card
 
     def exceeds(self, headroom: float) -> bool:
@@ -97,12 +101,14 @@ class Trial:
     outcomes: tuple[Outcome, ...]
     seconds: float
     facts: Facts = field(default_factory=Facts)
-    gradient: Gradient | None = None
+    gradient: Gradient | None = None  # on one sample, repeated, which any two layouts can be compared on
+    loop: LoopFacts | None = None
     checked: tuple[str, ...] = ()
     unchecked: dict[str, str] = field(default_factory=dict)
     stray_writes: tuple[str, ...] = ()
     error: str = ""  # the job's first traceback
     out_of_scope: str = ""  # why the job cannot be tuned at all
     fingerprint: str = ""
+    reads: str = ""  # names the record of what the trials of its search read
     length: str = ""  # digest of the settings that say how long the job trains
     variant: str = ""  # digest of what the fingerprint leaves out, such as the seed and the learning rate

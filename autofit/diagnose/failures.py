@@ -19,6 +19,16 @@ _VERDICTS = {
     Cause.DISK_FULL: Verdict.DISK_FULL,
 }
 
+# Faults of the machine, its network and its launcher. No batch size or engine brings them about or mends them.
+_OUTSIDE = re.compile(
+    r"[Aa]ddress already in use|EADDRINUSE|another process is already using|"
+    r"Rendezvous(Connection|Timeout)Error|DistNetworkError|failed to (listen|bind) |"
+    r"Temporary failure in name resolution|Name or service not known|Network is unreachable|No route to host|"
+    r"Stale file handle|Input/output error|Transport endpoint is not connected|Too Many Requests|"
+    r"uncorrectable (ECC|NVLink) error|fallen off the bus|devices? is/are busy or unavailable|"
+    r"Unable to create step for job"
+)
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -38,6 +48,22 @@ def is_aftermath(error: str) -> bool:
 
 
 def from_exception(error: str, traceback: str) -> Failure:
+    return _unless_outside(_from_exception(error, traceback))
+
+
+def from_log(text: str, status: int | None, oom_killed: bool | None) -> Failure:
+    """`oom_killed` is what the kernel's counter says, or None where there is none to read."""
+    return _unless_outside(_from_log(text, status, oom_killed))
+
+
+def _unless_outside(failure: Failure) -> Failure:
+    # A rank whose neighbour has died gets a DistNetworkError too.
+    if failure.verdict is Verdict.CRASHED and _OUTSIDE.search(failure.reason) and not is_aftermath(failure.reason):
+        return Failure(Verdict.OUTSIDE_FAULT, failure.reason, failure.detail)
+    return failure
+
+
+def _from_exception(error: str, traceback: str) -> Failure:
     """The whole chain counts: libraries wrap an out-of-memory error in their own."""
     causes = (found.cause for found in log.findings([plain(traceback or error)]))
     verdict = next((_VERDICTS[cause] for cause in causes if cause in _VERDICTS), Verdict.CRASHED)
@@ -49,8 +75,7 @@ def _last_lines(text: str) -> list[str]:
     return [split_prefix(line)[1] for line in text.split("\n") if line.strip()][-30:]
 
 
-def from_log(text: str, status: int | None, oom_killed: bool | None) -> Failure:
-    """`oom_killed` is what the kernel's counter says, or None where there is none to read."""
+def _from_log(text: str, status: int | None, oom_killed: bool | None) -> Failure:
     text = plain(text)
     found, tail = log.first_real(log.findings([text])), "\n".join(_last_lines(text))
     if found and found.cause in _VERDICTS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -19,12 +20,24 @@ _OUTPUT = re.compile(
 _MAYBE_OUTPUT = re.compile(r"(model|checkpoints?|ckpt)_(dir|folder|path)")
 # What the job fills by itself as it runs.
 _DERIVED = re.compile(r"cache|tmp|temp_|^(dataset_prepared|tokenized)_path$|^(checkpoints?|ckpt)_(dir|folder)$")
-_VOLATILE = re.compile(
-    r"(run|exp|experiment|project|job)_name|project|(\w+_)?seed|lr|(\w+_)?learning_rate|min_lr|lr_scheduler\w*|"
-    r"warmup\w*|num_warmup_steps|(max|max_train|num_train|num|train|total)_steps|steps|(num_|num_train_|max_)?epochs|"
-    r"(auto_)?resume\w*|overwrite_output_dir|report_to|logging_\w+|log_level|disable_tqdm|(save|eval)_steps|"
-    r"save_total_limit|(saves|evals)_per_epoch|plot_loss|(hub|wandb|mlflow|swanlab|comet)_\w+|push_to_hub|weight_decay|"
-    r"adam_(beta\d|epsilon)|main_process_(ip|port)|master_(addr|port)|rdzv_(id|endpoint)"
+# They shape the updates, and neither memory nor speed.
+_OF_UPDATES = re.compile(
+    r"(\w+_)?seed|(\w+_)?lr|(\w+_)?learning_rate|lr_(scheduler|schedule|decay|warmup)\w*|warmup\w*|num_warmup_steps|"
+    r"(max|max_train|num_train|num|train|total)_(steps|iters)|steps|(num_|num_train_|max_|n_)?epochs|weight_decay|"
+    r"adam_(beta\d|epsilon)"
+)
+_INTERVAL = r"(log|logging|print|report|save|saving|eval|validate|validation|ckpt|checkpoint(ing)?)"
+_BOOKKEEPING = re.compile(
+    r"(run|exp|experiment|project|job|trial|save|log)_(name|id|tags?|group|notes?)|project|experiment|exp|tags?|notes?|"
+    r"comment|description|(auto_)?resume\w*|overwrite_output_dir|report_to|logging_\w+|log_level|disable_tqdm|"
+    rf"{_INTERVAL}_(every|interval|freq|frequency|period|steps|iters)\w*|save_total_limit|(saves|evals)_per_epoch|"
+    r"plot_loss|(hub|wandb|mlflow|swanlab|comet)_\w+|push_to_hub|main_process_ip|master_addr|(\w+_)?(port|host)|"
+    r"rdzv_(id|endpoint)|dist_url"
+)
+# A bare `name` is the run's at the top or in one of these sections. In `model` or `dataset` it is not.
+_RUN_NAME = re.compile(r"(--|.*: )?((run|exp|experiment|job|wandb|logg(ing|er)|tracking)\.)?name")
+_MODEL = re.compile(
+    r"(pretrained_|base_)?model(_name|_id|_type|_size)?(_or_path)?|model_path|arch|architecture|backbone|init_from"
 )
 
 
@@ -57,7 +70,7 @@ class Setting:
 
     @property
     def names_run(self) -> bool:
-        return self.is_output or (self.is_volatile and self.name.endswith("_name") and self._is_text)
+        return self.is_output or (self.is_volatile and self.name.endswith("name") and self._is_text)
 
     @property
     def names_checkpoint(self) -> bool:
@@ -66,11 +79,31 @@ class Setting:
     @property
     def is_input(self) -> bool:
         """Whether what it names on disk is part of the job."""
-        return not self.is_volatile and not _DERIVED.search(self.name)
+        return not self.is_volatile and not self.is_derived
+
+    @property
+    def is_derived(self) -> bool:
+        return bool(_DERIVED.search(self.name))
+
+    @property
+    def names_model(self) -> bool:
+        return self._is_text and (bool(_MODEL.fullmatch(self.name)) or self.label.endswith("model.name"))
+
+    @property
+    def clipping(self) -> float | None:
+        with contextlib.suppress(TypeError, ValueError):
+            return float(self.value) if self.name == "max_grad_norm" else None
+        return None
+
+    @property
+    def shapes_updates(self) -> bool:
+        # As in `accumulation.steps`, where the section says what is counted.
+        return bool(_OF_UPDATES.fullmatch(self.name)) and "accum" not in self.label.rpartition(": ")[2]
 
     @property
     def is_volatile(self) -> bool:
-        return bool(_OUTPUT.fullmatch(self.name) or _VOLATILE.fullmatch(self.name))
+        is_bookkeeping = _BOOKKEEPING.fullmatch(self.name) or _RUN_NAME.fullmatch(self.label)
+        return self.shapes_updates or bool(is_bookkeeping or _OUTPUT.fullmatch(self.name))
 
 
 def in_files(documents: Iterable[Document]) -> Iterator[Setting]:

@@ -1,4 +1,4 @@
-"""Watches the first update, to tell whether two configurations train alike."""
+"""Watches an early update, to tell whether two configurations train alike."""
 
 from __future__ import annotations
 
@@ -65,6 +65,7 @@ class FirstUpdate:
         self._clipping = 0.0
         self._stepped: dict[str, Any] = {}
         self._compute_dtype: str | None = None
+        self._has_output: Any = None
         self._drew_random_numbers = False
         self._wrapper_steps = session.wrapper_steps
         self.recomputed = False
@@ -105,6 +106,12 @@ class FirstUpdate:
         if self._compute_dtype is None and isinstance(output, torch.Tensor):
             dtype = getattr(module, "compute_dtype", None) or output.dtype
             self._compute_dtype = str(dtype).removeprefix("torch.")
+        if isinstance(output, torch.Tensor) and not self._losses and not self._session.in_backward:
+            self._has_output = output.detach().any()
+
+    def is_blank(self) -> bool:
+        """Whether the model's last layer gave nothing but zeros."""
+        return self._has_output is not None and not bool(self._has_output)
 
     def _backward(self, loss: Any, options: dict[str, Any]) -> None:
         session = self._session

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import heapq
 import itertools
+import math
 import random
 import time
 from collections.abc import Iterator, MutableMapping
@@ -31,7 +32,7 @@ class Feed:
         self._session, self._loader = session, loader
         self._base = loader.base_dataloader
         self._packs = packs_of(self._base, getattr(session.trainer, "args", None))
-        self._collate = self._packs.collate if self._packs else self._base.collate_fn
+        self.collate = self._packs.collate if self._packs else self._base.collate_fn
         self._rank, self._world = ranks.rank(), ranks.world_size()
         self.streams = isinstance(self._base.dataset, torch.utils.data.IterableDataset)
         self.micro_batch = self._packs.micro_batch if self._packs else self._own_micro_batch()
@@ -57,7 +58,10 @@ class Feed:
 
     def _read_stream(self) -> list[Any]:
         rows, deadline, self._stream_ended = [], time.monotonic() + scan.SCAN_SECONDS, False
-        for row in self._base.dataset:
+        stream = self._base.dataset
+        if type(stream).__name__ == "IterableDatasetShard":  # it deals out the rows by the batch size
+            stream = stream.dataset
+        for row in stream:
             rows.append(row)
             self._tick()
             if len(rows) == STREAM_ROWS or time.monotonic() > deadline:
@@ -67,9 +71,9 @@ class Feed:
 
     def _scan(self, cache: str, targets: bool = False) -> array.array[int]:
         if self.streams:
-            return scan.scan(self.rows, self._collate, self._tick, targets)
+            return scan.scan(self.rows, self.collate, self._tick, targets)
         if self._rank == 0 and scan.load(cache, len(self.rows)) is None:
-            scan.store(cache, scan.scan(self.rows, self._collate, self._tick, targets))
+            scan.store(cache, scan.scan(self.rows, self.collate, self._tick, targets))
         ranks.barrier(self._session)
         sizes = scan.load(cache, len(self.rows))
         missing, most, fewest = ranks.largest(self._session, sizes is None, len(self.rows), -len(self.rows))
@@ -93,8 +97,19 @@ class Feed:
             "lengths": sorted(lengths.items()),
         }
 
+    def sizes_of_first(self, count: int) -> dict[int, int]:
+        return {index: self._sizes[index] for index in self._scanned[:count]}
+
+    def epoch_batches(self) -> int | None:
+        """On each rank. None for a stream without a length."""
+        if self._packs:
+            return math.ceil(len(self._packs) / self._packs.micro_batch / self._world)
+        with contextlib.suppress(TypeError):
+            return int(type(self._loader).__len__.__wrapped__(self._loader))  # without the probe's endless epoch
+        return None
+
     def _batch(self, indices: list[int]) -> Any:
-        return self._collate([self.rows[index] for index in indices])
+        return self.collate([self.rows[index] for index in indices])
 
     def to_device(self, batch: Any) -> Any:
         device = getattr(self._loader, "device", None)
@@ -151,12 +166,12 @@ class Feed:
         batches = self._typical_indices(micro_batch, window, steps)
         # Endless, so that workers are still busy with prefetching during the last timed step.
         yield from torch.utils.data.DataLoader(
-            self.rows, batch_sampler=itertools.cycle(batches), collate_fn=self._collate, **settings
+            self.rows, batch_sampler=itertools.cycle(batches), collate_fn=self.collate, **settings
         )
 
     def _from_stream(self, micro_batch: int, settings: dict[str, Any]) -> Iterator[Any]:
         loader = torch.utils.data.DataLoader(
-            self._base.dataset, micro_batch, collate_fn=self._collate, drop_last=True, **settings
+            self._base.dataset, micro_batch, collate_fn=self.collate, drop_last=True, **settings
         )
         # In training rank 0 reads every rank's batches, so each rank here reads them all and keeps its own.
         shares = self._world if type(self._loader).__name__ == "DataLoaderDispatcher" else 1

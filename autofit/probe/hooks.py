@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import os
 import random
@@ -26,10 +27,12 @@ def install() -> None:
     session.emit("hello")
     session.pulse.report_failures()
     session.overlay.install()
+    session.reads.install()
     trackers.silence(session.plan.scratch)
     parsers.watch(session)
     trainer_hooks.install(session)
     after_import("torch", lambda torch: _torch(session, torch))
+    after_import("numpy.random", lambda module: module.seed(0))  # `datasets` shuffles and splits by it
     after_import("datasets.arrow_dataset", lambda module: _datasets(session, module))
     after_import("transformers.generation.utils", lambda module: _generation(session, module))
     after_import("vllm.entrypoints.llm", lambda module: _vllm(session, module))
@@ -57,6 +60,22 @@ def _torch(session: Session, torch: Any) -> None:
             session.give_up("it does not train from a data loader that Trainer or Accelerator.prepare has wrapped")
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(stepped)
+
+    def first_forward(*_: Any) -> None:
+        """A loop that the probe does not feed has no phases otherwise."""
+        if not torch.compiler.is_compiling():
+            hook.remove()
+            session.emit("forward")
+
+    hook = torch.nn.modules.module.register_module_forward_pre_hook(first_forward)
+
+    # SequentialLR and ChainedScheduler do not call their base class's __init__.
+    for name in ("LRScheduler", "SequentialLR", "ChainedScheduler"):
+
+        @around(getattr(torch.optim.lr_scheduler, name), "__init__")
+        def make_scheduler(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+            original(scheduler, *args, **kwargs)
+            session.schedulers.append(scheduler)
 
     @around(torch.nn.utils, "clip_grad_norm_")
     def clip(original: Any, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
@@ -105,9 +124,15 @@ def _state(session: Session, module: Any) -> None:
             session.emit.rank = state.process_index
             session.pulse.start()
             session.meter = _late("meters").start(session, state)
+            atexit.register(_ended_by_itself, session, os.getpid())
         elif session.meter is not None and session.meter.device.type != state.device.type:
             session.meter.close()  # TrainingArguments(use_cpu=True) has replaced an earlier state
             session.meter = _late("meters").start(session, state)
+
+
+def _ended_by_itself(session: Session, pid: int) -> None:
+    if os.getpid() == pid:
+        session.meter.close()  # an interpreter that exits with torch's profiler on dies of SIGSEGV
 
 
 def _accelerator(session: Session, module: Any) -> None:

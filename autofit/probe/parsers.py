@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -67,7 +68,18 @@ def lift_step_limit(session: Session) -> None:
     for namespace in session.parsed:
         for name, value in list(vars(namespace).items()):
             if _STEP_LIMIT.fullmatch(name) and type(value) is int and value > 0:
+                session.step_limits.setdefault((id(namespace), name), (namespace, value))
                 setattr(namespace, name, max(value, _ENOUGH_STEPS))
+
+
+@contextlib.contextmanager
+def own_step_limits(session: Session) -> Iterator[None]:
+    for (_, name), (namespace, value) in session.step_limits.items():
+        setattr(namespace, name, value)
+    try:
+        yield
+    finally:
+        lift_step_limit(session)
 
 
 def _leaves(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, int | None]]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from . import check, contest, live, parsers, ranks, rehearsal
 from .feed import Feed
+from .loop_check import OVERFLOW_TRIES, LoopCheck
 from .records import Setting
 from .session import Session
 from .timing import TimedStep
@@ -21,7 +22,6 @@ from .timing import TimedStep
 Steps = Generator[Any, None, None]
 
 LONGEST_WINDOW = 4096
-OVERFLOW_TRIES = 20  # fp16 halves its loss scale at each skipped update
 BLOCK_SECONDS = 0.4  # of one setting's turn in a sweep
 ALONE_SECONDS = 4.0  # of a setting that is measured alone
 MOST_STEPS = 60
@@ -38,6 +38,7 @@ class Program:
         self._meter = session.meter
         self._window = 1
         self._current = 0
+        self._updates_left = math.inf  # before a plain loop ends by itself
         self._need: dict[int, float] = {}  # by setting: allocated memory as a share of the budget
         self._fitting: list[int] = []
         self._sample_seconds: dict[int, list[float]] = {}
@@ -48,7 +49,10 @@ class Program:
     def run(self) -> Steps:
         session = self._session
         self._begin()
-        if self._measure("load") <= 1:
+        loads = self._measure("load") <= 1
+        if loads and self._plan.checks_loop:
+            yield from self._check_loop()
+        if loads and self._plan.settings:
             yield from self._first_update()
             yield from self._climb()
         if self._fitting and self._plan.whole_job:
@@ -56,6 +60,7 @@ class Program:
         self._meter.close()
         if self._plan.timed:
             yield from self._take_turns()
+        session.reads.take_stock(session.parsed)
         ranks.barrier(session)
         session.emit("done", host_bytes=session.pulse.peak_host_bytes())
         ranks.barrier(session)  # the launcher ends every rank as soon as one has left
@@ -73,7 +78,7 @@ class Program:
         self._has_input_hook = hasattr(session.model, "_require_grads_hook")
         knobs = live.in_force(session)
         self._checkpointing = knobs["checkpointing"] != "off"
-        self._settings = list(self._plan.settings)
+        self._settings = list(self._plan.settings) or [Setting()]
         self._settings[0] = replace(
             self._settings[0], micro_batch=self._feed.micro_batch, checkpointing=self._checkpointing
         )
@@ -82,6 +87,7 @@ class Program:
         self._loader.begin()
         if session.trainer is None:
             parsers.lift_step_limit(session)
+        session.reads.take_stock(session.parsed)
         session.overlay.training_begins()
 
     @property
@@ -102,6 +108,7 @@ class Program:
             session.generated = False
             yield self._feed.to_device(next(batches))
             count += 1
+        self._updates_left -= 1
         return count
 
     def _paced_step(self, batches: Iterator[Any]) -> Steps:
@@ -124,6 +131,13 @@ class Program:
             held_in = self._current in self._cache_held
             self._session.emit("memory", setting=self._current, phase=phase, cache_held=held_in, **values)
         return held
+
+    def _check_loop(self) -> Steps:
+        self._phase("loop_check")
+        loop = LoopCheck(self._session, self._feed, self._step)
+        yield from loop.run()
+        self._updates_left = loop.updates_left
+        self._meter.drop_cache()  # the job's first update meets no blocks that short samples have left
 
     def _first_update(self) -> Steps:
         """Allocates the optimizer's state, and shows how the job trains."""
@@ -230,7 +244,7 @@ class Program:
         for turn in range(ROUNDS):
             settings = contest.undecided(self._sample_seconds)
             (spent,) = ranks.largest(self._session, (time.monotonic() - started) / (started - self._session.started))
-            if not settings or self._hurried() or spent > TURNS_SHARE:
+            if not settings or self._hurried() or spent > TURNS_SHARE or self._updates_left < 4 * len(settings):
                 return
             for index in settings if turn % 2 else reversed(settings):
                 yield from self._time(index)
@@ -242,6 +256,9 @@ class Program:
         alone, guess = len(self._settings) == 1, max(self._guess[index], 1e-4)
         fewest = (3 if alone else 2) - (guess > LONG_STEP_SECONDS)
         count = min(MOST_STEPS, max(fewest, math.ceil((ALONE_SECONDS if alone else BLOCK_SECONDS) / guess)))
+        # The loop must come back for a batch after the last timed step, and other settings need their turns.
+        spare = (self._updates_left - 2) / (1 if alone else 2 * len(self._settings))
+        count = int(max(min(count, spare), 1))
         batches = self._feed.typical(self._micro_batch, self._window, count)
         # Workers and streams take a while to start, and ZeRO-3 learns the order of its gathers anew.
         if guess < LONG_STEP_SECONDS or self._feed.streams or self._loader.num_workers or session.engine:

@@ -32,13 +32,13 @@ def elements(batch: Any) -> int:
     return sum(tensor.numel() for tensor in tensors(batch))
 
 
-def _is_token_key(key: Any) -> bool:
+def is_token_key(key: Any) -> bool:
     return isinstance(key, str) and key.endswith(("input_ids", "prompt_ids", "chosen_ids", "rejected_ids"))
 
 
 def token_tensors(batch: Any) -> list[Any]:
     if isinstance(batch, Mapping):
-        return [value for key, value in batch.items() if _is_token_key(key) and isinstance(value, torch.Tensor)]
+        return [value for key, value in batch.items() if is_token_key(key) and isinstance(value, torch.Tensor)]
     # A plain loop's (inputs, targets), or its bare inputs.
     first = next(tensors(batch), None)
     return [first] if first is not None and first.dim() == 2 and first.dtype == torch.int64 else []
@@ -64,14 +64,14 @@ def _pair_length(lengths: Mapping[str, Any], larger: Callable[[Any, Any], Any]) 
     return prompt + longest
 
 
-def _is_media_key(key: Any) -> bool:
+def is_media_key(key: Any) -> bool:
     return any(word in str(key) for word in ("pixel", "image", "audio", "video", "input_features"))
 
 
 def size_of(sample: Any, collate: Callable[[list[Any]], Any]) -> int:
     """A sample's tokens, or its elements if it has no text."""
-    if isinstance(sample, Mapping) and not any(map(_is_media_key, sample)):
-        lengths = {key: len(value) for key, value in sample.items() if _is_token_key(key)}
+    if isinstance(sample, Mapping) and not any(map(is_media_key, sample)):
+        lengths = {key: len(value) for key, value in sample.items() if is_token_key(key)}
         if lengths:
             return int(_pair_length(lengths, max))
     batch = collate([sample])
@@ -95,8 +95,8 @@ def _from_arrow(dataset: Any, targets: bool) -> array.array[int] | None:
     table, names = getattr(dataset, "_data", None), getattr(dataset, "column_names", None)
     if table is None or not isinstance(names, list) or getattr(dataset, "_format_type", None) == "custom":
         return None
-    names = [name for name in names if (name == "labels" if targets else _is_token_key(name) or _is_media_key(name))]
-    if not names or any(map(_is_media_key, names)):
+    names = [name for name in names if (name == "labels" if targets else is_token_key(name) or is_media_key(name))]
+    if not names or any(map(is_media_key, names)):
         return None
     import numpy
     import pyarrow.compute

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from .overlay import Overlay
 from .pulse import Pulse
+from .reads import Reads
 from .records import Plan, Writer
 
 
@@ -20,6 +21,7 @@ class Session:
         self.emit = Writer(plan.records)
         self.pulse = Pulse(self.emit, plan.owner_pid)
         self.overlay = Overlay(plan, self.emit)
+        self.reads = Reads(plan)
 
         self.meter: Any = None
         self.accelerator: Any = None
@@ -27,6 +29,8 @@ class Session:
         self.model: Any = None  # the model that trains, as it was before any engine wrapped it
         self.shapes: dict[str, list[int]] = {}  # of the parameters that a save must hold
         self.parsed: list[Any] = []  # what the script's argument parsers gave
+        self.step_limits: dict[tuple[int, str], tuple[Any, int]] = {}  # of those, before the probe raised them
+        self.schedulers: list[Any] = []
         self.loaders: list[Any] = []
         self.train_loader: Any = None
         self.asked: dict[str, Any] = {}  # the job's TrainingArguments, before the probe changed any

@@ -19,6 +19,7 @@ _PURPOSES = {
     Purpose.SWEEP: "measuring",
     Purpose.CONFIRM: "confirming from the written files",
     Purpose.REFERENCE: "comparing gradients",
+    Purpose.SPLIT_CHECK: "watching the loop under another split",
 }
 
 

@@ -58,7 +58,7 @@ def _why(outcome: Outcome, winner: Outcome | None, result: Result) -> str:
         return "the same, before its allocator or evaluation batch was made safe"
     behind = 1 - _rate(outcome) / _rate(winner)
     if behind < -_TIE:
-        return "faster, but it changes the training, is left out below, or was timed after the winner was confirmed"
+        return "faster in one trial, but it changes the training, is left out below, or its gain is within the noise"
     return f"{behind:.0%} slower" if behind >= 0.005 else "a tie"
 
 
@@ -97,7 +97,7 @@ def page(
     parts: dict[str, float],
 ) -> Page:
     """`records` are those of the launch whose memory is shown over time."""
-    vetted, outcomes, rows = shown(result), _outcomes(trials), list(summary.rows(result, folder))
+    vetted, outcomes, rows = shown(result), _outcomes(trials), list(summary.rows(result, folder, in_full=True))
     given = result.as_given.candidate if result.as_given else Candidate(micro_batch=1, accumulation=1)
     chosen = build(Candidate, vetted.knobs) if vetted else None
     winner = next((o for o in outcomes if chosen and o.candidate.but(accumulation=chosen.accumulation) == chosen), None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
+from autofit.core.problem import NO_GAIN
 from autofit.core.result import Result, Status, Vetted
 from autofit.core.trial import Verdict
 from autofit.core.units import duration, size
@@ -21,7 +22,10 @@ def _changes(vetted: Vetted, result: Result) -> list[str]:
 
 
 def _figures(vetted: Vetted, result: Result) -> Iterator[Row]:
-    yield "changed", ", ".join(_changes(vetted, result)) or "nothing: the job as given is the best that was found"
+    yield (
+        "changed",
+        ", ".join(_changes(vetted, result)) or "nothing: no config was clearly faster than the job as given",
+    )
     ranks = f"{result.world_size} {result.device} rank{'s' * (result.world_size != 1)}"
     yield "global batch", f"{result.global_batch} on {ranks}" + f" of {result.nodes} nodes" * (result.nodes > 1)
     for cost in vetted.costs:
@@ -32,8 +36,9 @@ def _figures(vetted: Vetted, result: Result) -> Iterator[Row]:
         yield "speed", f"{text}{tokens} (measured)"
     if result.as_given and result.as_given.verdict is not Verdict.FITS:
         yield "as given", words.verdict(result.as_given)
-    elif vetted.speedup and _changes(vetted, result):
-        yield "gain", f"{vetted.speedup:.2f} times the speed of the job as given (measured)"
+    elif vetted.speedup and vetted.speedup != 1 and _changes(vetted, result):
+        ratio = f"{vetted.speedup:.2f} times the speed of the job as given (measured)"
+        yield "gain" if vetted.speedup > 1 else "cost", ratio
     if vetted.peak_device_bytes:
         limit = f" of {size(vetted.device_capacity_bytes)}" if vetted.device_capacity_bytes else ""
         host = f"{size(vetted.peak_host_bytes or 0)} on the {'fullest ' * (result.nodes > 1)}host"
@@ -51,12 +56,16 @@ def _figures(vetted: Vetted, result: Result) -> Iterator[Row]:
         yield "note", note
 
 
-def _left_out(result: Result) -> Iterator[Row]:
+def _left_out(result: Result, in_full: bool) -> Iterator[Row]:
+    """The report has all. The summary has what the user may have expected, or can do something about."""
     by_reason: dict[str, list[str]] = {}
     for fixed in result.fixed_in_code:
-        yield "fixed", f"{fixed.knob}, in code at {fixed.where}; to free it, {fixed.change}. Predicted: {fixed.gain}"
+        if in_full or fixed.gain != NO_GAIN:
+            freeing = f"to free it, {fixed.change}. Predicted: {fixed.gain}"
+            yield "fixed", f"{fixed.knob}, in code at {fixed.where}; {freeing}"
     for what, reason in result.left_out.items():
-        if not any(fixed.change in reason for fixed in result.fixed_in_code):
+        is_shown = in_full or result.notable_left_out is None or what in result.notable_left_out
+        if is_shown and not any(fixed.change in reason for fixed in result.fixed_in_code):
             by_reason.setdefault(reason, []).append(what)
     for reason, items in by_reason.items():
         by_knob: dict[str, list[str]] = {}
@@ -67,14 +76,16 @@ def _left_out(result: Result) -> Iterator[Row]:
         yield "left out", f"{named}: {reason}"
 
 
-def rows(result: Result, folder: str) -> Iterator[Row]:
+def rows(result: Result, folder: str, in_full: bool = False) -> Iterator[Row]:
     if result.status is Status.VETTED:
         yield from _figures(result, result)
     elif result.as_given and not result.proposals and result.status is not Status.JOB_FAILED:
         yield "as given", words.verdict(result.as_given)
     for proposal in result.proposals:
         yield from _figures(proposal, result)
-    yield from _left_out(result)
+    yield from _left_out(result, in_full)
+    if result.sandbox:
+        yield "sandbox", f"{result.sandbox.tier}; it cannot stop {result.sandbox.cannot_stop}"
     yield "tuning", f"{result.launches} launch{'es' * (result.launches != 1)} in {duration(result.tuning_seconds)}"
     script = (
         "run.sh, config/, " if result.status is Status.VETTED else "proposal.sh, config/, " * bool(result.proposals)

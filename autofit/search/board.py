@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from autofit.core.knobs import SPLIT, Candidate
+from autofit.core.loop import Objection
 from autofit.core.trial import Outcome, Trial
 from autofit.search.estimator import Estimator
+from autofit.search.faults import without_outside_faults
+from autofit.search.gradients import numerics
 from autofit.search.knowledge import Knowledge
 from autofit.search.space import Space, Tier
 
@@ -17,8 +20,11 @@ Estimate = Callable[[Sequence[Outcome]], Estimator]
 
 class Board:
     def __init__(self, space: Space, trials: Sequence[Trial], estimate: Estimate) -> None:
-        self.space, self.problem, self.trials, self._estimate = space, space.problem, trials, estimate
-        self.split_matters = self.problem.split_matters()
+        self.space, self.problem, self._estimate = space, space.problem, estimate
+        self.trials = without_outside_faults(trials)
+        known_cause = self.problem.split_matters()
+        self.split_objection = Objection(known_cause, "") if known_cause else None
+        self.holds_numerics = False  # another engine or kernel was faster, but its gradients could not be compared
         self._rejected: list[Outcome] = []
         self._learn()
 
@@ -30,23 +36,33 @@ class Board:
         """Whether it changes anything."""
         if objection is None or objection in self._rejected:
             return False
-        if objection.blame == ("micro_batch",):
-            self.split_matters = objection.reason
-            if self.may_change_split():
-                return False
         self._rejected.append(objection)
         self._learn()
         return True
 
+    def object_to_split(self, objection: Objection) -> bool:
+        """Whether the split must now stay."""
+        self.split_objection = self.split_objection or objection
+        return self.holds_split()
+
     def may_change_split(self) -> bool:
-        options = self.problem.options
-        return any(map(options.permits, SPLIT)) or options.global_batch is not None
+        """The user has said so, or checkpoints that the job will resume from have another split already."""
+        options, resumed, given = self.problem.options, self.problem.resumed, self.problem.given
+        has_changed = resumed is not None and resumed.micro_batch != given.micro_batch
+        other_update = self.problem.global_batch != given.update * self.problem.world_size
+        return any(map(options.permits, SPLIT)) or other_update or has_changed
 
     def holds_split(self) -> bool:
-        return bool(self.split_matters) and not self.may_change_split()
+        return self.split_objection is not None and not self.may_change_split()
+
+    def is_permitted(self, candidate: Candidate) -> bool:
+        given = self.problem.given
+        if candidate.micro_batch != given.micro_batch and self.holds_split():
+            return False
+        return not (self.holds_numerics and numerics(candidate) != numerics(given))
 
     def is_open(self, candidate: Candidate) -> bool:
-        if candidate.micro_batch != self.problem.given.micro_batch and self.holds_split():
+        if not self.is_permitted(candidate):
             return False
         return self.known.ruled_out(candidate, self.estimator.resident_bytes) is None
 

@@ -61,7 +61,28 @@ class Choice:
         same = (
             c for c in failed if tier.holds(c.but(cutoff=tier.cutoff)) and (c.cutoff or 0) <= (tier.cutoff or math.inf)
         )
-        return any(self._predicted_bytes(c) <= peak + slack and prior.floor_bytes(c) <= floor + slack for c in same)
+        lean = [c for c in same if self._predicted_bytes(c) <= peak + slack and prior.floor_bytes(c) <= floor + slack]
+        # A prediction may be far out, so what is known to save memory must have been tried whatever it says.
+        return any(not self._has_leaner_twin(candidate, tier) for candidate in lean)
+
+    def _has_leaner_twin(self, failed: Candidate, tier: Tier) -> bool:
+        """Whether the same layout is still open with a smaller micro-batch, or with checkpointing."""
+        for other in self._board.open(tier):
+            same_layout = other.but(cutoff=failed.cutoff).layout == failed.layout
+            recomputes = other.checkpointing != "off" and failed.checkpointing == "off"
+            if same_layout and (other.micro_batch < failed.micro_batch or recomputes):
+                return True
+        return False
+
+    def _is_settled(self, tier: Tier) -> bool:
+        """Whether the very leanest config has run out of memory, or one that needs no more."""
+        for candidate in (lean.but(cutoff=tier.cutoff) for lean in self._frontier(tier)):
+            if self._board.is_open(candidate):
+                return False
+            failure = self._known.ruled_out(candidate, self._estimator.resident_bytes)
+            if failure and failure.verdict.lacks_device_memory and self._board.is_permitted(candidate):
+                return self._is_disproved(tier) or failure.phase != "step"
+        return True
 
     def _misses(self, tier: Tier | None = None) -> int:
         """Launches in which nothing fitted, for this tier or for any that changes the training."""
@@ -78,7 +99,7 @@ class Choice:
         for tier in tiers if reached is None else tiers[: tiers.index(reached)]:
             if (leanest := self._leanest(tier)) is None:
                 continue
-            is_disproved = functools.partial(self._is_disproved, tier)
+            is_disproved = functools.partial(self._is_settled if tier is tiers[0] else self._is_disproved, tier)
             if self._misses(tier) > MOST_MISSES * (tier is tiers[0]) and is_disproved():
                 continue
             # An estimate alone never gives up the training as it is.
@@ -183,14 +204,13 @@ class Choice:
         references = [t for t in self._trials if t.request.purpose is Purpose.REFERENCE and t.number > confirmed.number]
         asked = [trial.request.launched for trial in references]
         mute = any(
-            trial.gradient is None and trial.outcomes[0].verdict is Verdict.FITS
+            not gradients.has_gradient(trial) and trial.outcomes[0].verdict is Verdict.FITS
             for trial in references
             if trial.outcomes
         )
-        unchanged = self._known.key(winner).but(allocator=given.allocator) == self._known.key(given)
-        if mute or len(asked) >= MOST_REFERENCES or unchanged:
+        if mute or len(asked) >= MOST_REFERENCES:
             return None
-        # One of these has already spoken, or started from other weights.
+        # Skip layouts already used as a reference.
         heard = (
             {gradients.numerics(c) for c in asked} if gradients.numerics(winner) != gradients.numerics(given) else set()
         )

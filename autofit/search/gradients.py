@@ -1,4 +1,4 @@
-"""Holds a confirmed candidate's first update against those of other launches."""
+"""Holds a confirmed candidate's engine, kernels and checkpointing against other launches' first updates."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autofit.core import guards
+from autofit.core.facts import Gradient
 from autofit.core.knobs import KNOBS, Candidate, Value
+from autofit.core.loop import LoopFacts
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Trial, Verdict
 
 _NUMERICS = tuple(knob.name for knob in KNOBS.values() if knob.changes_numerics)
+_MOST_UNEVENNESS = 0.1
 
 
 def numerics(candidate: Candidate) -> tuple[Value, ...]:
@@ -25,13 +28,34 @@ def is_witness(other: Candidate, winner: Candidate, given: Candidate) -> bool:
         return False
     if numerics(winner) != numerics(given):
         return numerics(other) != numerics(winner)
-    if winner.micro_batch != given.micro_batch:
-        return other.micro_batch != winner.micro_batch
-    return (numerics(other), other.micro_batch, other.checkpointing) != (
-        numerics(winner),
-        winner.micro_batch,
-        winner.checkpointing,
-    )
+    return other.checkpointing != winner.checkpointing or numerics(other) != numerics(winner)
+
+
+def needs_witness(winner: Candidate, given: Candidate) -> bool:
+    """The split has a check of its own."""
+    return numerics(winner) != numerics(given) or winner.checkpointing != given.checkpointing
+
+
+def _pair(confirmed: Trial, other: Trial) -> tuple[Gradient, Gradient] | None:
+    """On distinct samples if both launches have had them under one split, and else on the repeated sample."""
+    mine, theirs = confirmed.loop, other.loop
+    pair = confirmed.gradient, other.gradient
+    same_split = confirmed.request.launched.micro_batch == other.request.launched.micro_batch
+    if mine and theirs and mine.samples == theirs.samples and (same_split or None in pair):
+        distinct = [loop.gradient if loop.gradient and loop.gradient.norm else None for loop in (mine, theirs)]
+        pair = (distinct[0], distinct[1]) if all(distinct) else pair
+    return (pair[0], pair[1]) if pair[0] and pair[1] and guards.comparable(pair[0], pair[1]) else None
+
+
+def uneven_slack(loop: LoopFacts | None, problem: Problem) -> float:
+    """By how much two splits may differ only because a mean over each micro-batch weighs uneven samples otherwise."""
+    if loop is None or (problem.facts.trainer and problem.facts.trainer.sums_tokens):
+        return 0.0
+    return min(loop.unevenness, _MOST_UNEVENNESS)
+
+
+def has_gradient(trial: Trial) -> bool:
+    return bool(trial.gradient or (trial.loop and trial.loop.gradient and trial.loop.gradient.norm))
 
 
 @dataclass(frozen=True)
@@ -41,38 +65,36 @@ class Comparison:
     settled: bool = False  # another witness would not change it
 
 
-def compare(confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> Comparison:
-    winner, given, mine = confirmed.request.launched, problem.given, confirmed.gradient
-    if mine is None:
+def compare(confirmed: Trial, trials: Sequence[Trial], problem: Problem, split_matters: bool = False) -> Comparison:
+    winner, given = confirmed.request.launched, problem.given
+    if not has_gradient(confirmed) or not needs_witness(winner, given):
         return Comparison(settled=True)
     agrees, objections = False, []
     for trial in trials:
         other = trial.request.launched
-        if not (trial.gradient and trial.variant == confirmed.variant and is_witness(other, winner, given)):
+        if trial.variant != confirmed.variant or not is_witness(other, winner, given):
             continue
-        if not guards.comparable(mine, trial.gradient):
+        if (pair := _pair(confirmed, trial)) is None:
             continue
         terms = max(winner.accumulation, other.accumulation)
-        difference = guards.disagreement(mine, trial.gradient, problem.facts.compute_bits, terms)
+        slack = uneven_slack(confirmed.loop, problem) if other.micro_batch != winner.micro_batch else 0.0
+        difference = guards.disagreement(*pair, problem.facts.compute_bits, terms, slack)
         agrees |= difference is None
         # A loss that is summed, not averaged, differs with the size of the update, which a sweep shortens.
-        same_update = other.micro_batch * other.accumulation == winner.micro_batch * winner.accumulation
-        # Where the winner has the job's own split, it is the other split that would be wrong.
-        others_fault = (
-            numerics(other) == numerics(winner) and other.micro_batch != winner.micro_batch == given.micro_batch
+        same_update = other.update == winner.update
+        # Only the winner's own split is known to train as the job does.
+        splits_fault = other.micro_batch != winner.micro_batch and (
+            split_matters or winner.micro_batch == given.micro_batch
         )
-        if difference and same_update and not others_fault:
+        if difference and same_update and not splits_fault:
             objections.append((numerics(other) == numerics(given), other, difference))
     if not objections:
         return Comparison(agrees, settled=agrees)
     by_own_layout, other, difference = max(objections, key=lambda objection: objection[0])
     if agrees and not by_own_layout:
         return Comparison(True, settled=True)
-    if numerics(other) == numerics(winner) and other.micro_batch != winner.micro_batch:
-        blame: tuple[str, ...] = ("micro_batch",)
-        difference += f" at micro-batch {other.micro_batch}, so the loss depends on the split"
-    elif numerics(other) == numerics(winner):
-        blame = ("checkpointing",)
+    if numerics(other) == numerics(winner):
+        blame: tuple[str, ...] = ("checkpointing",)
     else:
         blame = _NUMERICS
         difference += f" under {other.sharding if other.sharding != 'none' else 'no sharding'}"
@@ -85,6 +107,8 @@ def compare(confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> Comp
 def lacks_witness(winner: Candidate, trials: Sequence[Trial], given: Candidate) -> bool:
     """Whether it would take a launch in another layout to vouch for this one's gradients."""
     told = {
-        numerics(t.request.launched) for t in trials if t.gradient and t.request.launched.training == winner.training
+        numerics(t.request.launched)
+        for t in trials
+        if has_gradient(t) and t.request.launched.training == winner.training
     }
     return numerics(winner) != numerics(given) and told == {numerics(winner)}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from autofit.core.knobs import KNOBS, Candidate, Value
 from autofit.core.problem import Problem
-from autofit.core.trial import Outcome, Purpose, Trial, Verdict
+from autofit.core.trial import Outcome, Purpose, Speed, Trial, Verdict
 
 _LEANER = {knob.name: knob.leaner for knob in KNOBS.values() if knob.values}
 _LOADING = [knob.name for knob in KNOBS.values() if knob.acts_at_load]
@@ -131,6 +131,12 @@ class Knowledge:
             ):
                 return trial
         return None
+
+    def fresh_speeds(self, candidate: Candidate) -> list[Speed]:
+        """From launches that measured it alone, at its true accumulation."""
+        alone = (o for trial, o in self._found if trial.request.purpose in (Purpose.AS_GIVEN, Purpose.CONFIRM))
+        own = self.key(candidate)
+        return [o.speed for o in alone if o.speed and o.verdict is Verdict.FITS and self.key(o.candidate) == own]
 
     def failed_only_accumulating(self, candidate: Candidate) -> bool:
         """It has no accumulation, and ran out of memory in a sweep that had some."""

@@ -9,13 +9,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from autofit.core.knobs import Candidate
+from autofit.core.loop import Objection
 from autofit.core.problem import Problem
-from autofit.core.trial import Outcome, Purpose, Request, Trial
-from autofit.search import gradients
+from autofit.core.trial import Outcome, Purpose, Request, Speed, Trial, Verdict
+from autofit.search import gain, gradients, split_check
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.board import Board
 from autofit.search.choice import Choice
 from autofit.search.estimator import Estimator, Precedent, Prior
+from autofit.search.faults import outside_fault
 from autofit.search.space import Space, Tier
 
 TIE_SHARES = (0.015, 0.03)  # a tie is a standard error wide, within these bounds
@@ -33,11 +35,20 @@ class Answer:
     speedup: float | None = None
     ties: int = 0
     may_fragment: bool = False
-    split_matters: str | None = None
-    split_held: bool = False  # it matters, and was not allowed to change
+    split_objection: Objection | None = None
+    split_held: bool = False  # for that objection
+    own_stop: int | None = None  # updates under the job's own split
     left_out: dict[str, str] = field(default_factory=dict)
+    notable: tuple[str, ...] = ()  # of those, what a user would have expected to be searched
+    unconfirmed_gain: Outcome | None = None  # it led the sweep, but its confirmation was no faster than the job
+    stopped_by: Outcome | None = None  # a failure that no config caused, and that came twice
     unfinished: bool = False  # the time ran out first
     not_worth_more: bool = False  # the job is too short for a launch that it would otherwise have got
+
+    @property
+    def split_matters(self) -> str | None:
+        """How another split was seen to change the training."""
+        return self.split_objection.cause if self.split_objection and self.split_objection.is_shown else None
 
 
 def search(
@@ -58,6 +69,8 @@ def search(
             estimate = functools.partial(
                 Estimator, problem, make_prior(problem, layouts), precedents=precedents(problem)
             )
+        if len(asked) > 1 and all(faults := [outside_fault(trials, len(trials) - back) for back in (1, 2)]):
+            return dataclasses.replace(Search(Board(space, trials, estimate)).best_confirmed(), stopped_by=faults[0])
         step = Search(Board(space, trials, estimate)).next(hurried() or len(asked) >= MOST_LAUNCHES)
         if isinstance(step, Answer):
             return step
@@ -85,6 +98,24 @@ class Search:
     def __init__(self, board: Board) -> None:
         self._board, self._space, self._problem, self._trials = board, board.space, board.problem, board.trials
         self._known, self._choice = board.known, Choice(board)
+        self._hold_split_if_it_differs()
+
+    def _check_split(self, confirmed: Trial) -> split_check.Finding:
+        if not split_check.applies(confirmed.request.launched, self._problem.given):
+            return split_check.Finding()
+        return split_check.SplitCheck(confirmed, self._trials, self._problem).run()
+
+    def _hold_split_if_it_differs(self) -> None:
+        """What one split has shown holds for the others, also when that config no longer leads."""
+        for trial in self._trials:
+            if trial.request.purpose is Purpose.CONFIRM and trial.loop:
+                finding = self._check_split(trial)
+                if finding.objection and not finding.request and self._fitted(trial):
+                    self._board.object_to_split(finding.objection)
+
+    @staticmethod
+    def _fitted(trial: Trial) -> bool:
+        return any(outcome.verdict is Verdict.FITS for outcome in trial.outcomes)
 
     def next(self, hurried: bool = False) -> Request | Answer:
         if self._known.copies_fail():
@@ -102,59 +133,137 @@ class Search:
         confirmed = self._known.confirmation(candidate)
         if confirmed is None:
             return Request(purpose=Purpose.CONFIRM, candidates=(candidate,), window=candidate.accumulation)
-        comparison = gradients.compare(confirmed, self._trials, self._problem)
+        split = self._check_split(confirmed)
+        if split.request and not self._board.split_objection:
+            return split.request
+        if split.objection and self._board.object_to_split(split.objection):
+            return Search(self._board).next(hurried)
+        comparison = self._compare(confirmed)
         if not (comparison.settled or hurried) and (request := self._choice.witness(confirmed, tier)):
             return request
-        if self._board.reject(comparison.objection):
+        if self._board.reject(comparison.objection) or self._holds_numerics(confirmed, comparison, fits):
             return Search(self._board).next(hurried)
-        return dataclasses.replace(self._answer(confirmed, tier, fits, comparison.agrees), unfinished=bool(faster))
+        answer = self._answer(confirmed, tier, fits, comparison, split)
+        return dataclasses.replace(answer, unfinished=bool(faster))
+
+    def _compare(self, confirmed: Trial) -> gradients.Comparison:
+        return gradients.compare(confirmed, self._trials, self._problem, self._board.split_objection is not None)
+
+    def _holds_numerics(
+        self, confirmed: Trial, comparison: gradients.Comparison, fits: dict[Candidate, Outcome]
+    ) -> bool:
+        """A job that fits does not get other kernels or another engine on trust."""
+        changed = gradients.numerics(confirmed.request.launched) != gradients.numerics(self._problem.given)
+        learns = not (confirmed.loop and confirmed.loop.blank)
+        self._board.holds_numerics |= changed and learns and not comparison.agrees and self._own(fits) is not None
+        return changed and self._board.holds_numerics
 
     def best_confirmed(self) -> Answer:
         """When there will be no more launches."""
         for tier in self._space.tiers:
             fits = self._board.fits_in(tier)
             for candidate in sorted(fits, key=lambda candidate: -_rate(fits[candidate])):
-                if confirmed := self._known.confirmation(self._known.with_eval_batch(candidate)):
-                    comparison = gradients.compare(confirmed, self._trials, self._problem)
-                    if comparison.objection is None:
-                        return self._answer(confirmed, tier, fits, comparison.agrees)
+                confirmed = self._known.confirmation(self._known.with_eval_batch(candidate))
+                if confirmed is None or not self._is_worth_changing(candidate, fits):
+                    continue
+                split, comparison = self._check_split(confirmed), self._compare(confirmed)
+                if split.objection and self._board.object_to_split(split.objection):
+                    continue
+                if comparison.objection is None and not self._holds_numerics(confirmed, comparison, fits):
+                    return self._answer(confirmed, tier, fits, comparison, split)
         return self._no_answer()
 
     def _no_answer(self) -> Answer:
-        board = self._board
-        return Answer(left_out=self._left_out(), split_matters=board.split_matters, split_held=board.holds_split())
+        board, routine, found = self._board, self._space.left_out(), self._found_in_trials()
+        pinned = [name for name in routine if name.partition("=")[0] in self._problem.options.pins]
+        return Answer(
+            left_out=routine | found,
+            notable=tuple(dict.fromkeys([*found, *pinned, *(name for name in routine if name == "micro_batch")])),
+            split_objection=board.split_objection,
+            split_held=board.holds_split(),
+        )
 
-    def _answer(self, confirmed: Trial, tier: Tier, fits: dict[Candidate, Outcome], agrees: bool) -> Answer:
-        winner = fits[self._known.key(confirmed.request.launched)]
-        own = self._known.fits.get(self._known.key(self._problem.given))
-        comparable = own and _rate(own) and _rate(winner) and own.candidate.cutoff == winner.candidate.cutoff
+    def _answer(
+        self,
+        confirmed: Trial,
+        tier: Tier,
+        fits: dict[Candidate, Outcome],
+        comparison: gradients.Comparison,
+        split: split_check.Finding,
+    ) -> Answer:
+        launched, given = confirmed.request.launched, self._problem.given
+        winner = fits[self._known.key(launched)]
+        own, speed = self._own_speed(), confirmed.outcomes[0].speed
         tied = [outcome for outcome in fits.values() if _ties(outcome, max(fits.values(), key=_rate))]
+        is_own = self._known.key(launched).but(allocator=given.allocator) == self._known.key(given)
+        # Each part that was changed must have been compared.
+        compared = [comparison.agrees] * gradients.needs_witness(launched, given)
+        compared += [split.gradients_agree] * (launched.micro_batch != given.micro_batch)
+        refuted = [o for c, o in fits.items() if is_own and self._fresh(c) and c != self._known.key(given)]
+        speedup = None
+        if own and speed and launched.cutoff == given.cutoff:
+            speedup = 1.0 if is_own else speed.samples_per_second / own.samples_per_second
         return dataclasses.replace(
             self._no_answer(),
             confirmed=confirmed,
             permitted=tier.permitted,
-            gradients_agree=agrees,
-            speedup=_rate(winner) / _rate(own) if own and comparable else None,
+            gradients_agree=bool(compared) and all(compared),
+            own_stop=split.own_stop,
+            speedup=speedup,
+            unconfirmed_gain=max((o for o in refuted if o is not winner), key=_rate, default=None),
             ties=len(tied) - 1 if min(tied, key=_held) is winner else 0,
             may_fragment=self._board.may_fragment(winner.candidate),
             not_worth_more=self._choice.not_worth_more,
         )
 
+    def _own(self, fits: dict[Candidate, Outcome]) -> Outcome | None:
+        """The job as given, if it fits and no pin excludes it."""
+        return fits.get(self._known.key(self._problem.given)) if self._own_speed() else None
+
+    def _own_speed(self) -> Speed | None:
+        """The fastest of its launches, so that a gain is never owed to one slow start."""
+        speeds = self._known.fresh_speeds(self._problem.given)
+        return max(speeds, key=lambda speed: speed.samples_per_second, default=None)
+
+    def _fresh(self, candidate: Candidate) -> Speed | None:
+        """From its confirmation, which may have had the other allocator."""
+        twins = (candidate, candidate.but(allocator="expandable"))
+        return next((speed for twin in twins for speed in self._known.fresh_speeds(twin)), None)
+
+    def _is_worth_changing(self, candidate: Candidate, fits: dict[Candidate, Outcome]) -> bool:
+        """A job that fits is changed only for a gain beyond the noise, which a confirmation must bear out."""
+        own, given = self._own(fits), self._problem.given
+        if own is None or candidate.but(allocator=given.allocator) == self._known.key(given):
+            return True
+        if fresh := self._fresh(candidate):
+            return gain.is_clear(fresh, self._own_speed())
+        return gain.is_clear(fits[candidate].speed, own.speed)
+
     def _winner(self, fits: dict[Candidate, Outcome]) -> Candidate:
-        best = max(fits.values(), key=_rate)
-        tied = [candidate for candidate, outcome in fits.items() if _ties(outcome, best)]
+        worthy = {candidate: o for candidate, o in fits.items() if self._is_worth_changing(candidate, fits)}
+        own = self._own(fits)
+        # Once a confirmation has refuted the sweep, the sweep's runners-up are not worth a launch each.
+        if own and any(self._fresh(candidate) for candidate in fits if candidate not in worthy):
+            worthy = {c: o for c, o in worthy.items() if o is own or self._fresh(c)}
+        elif own and len(worthy) > 1:
+            worthy = {c: o for c, o in worthy.items() if o is not own}
+        best = max(worthy.values(), key=_rate)
+        tied = [candidate for candidate, outcome in worthy.items() if _ties(outcome, best)]
         # One that is already confirmed stays the winner, so that a rerun does not change its mind over noise.
-        close = (candidate for candidate, outcome in fits.items() if _ties(outcome, best, 2, NOISE_SHARE))
+        close = (candidate for candidate, outcome in worthy.items() if _ties(outcome, best, 2, NOISE_SHARE))
         confirmed = [c for c in close if self._known.confirmation(self._known.with_eval_batch(c))]
         return min(confirmed or tied, key=lambda candidate: _held(fits[candidate]))
 
-    def _left_out(self) -> dict[str, str]:
-        reasons = self._space.left_out()
+    def _found_in_trials(self) -> dict[str, str]:
+        reasons = {}
         for outcome in self._known.outcomes:
             if outcome.blame:
                 knob = {"engine": "sharding", "accumulation": "micro_batch"}.get(outcome.blame[0], outcome.blame[0])
                 named = knob if knob in ("micro_batch", "cutoff", "eval_batch") else f"{knob}={outcome.candidate[knob]}"
                 reasons[named] = outcome.reason
-        if self._board.holds_split():
-            reasons["micro_batch"] = f"{self._board.split_matters}; --allow micro_batch lets it change"
+        if (objection := self._board.split_objection) and self._board.holds_split():
+            cure = f"to free it, {objection.cure}; " * bool(objection.cure)
+            reasons["micro_batch"] = f"{objection.cause}; {cure}--allow micro_batch lets it change all the same"
+        if self._board.holds_numerics:
+            reasons["other engines and kernels"] = "one was faster, but its gradients could not be compared; --pin it"
         return reasons

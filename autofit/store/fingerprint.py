@@ -1,86 +1,83 @@
-"""What a job's measurements depend on, as named parts, so that a change can be told in words."""
+"""What is known of a job without a launch, as named parts, so that a change can be told in words."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from autofit.core.secrets import Secrets, is_secret_name
-from autofit.core.units import GiB, MiB, size
+from autofit.core.units import GiB, size
+from autofit.hardware import slurm
 from autofit.hardware.node import Node
 from autofit.job.draft import mentioned_paths
 from autofit.job.environment import is_carried
 from autofit.job.job import Job
+from autofit.job.settings import Setting
+from autofit.store import contents
+from autofit.store.contents import digest as digest
 from autofit.store.folder import RUNS
+from autofit.store.reads import Change, Kind
 
 Parts = dict[str, str]
 CONTENTS = "contents of "
-_EDGE_BYTES = MiB
-_MOST_FILES = 2000
-_DERIVED = re.compile(r"^\.|^cache-.*\.arrow$|^__pycache__$|\.lock$|^checkpoint-\d+$")
+_MACHINE = ("GPUs", "GPU memory that others hold", "host memory", "--memory-limit")
+_HASHED = "#"
+_TOO_PLAIN_TO_HIDE = re.compile(r".{0,5}|[-+.\de]{1,10}")  # numbers, switches and words such as sdpa
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+def _kept(text: str) -> str:
+    """Any text may be a secret, so only its hash is stored."""
+    return text if _TOO_PLAIN_TO_HIDE.fullmatch(text) else _HASHED + digest(text)
 
 
 def default_folder(job: Job) -> Path:
-    """Named by the job's identity: its script and its config files."""
+    """Named by the job's identity: its script, its config files and its model."""
     paths = [os.path.relpath(path) for path in (job.script or job.target, *job.config_paths)]
     stems = [Path(path).stem if job.script or index else job.target for index, path in enumerate(paths[:2])]
     name = re.sub(r"[^\w.-]+", "_", "-".join(dict.fromkeys(stems)))[:60]
-    return RUNS / f"{name}-{digest(paths)[:6]}"
+    without_model = RUNS / f"{name}-{digest(paths)[:6]}"
+    models = [setting for setting in job.settings() if setting.names_model]
+    if not models or _holds_result_for(without_model, models):
+        return without_model
+    return RUNS / f"{name}-{digest([paths, [_text(model, job, job.secrets) for model in models]])[:6]}"
 
 
-def _file(path: Path) -> str:
-    """By content, which survives a copy. Of a large file only the ends are read, so its date counts as well."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        if status.st_size <= 16 * _EDGE_BYTES:
-            return hashlib.sha256(file.read()).hexdigest()[:16]
-        head = file.read(_EDGE_BYTES)
-        file.seek(-_EDGE_BYTES, os.SEEK_END)
-        return digest([hashlib.sha256(head + file.read()).hexdigest(), status.st_size, int(status.st_mtime)])
-    return "missing"
+def _holds_result_for(folder: Path, models: list[Setting]) -> bool:
+    """Release 0.1 left the model out of the folder's name, and its results are used where they are."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        stored = json.loads((folder / "result.json").read_bytes())["fingerprint"]
+        return all(stored.get(m.label) in (m.value, digest(m.value), _kept(m.value)) for m in models)
+    return False
 
 
-def _listing(root: Path, skipped: set[Path]) -> Iterator[tuple[str, int | str]]:
-    for folder, folders, names in os.walk(root):
-        folders[:] = sorted(name for name in folders if not _DERIVED.search(name) and Path(folder, name) not in skipped)
-        for name in sorted(name for name in names if not _DERIVED.search(name)):
-            with contextlib.suppress(OSError):
-                path = Path(folder, name)
-                yield str(path.relative_to(root)), _file(path) if name.endswith("config.json") else path.stat().st_size
-
-
-def inputs(job: Job, result_folder: Path) -> Parts:
-    """The model and the data: whatever the settings name that is on disk."""
+def inputs(job: Job) -> Parts:
+    """The files that the settings name. Folders, and all else that the job reads, are in its `Reads`."""
     homes = dict.fromkeys([Path.cwd(), *(path.absolute().parent for path in job.config_paths)])
     outputs = (home / s.value for s in job.settings() if s.is_output for home in homes)
-    skipped = {*(Path(os.path.normpath(path)) for path in outputs), result_folder, RUNS.absolute(), *job.files}
-    named = (s for s in job.settings() if s.is_input)
+    skipped = {*(Path(os.path.normpath(path)) for path in outputs), *job.files}
     parts: Parts = {}
-    for text in {text for setting in named for text in mentioned_paths(setting.value)}:
+    for text in {text for setting in job.settings() if setting.is_input for text in mentioned_paths(setting.value)}:
         for path in (Path(os.path.normpath(home / os.path.expanduser(text))) for home in homes):
-            if path in skipped or Path.cwd().is_relative_to(path):
-                continue
-            if os.path.isfile(path):
-                parts.setdefault(CONTENTS + text, _file(path))
-            elif os.path.isdir(path):
-                entries = [entry for entry, _ in zip(_listing(path, skipped), range(_MOST_FILES), strict=False)]
-                parts.setdefault(CONTENTS + text, digest(entries))
+            if path not in skipped and os.path.isfile(path):
+                parts.setdefault(CONTENTS + text, contents.of_file(path))
     return parts
 
 
 def sources(paths: Iterable[str]) -> Parts:
-    return {CONTENTS + os.path.relpath(path): _file(Path(path)) for path in paths}
+    return {CONTENTS + os.path.relpath(path): contents.of_file(path) for path in paths}
+
+
+def _text(setting: Setting, job: Job, secrets: Secrets) -> str:
+    text = secrets.hide(setting.value if isinstance(setting.value, str) else repr(setting.value))
+    job_id = slurm.job_id(job.environment) or ""
+    if len(job_id) > 3 and text != job_id:  # a short id could be any number
+        text = re.sub(rf"(?<!\d){job_id}(?!\d)", "%j", text)
+    return text
 
 
 def take(job: Job, nodes: Sequence[Node], memory_limit_bytes: int | None, secrets: Secrets) -> Parts:
@@ -88,9 +85,9 @@ def take(job: Job, nodes: Sequence[Node], memory_limit_bytes: int | None, secret
     parts = {}
     for setting in job.settings():
         if not setting.is_volatile and not is_secret_name(setting.name):
-            text = secrets.hide(setting.value if isinstance(setting.value, str) else repr(setting.value))
-            parts[setting.label] = text if len(text) <= 80 else digest(text)
-    parts |= {name: value for name, value in job.environment.items() if is_carried(name) and name != "PYTHONPATH"}
+            parts[setting.label] = _kept(_text(setting, job, secrets))
+    carried = (name for name in job.environment if is_carried(name) and name != "PYTHONPATH")
+    parts |= {name: _kept(job.environment[name]) for name in carried}
     parts |= job.packages | {f"--map {knob}": place for knob, place in job.mapped.items()}
     parts["GPUs"] = _tally(_cards(node, job) for node in nodes)
     if any(node.gpus is not None for node in nodes):
@@ -119,17 +116,25 @@ def _tally(texts: Iterable[str]) -> str:
 
 
 def variant(job: Job) -> str:
-    """Of what the fingerprint leaves out. Gradients are compared only between launches that share it."""
-    return digest([(s.label, s.value) for s in job.settings() if s.is_volatile and not s.is_output])
+    """Of what the fingerprint leaves out and the first updates depend on. Only launches that share it are compared."""
+    return digest([(s.label, s.value) for s in job.settings() if s.shapes_updates])
+
+
+def differences(old: Parts, new: Parts) -> list[Change]:
+    def told(label: str) -> Change:
+        if label.startswith(CONTENTS):
+            kind = Kind.SETTING if contents.is_config(label) else Kind.DATA
+            return Change(Kind.CODE if label.endswith(".py") else kind, f"the {label}")
+        before, after = old.get(label, "not set"), new.get(label, "not set")
+        is_hidden = before.startswith(_HASHED) or after.startswith(_HASHED)
+        kind = Kind.MACHINE if label in _MACHINE else Kind.SETTING
+        return Change(kind, label if is_hidden else f"{label} ({before} → {after})")
+
+    return [told(label) for label in {**new, **old} if old.get(label) != new.get(label)]
 
 
 def changes(old: Parts, new: Parts) -> list[str]:
-    def told(label: str) -> str:
-        if label.startswith(CONTENTS):
-            return f"the {label}"
-        return f"{label} ({old.get(label, 'not set')} → {new.get(label, 'not set')})"
-
-    return [told(label) for label in {**new, **old} if old.get(label) != new.get(label)]
+    return [change.what for change in differences(old, new)]
 
 
 def length(job: Job) -> str:

@@ -47,6 +47,7 @@ def judge(number: int, request: Request, observation: Observation, problem: Prob
         seconds=observation.seconds,
         facts=reading.facts(),
         gradient=None if observation.fault else reading.gradient(),
+        loop=None if observation.fault else reading.loop(),
         checked=checked,
         unchecked=unchecked,
         stray_writes=tuple(sorted({record["path"] for record in reading.all("stray")})),

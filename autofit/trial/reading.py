@@ -22,12 +22,13 @@ from autofit.core.facts import (
     TrainingFacts,
 )
 from autofit.core.knobs import Values
+from autofit.core.loop import LoopFacts
 from autofit.core.serial import build
 from autofit.core.trial import Memory, Speed
 from autofit.hardware.node import Node
 from autofit.probe.records import Record
 
-_PHASES = {"scan": "load", "first_step": "step", "worst_step": "step", "timing": "step"}
+_PHASES = {"scan": "load", "loop_check": "step", "first_step": "step", "worst_step": "step", "timing": "step"}
 
 
 Process = tuple[int, int]
@@ -83,6 +84,8 @@ class Reading:
 
     @property
     def phase(self) -> str:
+        if not self.ranks and self._records["forward"]:  # a loop that the probe does not feed
+            return "step"
         return _PHASES.get(self.stage, self.stage)
 
     @property
@@ -140,6 +143,8 @@ class Reading:
             values.update(record["knobs"])
         if batch := self.last("eval").get("micro_batch"):
             values["eval_batch"] = batch
+        if batches := self.last("loop").get("batches"):
+            values.setdefault("accumulation", batches)
         return values
 
     def facts(self) -> Facts:
@@ -185,15 +190,31 @@ class Reading:
             cap_by_variable=all(r.get("cap_by_variable") and r["card_bytes"] == tightest["card_bytes"] for r in latest),
         )
 
-    def gradient(self) -> Gradient | None:
-        """None where there is nothing to compare: a random loss, or values that are not finite or all zero."""
-        records = self._records["gradient"]
-        if len(records) < self.world_size or any(record["random"] for record in records):
+    def _gradient(self, kind: str) -> Gradient | None:
+        records = self._records[kind]
+        if len(records) < self.world_size or records[0]["norm"] is None:
             return None
         loss, norm = statistics.fmean(record["loss"] for record in records), records[0]["norm"]
-        if not norm or not math.isfinite(norm + loss):
+        weights = tuple(self.last("weights").get("values", ()))
+        return Gradient(loss=loss, norm=norm, weights=weights) if math.isfinite(norm + loss) else None
+
+    def gradient(self) -> Gradient | None:
+        """On one repeated sample. None where that says nothing: a random loss, or a gradient of zero."""
+        found = self._gradient("gradient")
+        return found if found and found.norm and not self.all("gradient", random=True) else None
+
+    def loop(self) -> LoopFacts | None:
+        if not self._records["loop"]:
             return None
-        return Gradient(loss=loss, norm=norm, weights=tuple(self.last("weights").get("values", ())))
+        values: Record = {"rates": {}}
+        for record in self._records["loop"]:
+            values = {**values, **record, "rates": values["rates"] | record["rates"]}
+        gradient, updates = self._gradient("split_gradient"), self.all("split_gradient", rank=0)
+        if not updates:
+            return build(LoopFacts, values)
+        (update,) = updates
+        blank = update["blank"] and not (gradient and gradient.norm)
+        return dataclasses.replace(build(LoopFacts, values | update), gradient=gradient, blank=blank)
 
     def tightest(self, setting: int) -> Record | None:
         """The reading that came nearest to a rank's capacity, loading included."""
@@ -215,6 +236,7 @@ class Reading:
             step_bytes=max(
                 (r["allocated_bytes"] for r in self.all("memory", setting=setting, phase="step")), default=0
             ),
+            peak_phase=tightest["phase"],
             cache_held=bool(self.all("memory", setting=setting, cache_held=True)),
         )
 

@@ -122,7 +122,7 @@ def _out_of_scope(reading: Reading) -> str:
         return ""
     if statuses and not any(statuses) and not reading.all("failure") and not reading.all("oom"):
         if reading.all("data"):
-            return "its loop ended before the measurements did; give it at least 100 steps to run"
+            return "its loop ended before the measurements did; give it at least 10 updates to run"
         return "it ended without training through Trainer or Accelerator"
     return ""
 

@@ -6,15 +6,18 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from autofit.core.knobs import KNOBS
 from autofit.core.problem import Problem
 from autofit.core.result import CHECKS, Proposal, Result, Status
-from autofit.core.trial import Trial, Verdict
+from autofit.core.trial import Outcome, Trial, Verdict
 from autofit.core.units import MiB, size
 from autofit.report import words
-from autofit.search import gains
+from autofit.search import freed_knobs, gradients
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.search import Answer
 from autofit.tuning import costs
+
+_ANY_DEVICE = ("micro_batch", "accumulation", "checkpointing", "cutoff")
 
 
 def _common(problem: Problem, trials: Sequence[Trial]) -> dict[str, Any]:
@@ -38,6 +41,10 @@ def without_search(problem: Problem, own: Trial) -> Result | None:
         return Result(status=Status.UNVETTED, reason=reason, **common)
     if outcome.verdict is Verdict.CUT_SHORT:
         return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
+    if outcome.verdict is Verdict.OUTSIDE_FAULT:
+        return _stopped(outcome, own, common)
+    if outcome.verdict.lacks_memory and own.facts.device is None and outcome.phase == "step":
+        return Result(status=Status.UNVETTED, reason=_OTHER_LOOP, advice=[_BY_HAND], **common)
     if outcome.verdict.is_breakdown:
         advice = [
             f"this is not about memory. Mend it and run the same command again; the log is trials/{own.number}/log.txt."
@@ -46,27 +53,45 @@ def without_search(problem: Problem, own: Trial) -> Result | None:
     return None
 
 
+def _stopped(fault: Outcome, last: Trial, common: dict[str, Any]) -> Result:
+    reason = f"two launches in a row failed for a cause outside the config: {fault.reason}"
+    advice = [f"mend that and run the same command again; the log is trials/{last.number}/log.txt."]
+    return Result(status=Status.UNVETTED, reason=reason, error=last.error, advice=advice, **common)
+
+
+_OTHER_LOOP = "it runs its model without Trainer or Accelerator, so no other config could be tried"
+_BY_HAND = "lower its batch size and raise its accumulation by the same factor."
 _NO_TIME = "the time budget ended before any config was confirmed"
 _MORE_TIME = "run the same command again to go on from the finished trials, or raise --time-budget."
 
 
 def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Result:
-    common = {**_common(problem, trials), "left_out": answer.left_out}
+    common = {**_common(problem, trials), "left_out": answer.left_out, "notable_left_out": list(answer.notable)}
+    if answer.confirmed:
+        common |= {"loop": answer.confirmed.loop, "variant": answer.confirmed.variant}
     winner = answer.confirmed.request.launched if answer.confirmed and answer.permitted else None
     common["fixed_in_code"] = [
-        dataclasses.replace(fixed, gain=gains.expected(fixed.knob, winner, problem, trials, answer.split_held))
+        dataclasses.replace(fixed, gain=freed_knobs.expected(fixed.knob, winner, problem, trials, answer.split_held))
         for fixed in problem.traits.in_code
     ]
     if answer.confirmed is None and answer.unfinished:
         return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
+    if answer.confirmed is None and answer.stopped_by:
+        return _stopped(answer.stopped_by, trials[-1], common)
+    if answer.confirmed is None and (reason := _why_unmeasured(answer, problem, trials)):
+        return Result(status=Status.UNVETTED, reason=reason, error=trials[-1].error, **common)
     steered = problem.options.pins or problem.options.global_batch
     if not (answer.confirmed and answer.permitted) and trials[0].outcomes[0].verdict is Verdict.FITS and not steered:
         return Result(status=Status.UNVETTED, reason=f"it fits as given, but {_last_straw(trials)}", **common)
     advice, reason = list(_advice(problem, trials)), _last_straw(trials)
-    if answer.split_held and problem.given.micro_batch > 1:
+    if not (answer.confirmed and answer.permitted):
+        helpful = (name for name in answer.left_out if name in answer.notable or _may_help(name, problem))
+        common["notable_left_out"] = list(helpful)
+    if answer.split_objection and answer.split_held and problem.given.micro_batch > 1:
         fitted = (o.candidate for trial in trials for o in trial.outcomes if o.verdict is Verdict.FITS)
         if any(candidate.micro_batch < problem.given.micro_batch for candidate in fitted):
-            reason = f"a smaller micro-batch does, but it changes the training: {answer.split_matters}"
+            does = "changes" if answer.split_objection.is_shown else "may change"
+            reason = f"a smaller micro-batch does, but it {does} the training: {answer.split_objection.cause}"
         advice.insert(0, "--allow micro_batch lets the search use a smaller micro-batch all the same.")
     if answer.confirmed is None:
         return Result(status=Status.NOTHING_FITS, reason=reason, advice=advice, **common)
@@ -86,16 +111,68 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
     )
 
 
+def _may_help(left_out: str, problem: Problem) -> bool:
+    """Whether the user could bring it in, by a setting or a package. No advice mends a lack of GPUs."""
+    knob, _, value = left_out.partition("=")
+    package = KNOBS[knob].packages.get(value) if knob in KNOBS else None
+    is_missing = problem.on_cuda and package is not None and package not in problem.packages
+    return is_missing or problem.resumed is not None or (knob in problem.traits.fixed and knob in _ANY_DEVICE)
+
+
+def _why_unmeasured(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> str | None:
+    """Why the search's lack of an answer does not show that nothing fits."""
+    if trials[0].outcomes[0].verdict is Verdict.FITS:
+        return None
+    if out_of_scope := next((trial.out_of_scope for trial in trials if trial.out_of_scope), None):
+        return out_of_scope
+    if problem.facts.device is None:
+        return "it runs out of memory before it makes a Trainer or an Accelerator, whatever its settings"
+    outcomes = [outcome for trial in trials for outcome in trial.outcomes]
+    lacking = [outcome for outcome in outcomes if outcome.verdict.lacks_memory]
+    for broken in (outcome for outcome in reversed(outcomes) if outcome.verdict.is_breakdown):
+        size, recomputes = broken.candidate.micro_batch, broken.candidate.checkpointing != "off"
+        as_lean = (o for o in lacking if o.phase != "step" or o.candidate.micro_batch <= size)
+        if not any(o.phase != "step" or o.candidate.checkpointing != "off" or not recomputes for o in as_lean):
+            return f"{words.split(broken.candidate)} may fit, but it failed for another cause: {broken.reason}"
+    return None
+
+
+def confirmed_again(stored: Result, answer: Answer, problem: Problem, trials: Sequence[Trial], changed: str) -> Result:
+    """The stored result with today's measurements."""
+    assert answer.confirmed and stored.as_given
+    vetted = _vetted(answer, answer.confirmed, problem, trials)
+    vetted.update(changes_training=stored.changes_training, costs=stored.costs)
+    if not answer.gradients_agree:
+        earlier = "they were compared with another config's only before the job changed"
+        vetted["unchecked"]["gradients"] = stored.unchecked.get("gradients", earlier)
+    vetted["notes"].append(
+        f"the stored config was confirmed again after a change to {changed}. "
+        "How the job fares as given was measured before that; --retune searches anew"
+    )
+    return dataclasses.replace(
+        stored,
+        **vetted,
+        as_given=dataclasses.replace(stored.as_given, candidate=problem.given),
+        launches=len(trials),
+        tuning_seconds=round(sum(trial.seconds for trial in trials), 1),
+        facts=problem.facts.without_lengths(),
+        loop=answer.confirmed.loop,
+        variant=answer.confirmed.variant,
+        too_short_at=None,
+    )
+
+
 def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> dict[str, Any]:
     outcome = confirmed.outcomes[0]
     memory, candidate = outcome.memory, outcome.candidate.but(accumulation=outcome.window)
     earlier = (o.speed for trial in trials for o in trial.outcomes if o.candidate == candidate and o.speed)
-    speed, steps = outcome.speed or next(earlier, None), problem.total_steps
+    speed = outcome.speed or next(earlier, None)
+    steps = problem.total_steps or (confirmed.loop and confirmed.loop.stop)
     assert memory
     unchecked = dict(confirmed.unchecked)
     if not answer.gradients_agree:
         unchecked["gradients"] = _why_no_gradients(answer, confirmed, problem, trials)
-    notes = list(costs.notes(confirmed, problem))
+    notes = [*costs.notes(confirmed, problem), *costs.measurement_notes(answer, confirmed, trials)]
     if answer.ties:
         notes.append(f"{answer.ties + 1} settings tied on speed; this one leaves the most memory free")
     if answer.may_fragment:
@@ -108,7 +185,7 @@ def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence
     if answer.unfinished:
         notes.append("the time budget ended the search early; a faster config may exist")
     if strays := sorted({path for trial in trials for path in trial.stray_writes}):
-        notes.append(f"trials wrote outside the output folder, as the script does: {', '.join(strays[:5])}")
+        notes.append(f"trials made these files for real, as the script does: {', '.join(strays[:5])}")
     return {
         "knobs": candidate.as_dict(),
         "samples_per_second": speed and speed.samples_per_second,
@@ -138,14 +215,22 @@ def _memory_fraction(confirmed: Trial, problem: Problem) -> float | None:
 
 
 def _why_no_gradients(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> str:
-    given = problem.given
-    if answer.split_matters and confirmed.request.launched.micro_batch != given.micro_batch:
-        return "they depend on the micro-batch, which was allowed to change"
-    if confirmed.request.launched.but(allocator=given.allocator, eval_batch=given.eval_batch) == given:
+    given, winner = problem.given, confirmed.request.launched
+    if answer.split_objection and winner.micro_batch != given.micro_batch:
+        if answer.split_objection.is_shown:
+            return "they depend on the micro-batch, which was allowed to change"
+        return f"the split was allowed to change, and {answer.split_objection.cause}"
+    if winner.but(allocator=given.allocator, eval_batch=given.eval_batch) == given:
         return "nothing that computes them was changed, so there is nothing to compare"
-    if confirmed.gradient is None:
+    if any(trial.loop and trial.loop.blank for trial in trials):
+        return "the model gave only zeros and got no gradient, so there is nothing to compare"
+    if winner.update != given.update:
+        return "--global-batch makes another update than the job's own, so there is nothing to compare with"
+    if winner.training != given.training and not gradients.needs_witness(winner, given):
+        return "the training was allowed to change, so there is nothing to compare with"
+    if not gradients.has_gradient(confirmed):
         return "the first update is random even without dropout, or its gradient is zero or not finite"
-    if any(trial.gradient for trial in trials if trial is not confirmed):
+    if any(gradients.has_gradient(trial) for trial in trials if trial is not confirmed):
         return "no other layout that fits could be compared; it must start from the same weights"
     return "no other layout fits, so there is nothing to compare with"
 
@@ -155,9 +240,11 @@ def _last_straw(trials: Sequence[Trial]) -> str:
     if not failures:
         return "the pins or the checkpoints leave no other candidate to try"
     if len(trials) == 1:
-        return "every config but the job's own is left out, or has no room for the weights and optimizer (predicted)"
+        model = trials[0].facts.model
+        no_room = f", or has no room for its {model.parameters:,} weights and their optimizer state" if model else ""
+        return f"the job's own config does not, and every other is left out{no_room}"
     last = failures[-1]
-    return f"the last that was tried, {words.split(last.candidate)}, was {words.verdict(last)}"
+    return f"the last config that was tried is {words.split(last.candidate)} ({words.verdict(last)})"
 
 
 def _advice(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:

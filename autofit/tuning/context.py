@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import tempfile
@@ -19,7 +20,10 @@ from autofit.hardware.host import HostMemory
 from autofit.hardware.node import Node
 from autofit.job.job import Job
 from autofit.store import arrays, fingerprint
+from autofit.store.archive import Archive
 from autofit.store.folder import ResultFolder
+from autofit.store.reads import Change, Reads, portable
+from autofit.store.recording import outputs_of
 from autofit.store.run_script import Tasks
 from autofit.tuning import checkpoints
 
@@ -43,7 +47,8 @@ class Context:
         counts = {None if node.gpus is None else len(node.gpus) for node in self.nodes}
         self.world_size = job.world_size(counts.pop() if len(counts) == 1 else None)
         self._fixed = fingerprint.take(job, self.nodes, options.memory_limit_bytes, self.secrets)
-        self.inputs = fingerprint.inputs(job, self.folder.path)
+        self.inputs = fingerprint.inputs(job)
+        self.archive = Archive(self.folder)
 
     @property
     def node_count(self) -> int:
@@ -71,6 +76,20 @@ class Context:
 
     def fingerprint(self, sources: tuple[str, ...]) -> fingerprint.Parts:
         return self._fixed | self.inputs | fingerprint.sources(sources)
+
+    def changes_in(self, reads: Reads) -> list[Change]:
+        return list(reads.changes(self.job, list(map(portable, outputs_of(self.job, self.folder.path)))))
+
+    def with_stated_clipping(self, facts: Facts) -> Facts:
+        """A DeepSpeed config that autofit makes has the job's clipping in it, as a number."""
+        stated = [setting.clipping for setting in self.job.settings() if setting.clipping is not None]
+        if not stated or isinstance(facts.engine_clipping, (int, float)):
+            return facts
+        return dataclasses.replace(
+            facts,
+            trainer=facts.trainer and dataclasses.replace(facts.trainer, max_grad_norm=stated[0]),
+            training=facts.training and dataclasses.replace(facts.training, clipping=stated[0]),
+        )
 
     def problem(self, facts: Facts, given: Candidate) -> Problem:
         return Problem(

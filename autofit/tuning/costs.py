@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 from autofit.core.facts import DataFacts
 from autofit.core.knobs import KNOBS, Candidate
 from autofit.core.problem import Problem
-from autofit.core.trial import Trial
+from autofit.core.trial import Outcome, Purpose, Trial
+from autofit.core.units import size
+from autofit.report import words
+from autofit.search.search import Answer
+
+_NOTABLE_GAP = 0.05
+_NOT_SWEPT = {"eval": "in evaluation", "save": "while saving"}
 
 
 def changes_training(candidate: Candidate, problem: Problem, split_matters: str | None) -> list[str]:
@@ -60,3 +67,37 @@ def notes(confirmed: Trial, problem: Problem) -> Iterator[str]:
     own_batch = given.micro_batch * given.accumulation * problem.world_size
     if problem.global_batch != own_batch:
         yield f"--global-batch replaces the job's own global batch of {own_batch}"
+
+
+def measurement_notes(answer: Answer, confirmed: Trial, trials: Sequence[Trial]) -> Iterator[str]:
+    """Where the figures that the search printed on its way differ from the result's."""
+    outcome, loop = confirmed.outcomes[0], confirmed.loop
+    swept = (o for t in trials if t.request.purpose is Purpose.SWEEP for o in t.outcomes if o.memory)
+    twin = outcome.candidate.but(allocator="default", eval_batch=None)
+    if sweep := next((o for o in swept if o.candidate.but(allocator="default", eval_batch=None) == twin), None):
+        yield from _memory_gap(sweep, outcome)
+    if (lost := answer.unconfirmed_gain) is not None:
+        name = ", ".join(filter(None, [words.split(lost.candidate), words.layout(lost.candidate, outcome.candidate)]))
+        yield f"{name} looked faster, but its confirmation showed no gain beyond the noise, so the job stays as it is"
+    if loop and loop.stop and answer.own_stop and loop.stop != answer.own_stop:
+        ends = f"{loop.stop:,} updates, not {answer.own_stop:,}"
+        yield f"it makes {ends}, since the short batches at the end of an epoch fall otherwise under this split"
+    if answer.stopped_by:
+        yield f"the search ended early, for a cause outside the config: {answer.stopped_by.reason}"
+
+
+def _memory_gap(sweep: Outcome, confirmed: Outcome) -> Iterator[str]:
+    before, after = sweep.memory, confirmed.memory
+    if not (before and after) or math.isclose(before.device_bytes, after.device_bytes, rel_tol=_NOTABLE_GAP):
+        return
+    if after.peak_phase in _NOT_SWEPT and after.device_bytes > before.device_bytes:
+        cause = f"its peak comes {_NOT_SWEPT[after.peak_phase]}, which a sweep leaves out"
+    elif not math.isclose(before.step_bytes, after.step_bytes, rel_tol=_NOTABLE_GAP):
+        cause = f"a step's tensors take {size(after.step_bytes)}, and took {size(before.step_bytes)} in the sweep"
+        if sweep.window != confirmed.window:
+            cause += f", which accumulated {sweep.window} micro-batches and not {confirmed.window}"
+    elif sweep.candidate.allocator != confirmed.candidate.allocator:
+        cause = "the tensors are the same, but it has the other allocator"
+    else:
+        cause = "the tensors are the same, but the allocator caches other blocks in a fresh process"
+    yield f"the confirmation took {size(after.device_bytes)} and the sweep {size(before.device_bytes)}: {cause}"

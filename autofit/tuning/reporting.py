@@ -6,7 +6,7 @@ import contextlib
 
 from autofit.core.knobs import Candidate
 from autofit.core.result import Result
-from autofit.core.trial import Memory, Purpose, Trial
+from autofit.core.trial import Memory, Trial
 from autofit.job.draft import Written
 from autofit.probe.records import Reader, Record
 from autofit.report import page, result_page
@@ -41,11 +41,7 @@ def _records(context: Context, trial: Trial) -> list[Record]:
 def _trials(context: Context, result: Result) -> list[Trial]:
     """None if the result was borrowed from another folder."""
     stored = context.folder.read_trials(context.folder.read_state().first_trial)
-    starts = [
-        t for t in stored if t.request.purpose is Purpose.AS_GIVEN and next(iter(t.outcomes), None) == result.as_given
-    ]
-    own = starts[-1] if starts else None
-    return [trial for trial in stored if own and trial.number >= own.number and trial.fingerprint == own.fingerprint]
+    return [trial for trial in stored if trial.reads == result.reads]
 
 
 def write(context: Context, result: Result, written: Written | None) -> None:

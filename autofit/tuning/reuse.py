@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from autofit.core.errors import UsageError
 from autofit.core.knobs import Candidate
@@ -11,51 +13,98 @@ from autofit.core.result import Proposal, Result, Status, Vetted
 from autofit.core.rules import KEPT_ON_RESUME
 from autofit.core.serial import build
 from autofit.report.progress import say
-from autofit.store import fingerprint
+from autofit.store import archive, fingerprint
+from autofit.store.archive import Archive
+from autofit.store.folder import ResultFolder
+from autofit.store.reads import Change, Kind, Reads
 from autofit.tuning.context import Context
 
+_UNRECORDED = Change(Kind.CODE, "perhaps anything, since there is no record of what its trials read")
 
-def reusable(context: Context, stored: Result) -> Result | None:
+
+@dataclass(frozen=True)
+class Match:
+    """A stored result that suits today's options, and what has changed in the job since."""
+
+    result: Result
+    reads: Reads | None
+    changes: list[Change]
+
+
+def told(changes: list[Change]) -> str:
+    names = list(dict.fromkeys(change.what for change in changes))
+    return ", ".join(names[:5]) + (f", and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def best_match(context: Context, stored: Result | None) -> Match | None:
+    """One that still holds, or else the one of this folder that is nearest to today's job."""
+    nearest = None
+    for folder, result in _stored_results(context, stored):
+        match = _match(context, folder, result, is_latest=result is stored)
+        if match and not match.changes:
+            return match
+        if match and folder is context.folder and (nearest is None or len(match.changes) < len(nearest.changes)):
+            nearest = match
+    return nearest
+
+
+def _stored_results(context: Context, stored: Result | None) -> Iterator[tuple[ResultFolder, Result]]:
+    if stored:
+        yield context.folder, stored
+    yield from ((context.folder, result) for result in context.archive.results())
+    # For a task of an array: what was vetted for the same job before the array, or by another of its tasks.
+    for folder in context.relatives:
+        with contextlib.suppress(UsageError):
+            if result := folder.read_result():
+                source = [f"its trials are in {folder}"] * folder.trial_folder(1).is_dir()
+                yield folder, dataclasses.replace(result, notes=[*result.notes, *source])
+
+
+def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bool) -> Match | None:
     if stored.facts is None or stored.as_given is None:
         return None
-    if changed := fingerprint.changes(stored.fingerprint, context.fingerprint(stored.facts.sources)):
-        more = f", and {len(changed) - 5} more" if len(changed) > 5 else ""
-        say(f"the stored result no longer holds. Changed: {', '.join(changed[:5])}{more}")
+
+    def refuse(reason: str) -> None:
+        if is_latest:
+            say(reason)
+
+    if archive.is_edited(stored):
+        refuse("result.json has been edited, so it is set aside; to choose a value, use --pin")
         return None
-    steering = context.options.steering()
-    if stored.status is Status.VETTED and stored.steering == steering:
-        if stored.too_short_at and _may_be_worth_more(context, stored):
-            say("the search was cut short for a short job, and goes on")
-            return None
-        result = stored
-    elif proposal := next((p for p in stored.proposals if _accepts(context, stored, p)), None):
-        vetted = {field.name: getattr(proposal, field.name) for field in dataclasses.fields(Vetted)}
-        result = dataclasses.replace(
-            stored, **vetted, status=Status.VETTED, reason="", proposals=[], advice=[], steering=steering
-        )
-    else:
+    changes = fingerprint.differences(stored.fingerprint, context.fingerprint(stored.facts.sources))
+    result = _under_todays_options(context, stored)
+    if result is None:
+        if changes:
+            refuse(f"the stored result no longer holds. Changed: {told(changes)}")
+        return None
+    if not changes and stored.too_short_at and _may_be_worth_more(context, stored):
+        refuse("the search was cut short for a short job, and goes on")
         return None
     resumed, ours = context.resumed(stored.facts, stored.as_given.candidate), build(Candidate, result.knobs)
     if resumed and any(resumed[knob] != ours[knob] for knob in KEPT_ON_RESUME):
-        say("the output folder holds checkpoints from another config, which the stored result would not load")
+        refuse("the output folder holds checkpoints from another config, which the stored result would not load")
         return None
-    return result
+    reads = Archive(folder).read_reads(stored.reads) if stored.seal else None
+    if reads is None:
+        return Match(result, None, [_UNRECORDED])
+    return Match(result, reads, [*changes, *context.changes_in(reads)])
+
+
+def _under_todays_options(context: Context, stored: Result) -> Result | None:
+    steering = context.options.steering()
+    if stored.status is Status.VETTED and stored.steering == steering:
+        return stored
+    proposal = next((p for p in stored.proposals if _accepts(context, stored, p)), None)
+    if proposal is None:
+        return None
+    vetted = {field.name: getattr(proposal, field.name) for field in dataclasses.fields(Vetted)}
+    return dataclasses.replace(
+        stored, **vetted, status=Status.VETTED, reason="", proposals=[], advice=[], steering=steering
+    )
 
 
 def _may_be_worth_more(context: Context, stored: Result) -> bool:
     return stored.too_short_at != fingerprint.length(context.job) or context.options.time_budget_seconds is not None
-
-
-def borrowed(context: Context) -> Result | None:
-    """For a task of an array: what was vetted for the same job before the array, or by another of its tasks."""
-    for folder in context.relatives:
-        with contextlib.suppress(UsageError):
-            stored = folder.read_result()
-            holds = stored and stored.facts and stored.fingerprint == context.fingerprint(stored.facts.sources)
-            if stored and holds and (result := reusable(context, stored)):
-                source = [f"its trials are in {folder}"] * folder.trial_folder(1).is_dir()
-                return dataclasses.replace(result, notes=[*result.notes, *source])
-    return None
 
 
 def _accepts(context: Context, stored: Result, proposal: Proposal) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts
@@ -16,11 +16,15 @@ from autofit.core.units import duration
 from autofit.hardware import slurm
 from autofit.job.draft import Written
 from autofit.report.progress import say
-from autofit.store import fingerprint, run_script
+from autofit.store import archive, fingerprint, run_script
 from autofit.store.folder import write_whole
-from autofit.tuning import requeue
+from autofit.store.reads import Reads
+from autofit.tuning import requeue, reuse
 from autofit.tuning.context import Context
-from autofit.tuning.reuse import borrowed, reusable
+
+if TYPE_CHECKING:
+    from autofit.tuning.budget import Budget
+    from autofit.tuning.launches import Launches
 
 V = TypeVar("V", bound=Vetted)
 
@@ -39,19 +43,25 @@ def tune(context: Context) -> Tuned:
     folder = context.folder
     folder.lock(on_wait=lambda: say(f"waiting for another autofit that is using {folder}"))
     retunes = context.options.retune and not requeue.has_retuned(context)
-    reused, stored = requeue.begun_with(context), None
+    reused, stored, match = requeue.begun_with(context), None, None
     if reused is None and not retunes:
         stored = folder.read_result()
-        reused = (stored and reusable(context, stored)) or borrowed(context)
-    result = dataclasses.replace(
-        reused or _search(context, retunes), nodes=context.node_count, tasks=context.tasks.count
-    )
+        match = reuse.best_match(context, stored)
+    if match and not match.changes:
+        reused = match.result
+    found = reused or _measure(context, stored, match, retunes)
+    if match and match.reads and found is match.result and found is not stored:
+        _set_aside(context, stored)
+        context.archive.write_reads(match.reads)  # it may be another folder's
+    result = dataclasses.replace(found, nodes=context.node_count, tasks=context.tasks.count)
     written = None
     if result.status is Status.VETTED:
         result, written = _write_out(context, result, result)
     elif result.proposals:
         proposal, written = _write_out(context, result.proposals[0], result)
         result = dataclasses.replace(result, proposals=[proposal])
+    if found.seal or not reused:  # a result that a requeued job began with may have none
+        result = dataclasses.replace(result, seal=archive.seal(result))
     folder.write_result(result)
     if result != stored or not folder.report.exists():
         _report(context, result, written)
@@ -87,22 +97,63 @@ def _check_split(context: Context) -> None:
             splits(total, world_size, options)
 
 
-def _search(context: Context, retunes: bool) -> Result:
+def _set_aside(context: Context, stored: Result | None) -> None:
+    """The job may be run again as it was then."""
+    if stored and stored.status is Status.VETTED and not archive.is_edited(stored):
+        context.archive.keep(stored)
+
+
+def _measure(context: Context, stored: Result | None, match: reuse.Match | None, retunes: bool) -> Result:
+    from autofit.tuning.budget import Budget
+    from autofit.tuning.launches import Launches
+    from autofit.tuning.reconfirm import reconfirm
+
+    options = context.options
+    _set_aside(context, stored)
+    context.folder.withdraw_result()
+    budget = Budget(options.time_budget_seconds, context.job.environment)
+    launches, result = Launches(context, budget), None
+    with contextlib.closing(launches.sandboxing):
+        if match:
+            say(f"the stored result no longer holds as it is. Changed: {reuse.told(match.changes)}")
+            result = reconfirm(context, match, launches)
+        result = result or _search(context, budget, launches, retunes)
+        sandbox = launches.sandboxing.facts
+    parts = context.fingerprint(result.facts.sources if result.facts else ())
+    context.archive.drop(parts)
+    return dataclasses.replace(
+        _with_variables_noted(result, launches.reads, context),
+        fingerprint=parts,
+        steering=options.steering(),
+        reads=launches.reads.name,
+        sandbox=sandbox,
+    )
+
+
+def _with_variables_noted(result: Result, reads: Reads, context: Context) -> Result:
+    """Their values are not stored, so run.sh cannot set them."""
+    is_set = (name for name in reads.script_variables if name in reads.variables and name in context.job.environment)
+    written = {setting.label for setting in context.job.settings()}
+    names = [name for name in is_set if name not in written]
+    if not names or result.status is not Status.VETTED:
+        return result
+    note = f"the script reads {', '.join(names)} from its environment; set the same for run.sh"
+    return dataclasses.replace(result, notes=[*result.notes, note])
+
+
+def _search(context: Context, budget: Budget, launches: Launches, retunes: bool) -> Result:
     from autofit.search.search import search
     from autofit.tuning import conclusion, precedents
-    from autofit.tuning.budget import Budget
     from autofit.tuning.prior import Priors
     from autofit.tuning.trials import Trials
 
-    folder, options = context.folder, context.options
+    folder = context.folder
     state = folder.read_state()
     if retunes and not state.retuning:
         state.first_trial, state.retuning = folder.next_number(), True
     state.retuned_by = slurm.job_id(context.job.environment) if retunes else state.retuned_by
     folder.write_state(state)
-    folder.withdraw_result()
-    budget = Budget(options.time_budget_seconds, context.job.environment)
-    trials = Trials(context, budget, state.first_trial)
+    trials = Trials(context, launches, state.first_trial)
     nodes = f" on {context.node_count} nodes" * (context.node_count > 1)
     within = f", within {duration(budget.seconds)}" if budget.seconds is not None else ""
     going_on = f", going on from {len(trials.all)} stored trials" if trials.all else ""
@@ -127,11 +178,7 @@ def _search(context: Context, retunes: bool) -> Result:
             result = dataclasses.replace(result, too_short_at=fingerprint.length(context.job))
     state.retuning = False
     folder.write_state(state)
-    # Data that the job itself prepared in the first trial is not a change.
-    parts = fingerprint.inputs(context.job, folder.path) | context.fingerprint(own.facts.sources)
-    return dataclasses.replace(
-        result, fingerprint=parts, steering=options.steering(), facts=_for_reuse(result.facts, own.facts)
-    )
+    return dataclasses.replace(result, facts=_for_reuse(result.facts, own.facts))
 
 
 def _check_pins(fixed: dict[str, str], given: Candidate, context: Context) -> None:

@@ -2,17 +2,19 @@
 
 import dataclasses
 import random
+import re
 
 import pytest
 
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, ModelFacts, TrainerFacts
 from autofit.core.knobs import Candidate
+from autofit.core.loop import LoopFacts
 from autofit.core.options import Options
 from autofit.core.problem import Problem
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
 from autofit.probe import contest
-from autofit.report import words
+from autofit.report import summary, words
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.belief import Belief
 from autofit.search.estimator import Precedent
@@ -81,6 +83,14 @@ class World:
     def norm(self, candidate):
         return 1.0
 
+    def loop(self, launched):
+        """Short samples fit wherever the weights and gradients do."""
+        if launched.update != self.problem.given.update:
+            return None
+        fits = self.need(launched.but(cutoff=32)) < self.capacity
+        gradient = Gradient(loss=1.0, norm=self.norm(launched), weights=()) if fits else None
+        return LoopFacts(rates={"0": 1e-3}, stop=10**6, stop_understood=True, gradient=gradient)
+
     def run(self, request):
         outcomes = []
         for candidate in request.candidates:
@@ -96,7 +106,14 @@ class World:
             outcomes.append(dataclasses.replace(base, memory=memory, **over))
         gradient = Gradient(loss=1.0, norm=self.norm(request.launched), weights=()) if outcomes[0].memory else None
         self.trials.append(
-            Trial(number=len(self.trials) + 1, request=request, outcomes=tuple(outcomes), seconds=1, gradient=gradient)
+            Trial(
+                number=len(self.trials) + 1,
+                request=request,
+                outcomes=() if request.purpose is Purpose.SPLIT_CHECK else tuple(outcomes),
+                seconds=1,
+                gradient=gradient,
+                loop=self.loop(request.launched) if outcomes[0].phase != "load" else None,
+            )
         )
         return True
 
@@ -129,7 +146,7 @@ def test_the_answer_fits_keeps_the_batch_and_is_near_the_best(seed):
         assert winner.micro_batch * winner.accumulation * world.problem.world_size == world.problem.global_batch
 
     failures = []
-    for trial in world.trials:
+    for trial in (trial for trial in world.trials if trial.request.purpose is not Purpose.SPLIT_CHECK):
         assert not any(dominated(candidate, failure) for candidate in trial.request.candidates for failure in failures)
         failures += [outcome for outcome in trial.outcomes if outcome.verdict.lacks_device_memory]
 
@@ -158,10 +175,153 @@ def test_the_fastest_wins_not_the_largest():
 
 def test_a_tie_goes_to_the_one_with_more_free_memory():
     world = roomy(device="cpu")
-    world.speed = lambda candidate: 100 + 0.01 * candidate.micro_batch if candidate.micro_batch > 1 else 50
+    world.speed = lambda candidate: 100 + 0.01 * candidate.micro_batch if candidate.micro_batch in (2, 8) else 50
     world.need = lambda candidate: candidate.micro_batch * GiB
     assert world.tune().micro_batch == 2
     assert world.answer.ties > 0
+
+
+def test_a_job_that_fits_is_not_changed_for_a_gain_within_the_noise():
+    world = roomy(device="cpu")
+    world.speed = lambda candidate: 15.7 if candidate == world.problem.given else 16.5
+    world._noise, world.dice.gauss = 0.04, lambda mean, _: mean
+    assert world.tune() == world.problem.given
+    assert [trial.request.purpose for trial in world.trials].count(Purpose.CONFIRM) == 1
+
+
+@pytest.mark.parametrize(("confirmed", "stays", "speedup"), [(95, True, 1), (120, False, 1.2)])
+def test_the_gain_is_the_confirmations_and_not_the_sweeps(confirmed, stays, speedup):
+    world = roomy(device="cpu")
+    given, run = world.problem.given, world.run
+
+    def with_a_lucky_sweep(request):
+        other = 149 if request.purpose is Purpose.SWEEP else confirmed
+        world.speed = lambda candidate: 100 if candidate == given else other
+        return run(request)
+
+    world.run = with_a_lucky_sweep
+    assert (world.tune() == given) is stays
+    result = conclude(world.answer, world.problem, world.trials)
+    assert (result.speedup, result.samples_per_second) == (pytest.approx(speedup), 100 * speedup)
+    assert any("looked faster" in note for note in result.notes) is stays
+    assert len(world.trials) == 3 + stays
+
+
+def test_a_job_that_fits_gets_no_other_engine_whose_gradients_cannot_be_compared():
+    world = roomy()
+    world.speed = lambda candidate: 200 if candidate.sharding != "none" else 100
+    run = world.run
+
+    def from_other_weights(request):
+        run(request)
+        trial = world.trials[-1]
+        weights = (float(len(world.trials)) ** 2 * (request.launched.sharding != "none"),)
+        gradient = Gradient(loss=1.0, norm=1.0, weights=weights)
+        loop = trial.loop and dataclasses.replace(trial.loop, gradient=gradient)
+        world.trials[-1] = dataclasses.replace(trial, gradient=gradient, loop=loop)
+        return True
+
+    world.run = from_other_weights
+    given = world.problem.given
+    for purpose, sharding in ((Purpose.AS_GIVEN, "none"), (Purpose.CONFIRM, "zero2")):
+        world.run(Request(purpose=purpose, candidates=(given.but(sharding=sharding),), window=given.accumulation))
+    assert world.tune() == world.problem.given
+    assert "could not be compared" in world.answer.left_out["other engines and kernels"]
+
+
+def test_a_jobs_expandable_segments_are_left_on():
+    world = roomy()
+    world.problem = dataclasses.replace(world.problem, given=world.problem.given.but(allocator="expandable"))
+    world.tune()
+    assert {trial.request.launched.allocator for trial in world.trials} == {"expandable"}
+    assert "fragments" in world.answer.left_out["allocator=default"]
+
+
+PORT = {"verdict": Verdict.OUTSIDE_FAULT, "phase": "load", "reason": "port 29500: address already in use"}
+NEVER_SEEN = {"verdict": Verdict.CRASHED, "phase": "load", "reason": "the licence server is down"}
+
+
+@pytest.mark.parametrize("fault", [PORT, NEVER_SEEN])
+@pytest.mark.parametrize("times", [1, 99])
+def test_a_failure_that_no_config_caused_is_tried_once_more_and_then_stops_the_search(fault, times):
+    def make():
+        world = World(1, device="cpu", capacity=10 * GiB)
+        world.need = lambda candidate: 3 * candidate.micro_batch * GiB
+        return world
+
+    undisturbed, world = make(), make()
+    winner = undisturbed.tune()
+    last = undisturbed.answer.confirmed.number - 1
+    world.fault = lambda _: last <= len(world.trials) < last + times and fault
+    assert world.tune() == (winner if times == 1 else None)
+    assert [trial.request for trial in world.trials[last : last + 2]] == [undisturbed.trials[last].request] * 2
+    if times > 1:
+        assert len(world.trials) == last + 2
+        result = conclude(world.answer, world.problem, world.trials)
+        assert (result.status, result.reason.endswith(fault["reason"])) == ("unvetted", True)
+        world.fault = lambda _: None
+        assert world.tune() == winner
+
+
+def test_crashes_do_not_show_that_nothing_fits():
+    world = World(1, device="cpu", capacity=10 * GiB, pins={"cutoff": (2048,), "optimizer": ("own",)})
+    world.need = lambda candidate: 20 * GiB
+    world.fault = lambda c: c.micro_batch < 4 and {"verdict": Verdict.CRASHED, "reason": "Signal 11 (SIGSEGV)"}
+    assert world.tune() is None
+    result = conclude(world.answer, world.problem, world.trials)
+    assert result.status == "unvetted"
+    assert "may fit, but it failed for another cause: Signal 11" in result.reason
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nothing_fits_only_after_the_leanest_config_has_failed(seed):
+    """However far out the prediction is: here it knows of next to no activations."""
+    world = World(seed, device="cpu", capacity=4000 * GiB)
+    unknown = dataclasses.replace(world.problem.facts.model, parameters=10**5, trainable=10**5, hidden=0, layers=0)
+    world.problem = dataclasses.replace(world.problem, facts=dataclasses.replace(world.problem.facts, model=unknown))
+    world.need = lambda c: 3000 * GiB * c.micro_batch * (2 if c.checkpointing == "off" else 1)
+    world.loop = lambda _: LoopFacts(stop_understood=True, gradient=Gradient(loss=1.0, norm=1.0, weights=()))
+    winner = world.tune()
+    assert (winner.micro_batch, winner.checkpointing, world.answer.permitted) == (1, "on", True)
+
+
+@pytest.mark.parametrize(
+    ("seen", "cause"),
+    [
+        ({"gradient": Gradient(loss=0.0, norm=0.0, weights=())}, "it was zero on the samples"),
+        ({"gradient": None}, "it was not finite"),
+        ({"stop": None, "stop_understood": False}, "could not be seen when the loop would stop"),
+    ],
+)
+def test_a_split_that_cannot_be_shown_to_train_alike_stays(seen, cause):
+    world = roomy(device="cpu")
+    world.speed = lambda candidate: 100 / candidate.micro_batch
+    loop = world.loop
+    world.loop = lambda launched: loop(launched) and dataclasses.replace(loop(launched), **seen)
+    assert world.tune().micro_batch == world.problem.given.micro_batch
+    assert cause in world.answer.left_out["micro_batch"]
+
+
+def test_the_summary_keeps_to_what_matters_and_says_why_the_confirmation_took_more():
+    world = World(1, ranks=1, capacity=10_000 * GiB)
+    run = world.run
+
+    def with_evaluation(request):
+        run(request)
+        trial = world.trials[-1]
+        if request.purpose is Purpose.CONFIRM:
+            (outcome,) = trial.outcomes
+            memory = dataclasses.replace(outcome.memory, device_bytes=900 * GiB, peak_phase="eval")
+            world.trials[-1] = dataclasses.replace(trial, outcomes=(dataclasses.replace(outcome, memory=memory),))
+        return True
+
+    world.run = with_evaluation
+    world.tune()
+    result = conclude(world.answer, world.problem, world.trials)
+    assert result.left_out["sharding=fsdp_full"] == "FSDP needs several GPUs"
+    assert "left out" not in summary.summary(result, "result")
+    assert any("FSDP needs several GPUs" in text for _, text in summary.rows(result, "result", in_full=True))
+    assert re.search("confirmation took 900 GiB and the sweep .*peak comes in evaluation", " ".join(result.notes))
 
 
 def test_a_cutoff_is_lowered_only_as_far_as_needed():

@@ -136,3 +136,38 @@ def test_trials_of_the_same_model_beside_the_folder_warm_the_start_and_damaged_f
     (found,) = precedents.find(ResultFolder(tmp_path / "new"), world.problem, [])
     assert {o.memory for o in found.outcomes} == {o.memory for trial in world.trials for o in trial.outcomes} - {None}
     assert precedents.find(ResultFolder(tmp_path / "same"), world.problem, world.trials) == []
+
+
+def test_one_script_with_two_models_has_two_folders_and_an_older_result_keeps_its_own(desk):
+    def folder(model):
+        return fingerprint.default_folder(desk.job(f"python t.py --model_name_or_path {model} --learning_rate 1"))
+
+    without_model = fingerprint.default_folder(desk.job("python t.py"))
+    assert len({folder("org/small-model"), folder("org/large-model"), without_model}) == 3
+    desk.file(f"{without_model}/result.json", '{"fingerprint": {"--model_name_or_path": "org/small-model"}}')
+    assert (folder("org/small-model") == without_model, folder("org/large-model") == without_model) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "matters"),
+    [
+        *((f"{key}: VALUE", False) for key in ("name", "log_every", "save_every", "eval_interval", "port")),
+        ("wandb:\n  name: VALUE", False),
+        ("model:\n  name: VALUE", True),
+        ("dataset:\n  name: VALUE", True),
+        ("accumulation:\n  steps: VALUE", True),
+        ("accumulate_every: VALUE", True),
+    ],
+)
+def test_names_and_intervals_are_left_out_unless_they_are_the_models_or_the_batchs(desk, text, matters):
+    found = []
+    for value in ("1", "2"):
+        desk.file("x.yaml", text.replace("VALUE", value))
+        found.append(parts(desk))
+    assert (found[0] != found[1]) is matters
+
+
+def test_no_text_of_a_setting_is_stored(desk):
+    desk.file("x.yaml", "endpoint: https://example.org/x?code=opensesame\nphrase: opensesame\nmax_length: 2048\n")
+    assert "opensesame" not in str(parts(desk))
+    assert parts(desk)["x.yaml: max_length"] == "2048"

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from autofit.core.knobs import KNOBS, Value
+from autofit.core.knobs import KNOBS, SPLIT, Value
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,11 @@ LIKELY = {
 }
 # The samples of an update, from which a script may work out its accumulation.
 UPDATE = re.compile(_NOT_TRAINING + r".*batch(_size)?$")
+
+
+def names_split(name: str) -> bool:
+    usual = any(name in spelling.names for knob in SPLIT for spelling in SPELLINGS[knob])
+    return usual or any(pattern.match(name) for pattern in (UPDATE, *(LIKELY[knob] for knob in SPLIT)))
 
 
 def for_mapped(knob: str, name: str) -> Spelling:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from autofit.core.knobs import SPLIT, Candidate
-from autofit.core.problem import Problem
+from autofit.core.problem import NO_GAIN, Problem
 from autofit.core.trial import Trial
 from autofit.core.units import size
 from autofit.search.arithmetic import Arithmetic
@@ -20,7 +20,7 @@ NOTICEABLE = 1.03
 def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequence[Trial], split_held: bool) -> str:
     """`winner` is the config that fits with the training as it is, if one does."""
     if knob in ("cutoff", "eval_batch"):
-        return "no gain" if winner else "it could be lowered to make the job fit"
+        return NO_GAIN if winner else "it could be lowered to make the job fit"
     together = SPLIT if knob in SPLIT else (knob,)
     fixed = {name: why for name, why in problem.traits.fixed.items() if name not in together}
     freed = dataclasses.replace(problem, traits=dataclasses.replace(problem.traits, fixed=fixed))
@@ -35,9 +35,9 @@ def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequ
     also = f", with {partner} freed too" if partner else ""
     if winner:
         ratio = max(map(estimator.speed, filter(estimator.likely, new)), default=0) / estimator.speed(winner)
-        return f"{ratio:.2f} times the speed{also}" if ratio > NOTICEABLE else "no gain"
+        return f"{ratio:.2f} times the speed{also}" if ratio > NOTICEABLE else NO_GAIN
     least = [min(map(estimator.device_bytes, group), default=0) for group in (old, new)]
     if not new or least[0] < NOTICEABLE * least[1]:
-        return "no gain"
+        return NO_GAIN
     enough = "enough" if any(map(estimator.likely, new)) else "not enough"
     return f"{size(least[0] - least[1])} less memory{also}, which is {enough} to fit"

@@ -1,0 +1,74 @@
+"""What a training loop was seen to do under one split of its batch, and whether two splits train alike."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from autofit.core.facts import Gradient
+
+# A short last update, or its absence, makes an epoch one update longer or shorter, and the schedule with it.
+STOP_TOLERANCE = 0.01
+RATE_TOLERANCE = 0.02
+_SETTING_NAMES = {"learning_rate": "learning rate", "warmup_steps": "warm-up", "warmup_ratio": "warm-up"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopFacts:
+    rates: dict[str, float] = field(default_factory=dict)  # the learning rate, by the number of updates before
+    settings: dict[str, float] = field(default_factory=dict)  # of the optimizer, and the clipping
+    batches: int | None = None  # in an update
+    stop: int | None = None  # updates in all; None where epochs, time or the end of a stream decide
+    stop_where: str = ""  # file and line
+    stop_understood: bool = False
+    # Of one update on distinct samples:
+    gradient: Gradient | None = None
+    samples: str = ""  # digest
+    shortened: bool = False
+    unevenness: float = 0.0  # by which a mean over each micro-batch may weigh one above another
+    random: bool = False
+    blank: bool = False  # the model gave only zeros and got no gradient, so it learns nothing under any split
+
+
+@dataclass(frozen=True)
+class Objection:
+    """Why the split stays."""
+
+    cause: str
+    cure: str
+    is_shown: bool = True  # False: the training may be the same, but nothing shows it
+
+
+def settings_differ(own: LoopFacts, other: LoopFacts, split: str) -> Objection | None:
+    for name in sorted(own.settings.keys() & other.settings.keys()):
+        before, after = own.settings[name], other.settings[name]
+        if not math.isclose(before, after, rel_tol=RATE_TOLERANCE):
+            shown = _SETTING_NAMES.get(name, name)
+            cause = f"the {shown} follows the split: {before:g} under the job's own, and {after:g} under {split}"
+            return Objection(cause, "derive it from micro-batch × accumulation × ranks")
+    return None
+
+
+def course_differs(own: LoopFacts, other: LoopFacts, split: str) -> Objection | None:
+    """`own` is the loop under the job's split, and `other` under `split`."""
+    if own.stop != other.stop and not math.isclose(own.stop or 0, other.stop or 0, rel_tol=STOP_TOLERANCE):
+        where = f" ({own.stop_where or other.stop_where})" * bool(own.stop_where or other.stop_where)
+        own_count, count = (f"{stop:,}" if stop is not None else "no set number of" for stop in (own.stop, other.stop))
+        cause = f"the loop would stop after {count} updates under {split}, and after {own_count} under the job's own"
+        return Objection(cause + where, "count its length in updates, not in batches, and drop no batch")
+    if objection := settings_differ(own, other, split):
+        return objection
+    peak = max(own.rates.values(), default=0.0)
+    for update in sorted(map(int, own.rates.keys() & other.rates.keys())):
+        before, after = own.rates[str(update)], other.rates[str(update)]
+        # Near its end a schedule is near zero, where one update more or less is a large share.
+        slack = RATE_TOLERANCE * peak * (own.stop != other.stop)
+        is_reached = own.stop is None or update < own.stop
+        if is_reached and not math.isclose(before, after, rel_tol=RATE_TOLERANCE, abs_tol=slack):
+            cause = f"the learning rate of update {update + 1:,} is {after:.3g} under {split}, and {before:.3g} under"
+            cure = "count the schedule in updates, and scale it only by micro-batch × accumulation × ranks"
+            return Objection(f"{cause} the job's own split", cure)
+    if not (own.stop_understood and other.stop_understood):
+        cause = "it could not be seen when the loop would stop, so another split may change the number of updates"
+        return Objection(cause, "end it by comparing a count of updates with a limit", is_shown=False)
+    return None

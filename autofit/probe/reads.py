@@ -1,0 +1,163 @@
+"""Records what the job reads: files, folders, modules and the names of variables. Reuse rests on it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from .records import Plan, Writer
+
+MOST_PATHS = 50_000  # for each process. Beyond it only folders are recorded, which stand for their files
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_EVENTS = frozenset(
+    ("open", "os.listdir", "os.scandir", "os.rename", "sqlite3.connect", "subprocess.Popen", "os.system", "exec")
+)
+_LIBRARIES = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def _is_installed(path: str) -> bool:
+    return _LIBRARIES[0] in path or _LIBRARIES[1] in path
+
+
+def _caller() -> FrameType | None:
+    """The nearest frame that is neither the probe's nor the standard library's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if not path.startswith((_OWN, _STANDARD, "<frozen")) or _is_installed(path):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def _is_scripts(frame: FrameType | None) -> bool:
+    return frame is not None and not _is_installed(frame.f_code.co_filename)
+
+
+class _Stat:
+    """Stands in for os.stat, which has no audit event. `datasets` only stats the files that it has cached."""
+
+    def __init__(self, reads: Reads) -> None:
+        self._reads, self._stat = reads, os.stat
+        self.__name__, self.__module__ = "stat", "os"
+        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            supported.add(self)  # shutil asks these before it uses os.stat's options
+
+    def __call__(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dir_fd") is None:
+            self._reads.note("looked_at", path)
+        return self._stat(path, *args, **kwargs)
+
+    def __reduce__(self) -> str:  # by name, as the builtin is: `datasets` pickles functions to key its cache
+        return "stat"
+
+
+class Reads:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._ignored = (plan.records, _OWN, _STANDARD, "/proc/", "/sys/")
+        self._seen: set[tuple[str, str]] = set()
+        self._inside = threading.local()
+        self._walking: set[tuple[int, int]] = set()  # lines of code that go through the whole environment
+        self._start_writer()
+        os.register_at_fork(after_in_child=self._start_writer)  # data workers read too
+
+    def _start_writer(self) -> None:
+        self._emit = Writer(self._plan.records)
+
+    def _tell(self, how: str, name: str) -> None:
+        if (how, name) in self._seen or getattr(self._inside, "writing", False):
+            return
+        self._seen.add((how, name))
+        self._inside.writing = True  # the record's own file is opened on the way
+        try:
+            with contextlib.suppress(OSError):
+                self._emit("read", how=how, name=name)
+        finally:
+            self._inside.writing = False
+
+    def note(self, how: str, path: Any) -> None:
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            return
+        with contextlib.suppress(OSError, ValueError):  # the working folder is gone
+            full = os.path.abspath(os.fsdecode(path))
+            if _is_installed(full) or full.startswith(self._ignored) or "\0" in full:
+                return
+            if "__pycache__" in full or full.endswith(".pyc"):
+                return
+            if len(self._seen) > MOST_PATHS and how in ("opened", "looked_at"):
+                how, full = "listed", os.path.dirname(full)
+            self._tell(how, full)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _EVENTS:
+            return
+        if event == "open":
+            self.note("written" if arguments[2] & _WRITING else "opened", arguments[0])
+        elif event == "exec":  # an import's bytecode may be cached anywhere, and its source never opened
+            code = arguments[0]
+            if getattr(code, "co_name", "") == "<module>" and not code.co_filename.startswith("<"):
+                self.note("module", code.co_filename)
+        elif event == "os.rename":
+            self.note("written", arguments[1])
+        elif event == "sqlite3.connect":
+            self.note("opened", arguments[0])
+        elif event in ("subprocess.Popen", "os.system"):
+            self._note_command(arguments[1] if event == "subprocess.Popen" else [arguments[0]])
+        elif not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            self.note("listed", "." if arguments[0] is None else arguments[0])
+
+    def _note_command(self, words: Any) -> None:
+        """Another program's reads are out of sight, but it is usually told what to read."""
+        with contextlib.suppress(TypeError, ValueError):
+            if _is_scripts(_caller()):
+                for word in (part for text in words for part in shlex.split(os.fsdecode(text))):
+                    self.note("named", word)
+
+    def install(self) -> None:
+        sys.addaudithook(self._audit)
+        os.stat = _Stat(self)
+        kind = type(os.environ)
+        get, iterate = kind.__getitem__, kind.__iter__
+
+        def get_variable(environment: Any, name: Any) -> Any:
+            caller = _caller()
+            if isinstance(name, str) and caller and (id(caller.f_code), caller.f_lineno) not in self._walking:
+                self._tell("variable_of_script" if _is_scripts(caller) else "variable", name)
+            return get(environment, name)
+
+        def iterate_variables(environment: Any) -> Any:
+            """Libraries copy the environment for their children, which is not reading it."""
+            caller = _caller()
+            if _is_scripts(caller):
+                self._tell("all_variables", "")
+            if caller:
+                self._walking.add((id(caller.f_code), caller.f_lineno))
+            return iterate(environment)
+
+        kind.__getitem__, kind.__iter__ = get_variable, iterate_variables  # type: ignore[method-assign]
+
+    def take_stock(self, parsed: list[Any]) -> None:
+        """What no hook sees: the files that compiled code has open or is told of, and the installed modules."""
+        with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
+            mapped = {line.split(None, 5)[-1].rstrip("\n") for line in maps if " rw-s " not in line}
+            for path in mapped:
+                if path.startswith("/") and ".so" not in os.path.basename(path) and os.access(path, os.R_OK):
+                    self.note("opened", path)
+        for namespace in parsed:
+            for name, value in vars(namespace).items():
+                for text in value if isinstance(value, list) else [value]:
+                    if isinstance(text, (str, os.PathLike)) and len(str(text)) < 1000 and os.path.lexists(text):
+                        self._tell("default", f"{name}={os.path.abspath(text)}")
+        files = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys))
+        installed = {file for file in files if isinstance(file, str) and _is_installed(file)}
+        if new := sorted(file for file in installed if ("installed", file) not in self._seen):
+            self._seen.update(("installed", file) for file in new)
+            self._emit("installed", paths=new)

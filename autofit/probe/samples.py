@@ -1,0 +1,153 @@
+"""The distinct samples on which two splits' gradients are compared.
+
+They are the same in every launch, and short, so that they fit under the job's own split where real batches do not.
+Each has as many target tokens as the next: a loss that is a mean over each micro-batch then weighs them alike.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from . import draws, ranks, scan
+from .feed import Feed
+
+DISTINCT = 32
+CANDIDATES = 256
+SHORT_TOKENS = 32
+IGNORED = -100
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+
+
+def _end_of_targets(columns: Mapping[str, Any], length: int) -> int:
+    """A sample may end in padding, and begin with a prompt that takes no loss."""
+    for suffix, nothing in (("labels", IGNORED), ("_masks", 0), ("completion_mask", 0), ("attention_mask", 0)):
+        for key, column in columns.items():
+            if key.endswith(suffix):
+                values = torch.as_tensor(column).tolist()
+                return max((at + 1 for at, value in enumerate(values) if value != nothing), default=length)
+    return length
+
+
+def _shortened(sample: Any, tokens: int) -> Any | None:
+    """None unless it is made of token sequences alone."""
+    if isinstance(sample, list):  # a pack
+        first = _shortened(sample[0], tokens) if sample else None
+        return first and [first]
+    if not isinstance(sample, Mapping):
+        return None
+    short, left = dict(sample), {str(key) for key, value in sample.items() if _is_sequence(value) and len(value)}
+    token_keys = sorted(filter(scan.is_token_key, left), key=len, reverse=True)
+    for token_key in token_keys:
+        length, prefix = len(sample[token_key]), token_key.removesuffix("ids").removesuffix("input_")
+        columns = {key: sample[key] for key in sorted(left) if key.startswith(prefix) and len(sample[key]) == length}
+        if any(_is_sequence(column[0]) or isinstance(column[0], (str, Mapping)) for column in columns.values()):
+            return None
+        end = max(_end_of_targets(columns, length), min(tokens, length))
+        for key, column in columns.items():
+            short[key] = column[max(end - tokens, 0) : end]
+            if key.endswith("position_ids"):
+                positions = torch.arange(len(short[key]))
+                short[key] = positions if isinstance(column, torch.Tensor) else positions.tolist()
+        left -= set(columns)
+    if "seq_lengths" in left and "input_ids" in short:  # of TRL's packs
+        short["seq_lengths"] = [len(short["input_ids"])]
+    has_media = any(scan.is_media_key(key) and value is not None for key, value in sample.items())
+    return short if token_keys and not has_media and not left - {"labels", "seq_lengths"} else None
+
+
+def _copied(value: Any) -> Any:
+    """Collators pop keys and pad in place. deepcopy would copy the whole data set behind a tensor that is a view."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    value = copy.copy(value)
+    if isinstance(value, MutableMapping):
+        value.update({key: _copied(item) for key, item in value.items()})
+    elif isinstance(value, list) and value and isinstance(value[0], Mapping):  # a pack
+        value = list(map(_copied, value))
+    return value
+
+
+def _token_labels(batch: Any, count: int) -> Any | None:
+    labels = batch.get("labels") if isinstance(batch, MutableMapping) else None
+    if isinstance(labels, torch.Tensor) and labels.dim() == 2 and not labels.is_floating_point():
+        return labels if len(labels) == count and scan.token_tensors(batch) else None
+    return None
+
+
+class Samples:
+    """Made and used within `draws.alike()`."""
+
+    def __init__(self, feed: Feed, shortens: bool) -> None:
+        self._feed = feed
+        indices, sizes = self._most_alike(feed.sizes_of_first(CANDIDATES))
+        self._samples = [self._load(index) for index in indices]
+        tokens = min(SHORT_TOKENS, *sizes)
+        short = [_shortened(sample, tokens) for sample in self._samples] if shortens else [None]
+        self.is_short = all(short) and all(self._count_targets(sample) != 0 for sample in short)
+        if self.is_short:
+            self._samples, sizes = short, [tokens]
+        self._targets = self._common_targets()
+        # The most by which a mean over each micro-batch may weigh one sample above another.
+        self.unevenness = 0.0 if self._targets else max(sizes) / max(min(sizes), 1) - 1
+
+    @staticmethod
+    def _most_alike(sizes: dict[int, int]) -> tuple[list[int], list[int]]:
+        """The run of the most similar sizes, and of those the shortest."""
+        ordered = sorted(sizes, key=sizes.__getitem__)
+        count = min(DISTINCT, max(len(ordered) // 4, 4), len(ordered))
+        runs = [ordered[start : start + count] for start in range(len(ordered) - count + 1)]
+        runs = [run for run in runs if sizes[run[0]] > 3] or runs
+        best = min(runs, key=lambda run: round(sizes[run[-1]] / max(sizes[run[0]], 1), 2))
+        return sorted(best), [sizes[index] for index in best]
+
+    def _load(self, index: int) -> Any:
+        draws.reseed()
+        return self._feed.rows[index]
+
+    def _collate(self, samples: list[Any]) -> Any:
+        draws.reseed()
+        return self._feed.collate([_copied(sample) for sample in samples])
+
+    def _count_targets(self, sample: Any) -> int | None:
+        labels = _token_labels(self._collate([sample]), 1)
+        return None if labels is None else int((labels[:, 1:] != IGNORED).sum())  # the first is shifted out
+
+    def _common_targets(self) -> int:
+        counts = [self._count_targets(sample) for sample in self._samples]
+        try:
+            has_rows = _token_labels(self._collate(self._samples[:1] * 3), 3) is not None  # and is not flattened
+        except Exception:  # a collator may insist on the job's own batch size
+            has_rows = False
+        return min(count or 0 for count in counts) if has_rows else 0
+
+    def _batch(self, samples: list[Any]) -> Any:
+        batch = self._collate(samples)
+        labels = _token_labels(batch, len(samples))
+        if self._targets and labels is not None:
+            from_the_end = (labels != IGNORED).flip(1).cumsum(1).flip(1)
+            batch["labels"] = labels.masked_fill(from_the_end > self._targets, IGNORED)
+        return batch
+
+    def batches(self, size: int) -> Iterator[Any]:
+        """Each rank gets the same samples in the same order, whatever the size."""
+        stride = max(len(self._samples) // ranks.world_size(), 1)
+        order = itertools.islice(itertools.cycle(self._samples), ranks.rank() * stride, None)
+        while True:
+            yield self._batch(list(itertools.islice(order, size)))
+
+    def digest(self) -> str:
+        """Two launches that differ in it have had other data, say from a shuffle without a seed."""
+        total = hashlib.sha256()
+        for sample in self._samples:
+            for tensor in scan.tensors(self._batch([sample])):
+                total.update(repr(tensor.flatten()[:256].tolist()).encode())
+        return total.hexdigest()[:16]

@@ -1,0 +1,65 @@
+"""What a result folder keeps for reuse besides result.json: records of what was read, and earlier vetted results."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from pathlib import Path
+
+from autofit.core.result import Result
+from autofit.core.serial import build
+from autofit.store.contents import digest
+from autofit.store.folder import ResultFolder, as_json, write_whole
+from autofit.store.reads import Reads
+
+_MOST_RESULTS, _MOST_READS = 8, 24
+
+
+def seal(result: Result) -> str:
+    """Of what run.sh is written from, so that an edit is never taken for a measurement."""
+    configs = [(own.knobs, own.memory_fraction, own.changes_training) for own in (result, *result.proposals)]
+    given = result.as_given and [result.as_given.candidate[knob] for knob in sorted(result.knobs or ())]
+    return digest([result.status.value, configs, given, result.global_batch, result.world_size, result.fingerprint])
+
+
+def is_edited(result: Result) -> bool:
+    return bool(result.seal) and result.seal != seal(result)
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    with contextlib.suppress(OSError):  # another task of an array may be pruning it
+        return sorted(folder.glob("[!.]*.json"), key=lambda path: path.stat().st_mtime, reverse=True)
+    return []
+
+
+def _keep(path: Path, text: str, most: int) -> None:
+    path.parent.mkdir(exist_ok=True)
+    write_whole(path, text)
+    for old in _newest_first(path.parent)[most:]:
+        old.unlink(missing_ok=True)
+
+
+class Archive:
+    def __init__(self, folder: ResultFolder) -> None:
+        self._reads, self._results = folder.path / "reads", folder.path / "earlier"
+
+    def read_reads(self, name: str) -> Reads | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return Reads(**json.loads((self._reads / f"{name}.json").read_bytes()))  # `build` is too slow for it
+        return None
+
+    def write_reads(self, reads: Reads) -> None:
+        _keep(self._reads / f"{reads.name}.json", json.dumps(vars(reads)), _MOST_READS)
+
+    def results(self) -> list[Result]:
+        found = []
+        for path in _newest_first(self._results):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+                found.append(build(Result, json.loads(path.read_bytes())))
+        return found
+
+    def keep(self, result: Result) -> None:
+        _keep(self._results / f"{digest(result.fingerprint)}.json", as_json(result), _MOST_RESULTS)
+
+    def drop(self, fingerprint: dict[str, str]) -> None:
+        (self._results / f"{digest(fingerprint)}.json").unlink(missing_ok=True)

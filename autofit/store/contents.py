@@ -1,0 +1,74 @@
+"""Hashes of values and of files, such that a copy has the same and a new learning rate changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autofit.core.units import MiB
+from autofit.job.frameworks.spellings import names_split
+from autofit.job.settings import Setting
+
+WHOLE_BYTES = 16 * MiB
+_EDGE_BYTES = MiB
+_CONFIG_BYTES = 64 * 1024  # a larger YAML or JSON file is data
+_YAML = (".yaml", ".yml")
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def is_config(path: str) -> bool:
+    return path.lower().endswith((*_YAML, ".json", ".toml", ".ini", ".cfg", ".gin"))
+
+
+def _leaves(value: Any, label: str, depth: int = 0) -> Iterator[Setting]:
+    if isinstance(value, dict) and depth < 8:
+        for key, item in value.items():
+            yield from _leaves(item, f"{label}.{key}" if depth else f"{label}: {key}", depth + 1)
+    else:
+        yield Setting(label, value)
+
+
+def settings_in(path: str) -> list[Setting] | None:
+    """Of a small YAML or JSON mapping that the script opens by itself."""
+    with contextlib.suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+        if path.lower().endswith((*_YAML, ".json")) and os.path.getsize(path) <= _CONFIG_BYTES:
+            content = Path(path).read_bytes()
+            if b"*" in content and b"&" in content:  # aliases can expand without bound
+                return None
+            data = yaml.load(content, yaml.BaseLoader) if path.lower().endswith(_YAML) else json.loads(content)
+            return list(_leaves(data, "file")) if isinstance(data, dict) else None
+    return None
+
+
+def of_split(path: str) -> str:
+    """What a config says of the batch. A flag that autofit adds would hide a change to it."""
+    return digest([(s.label, s.value) for s in settings_in(path) or () if names_split(s.name)])
+
+
+def of_volatile(path: str) -> str:
+    return digest([(s.label, s.value) for s in settings_in(path) or () if s.is_volatile and not s.is_output])
+
+
+def of_file(path: str | Path) -> str:
+    """Of a large file only the ends are read, so its date counts as well."""
+    # Not JSON, whose "name" or "output" is as likely to be data.
+    if str(path).lower().endswith(_YAML) and (settings := settings_in(str(path))):
+        return digest([(setting.label, setting.value) for setting in settings if not setting.is_volatile])
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_size <= WHOLE_BYTES:
+            return hashlib.sha256(file.read()).hexdigest()[:16]
+        head = file.read(_EDGE_BYTES)
+        file.seek(-_EDGE_BYTES, os.SEEK_END)
+        return digest([hashlib.sha256(head + file.read()).hexdigest(), status.st_size, int(status.st_mtime)])
+    return "missing"

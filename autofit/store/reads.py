@@ -1,0 +1,145 @@
+"""What a job's trials read, as hashes and file stamps, and what of it has changed since."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import stat
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from autofit.core.knobs import Values
+from autofit.job.environment import matters
+from autofit.job.job import Job
+from autofit.store import contents
+from autofit.store.contents import digest
+
+# What libraries and editors leave beside the data.
+DERIVED = re.compile(r"^\.|^cache-.*\.arrow$|^__pycache__$|\.lock$|^checkpoint-\d+$|~$|^slurm-[\d_]+\.(out|err)$")
+_UNSET = "unset"
+Stamp = list[Any]  # size, modification time, change time, and a hash or ""; empty for a file that is not there
+
+
+class Kind(Enum):
+    CODE = "code"
+    SPLIT = "split"  # the batch that the job asks for
+    SETTING = "setting"
+    DATA = "data"  # a model's weights too
+    MACHINE = "machine"
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    what: str
+
+
+@dataclass
+class Reads:
+    """Paths are relative where they lie in the working folder, so that a project can be moved."""
+
+    name: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    files: dict[str, Stamp] = field(default_factory=dict)
+    modules: list[str] = field(default_factory=list)  # those of the files that are code
+    splits: dict[str, str] = field(default_factory=dict)  # of those that are configs
+    folders: dict[str, str] = field(default_factory=dict)  # the hash of the names in each
+    suffixes: dict[str, list[str]] = field(default_factory=dict)  # that count, in a folder that holds all sorts
+    own: list[str] = field(default_factory=list)  # what the job writes into those folders
+    installed: dict[str, list[str]] = field(default_factory=dict)  # by package folder: the modules that were imported
+    installed_sizes: dict[str, str] = field(default_factory=dict)
+    on_path: dict[str, str] = field(default_factory=dict)  # by module: the entry of PYTHONPATH that had it
+    variables: dict[str, str] = field(default_factory=dict)
+    script_variables: list[str] = field(default_factory=list)  # that the script's own code reads
+    all_variables: bool = False  # it goes through the whole environment
+    names: dict[str, str] = field(default_factory=dict)  # settings that look like a run's name, and choose a file
+    stated: Values = field(default_factory=dict)  # the knobs as the job's settings and defaults gave them
+
+    def listing(self, folder: str, outputs: Iterable[str]) -> list[str]:
+        skipped = {os.path.basename(path) for path in (*self.own, *outputs) if (os.path.dirname(path) or ".") == folder}
+        names = []
+        with contextlib.suppress(OSError):
+            names = [name for name in os.listdir(folder) if name not in skipped and not DERIVED.search(name)]
+        if folder in self.suffixes:
+            names = [name for name in names if os.path.splitext(name)[1] in self.suffixes[folder]]
+        return sorted(names)
+
+    def variant(self, job: Job) -> list[object]:
+        """What it read that cannot change memory or speed, but does change the first updates."""
+        configs = [contents.of_volatile(path) for path in sorted(self.splits)]
+        rates = (name for name in self.script_variables if re.search("LR|RATE|SEED|STEPS|EPOCHS|WARM|DECAY", name))
+        return [*configs, *(job.environment.get(name) for name in rates)]
+
+    def changes(self, job: Job, outputs: Iterable[str]) -> Iterator[Change]:
+        for path, stamp in self.files.items():
+            if _differs(path, stamp):
+                yield Change(self._kind(path), f"the contents of {path}")
+        for folder, names in self.folders.items():
+            if digest(self.listing(folder, outputs)) != names:
+                yield Change(Kind.DATA, f"the files in {folder}")
+        for package, modules in self.installed.items():
+            if sizes_in(package, modules) != self.installed_sizes[package]:
+                yield Change(Kind.CODE, f"the installed {os.path.basename(package)}")
+        for module, entry in self.on_path.items():
+            if entry_with(module, job.environment) != entry:
+                yield Change(Kind.CODE, f"where PYTHONPATH finds {module}")
+        new = [name for name in job.environment if self.all_variables and matters(name, by_script=False)]
+        for name in dict.fromkeys([*self.variables, *new]):
+            if of_variable(name, job.environment) != self.variables.get(name, _UNSET):
+                yield Change(Kind.SETTING, f"the variable {name}")
+        values = {setting.label: setting.value for setting in job.settings()} if self.names else {}
+        yield from (Change(Kind.DATA, label) for label, was in self.names.items() if digest(values.get(label)) != was)
+
+    def _kind(self, path: str) -> Kind:
+        if path in self.splits and contents.of_split(path) != self.splits[path]:
+            return Kind.SPLIT
+        if path in self.modules:
+            return Kind.CODE
+        return Kind.SETTING if path in self.splits else Kind.DATA
+
+
+def portable(path: str) -> str:
+    here = os.getcwd()
+    if path == here:
+        return "."
+    return path.removeprefix(os.path.join(here, ""))
+
+
+def stamp_of(path: str, hashed: bool) -> Stamp:
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, contents.of_file(path) if hashed else ""]
+    return []
+
+
+def _differs(path: str, before: Stamp) -> bool:
+    now = stamp_of(path, hashed=False)
+    if now[:3] == before[:3]:
+        return False
+    if not (now and before):
+        return True
+    if before[3]:  # a copy or a checkout has new dates and the same contents
+        return bool(contents.of_file(path) != before[3])
+    return now[:2] != before[:2]
+
+
+def sizes_in(package: str, modules: Iterable[str]) -> str:
+    """Sizes, since the same wheel has other dates on each node."""
+    sizes = []
+    for module in modules:
+        with contextlib.suppress(OSError):
+            sizes.append(os.stat(package + module).st_size)
+    return digest(sizes)
+
+
+def entry_with(module: str, environment: Mapping[str, str]) -> str:
+    entries = (os.path.abspath(entry) for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry)
+    return next((portable(entry) for entry in entries if os.path.exists(os.path.join(entry, module))), "")
+
+
+def of_variable(name: str, environment: Mapping[str, str]) -> str:
+    return digest([name, environment[name]]) if name in environment else _UNSET

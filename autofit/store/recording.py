@@ -1,0 +1,184 @@
+"""From a trial's records of what it read to the `Reads` that reuse rests on: only the job's inputs count."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from autofit.core.units import MiB
+from autofit.job.draft import mentioned_paths
+from autofit.job.environment import matters
+from autofit.job.job import Job
+from autofit.job.settings import Setting
+from autofit.probe.records import Record
+from autofit.store import contents, reads
+from autofit.store.contents import digest
+from autofit.store.folder import RUNS
+from autofit.store.reads import DERIVED, Reads, portable
+
+MOST_FILES = 100_000  # beyond it, a folder counts by the names in it
+_HASHED_BYTES = 256 * MiB  # beyond it, a file counts by its size and date
+_SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/var/cache")
+_CACHES = ("~/.cache", "~/.triton", "~/.nv", "~/.config", "~/.netrc", "~/.local")
+_CACHE_VARIABLE = re.compile(r".*CACHE(_DIR|_HOME|_PATH)?|HF_HOME|TORCH_HOME|TORCH_EXTENSIONS_DIR|CUDA_HOME")
+_PACKAGE = re.compile(r"(.*/(?:site|dist)-packages/[^/]+)(.*)")
+
+
+def _within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def _parents(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
+        while (path := os.path.dirname(path)) not in found:
+            found.add(path)
+    return found
+
+
+def _on_disk(job: Job, settings: Iterable[Setting]) -> list[str]:
+    homes = dict.fromkeys([Path.cwd(), *(path.absolute().parent for path in job.config_paths)])
+    values = [os.path.expanduser(setting.value) for setting in settings if isinstance(setting.value, str)]
+    return [os.path.normpath(home / value) for value in values if value for home in homes]
+
+
+def outputs_of(job: Job, result_folder: Path) -> list[str]:
+    """Where the job and autofit write, as far as the settings tell."""
+    own = (s for s in job.settings() if s.is_output or s.is_derived or s.names_checkpoint)
+    paths = [*_on_disk(job, own), str(result_folder), os.path.abspath(RUNS)]
+    return [path for path in paths if not _within(os.getcwd(), path)]
+
+
+class Recorder:
+    def __init__(self, job: Job, result_folder: Path, so_far: Reads) -> None:
+        self._job, self.reads, self._here = job, so_far, os.getcwd()
+        self._outputs = outputs_of(job, result_folder)
+        self._ours = [str(result_folder), os.path.abspath(RUNS), *map(str, job.files)]
+        caches = [value for name, value in job.environment.items() if _CACHE_VARIABLE.fullmatch(name) and value]
+        foreign = (*_SYSTEM, *_CACHES, *caches, os.path.dirname(os.path.dirname(job.python)))
+        self._foreign = [os.path.abspath(os.path.expanduser(folder)) for folder in foreign]
+        self._hashed_bytes = 0
+        self._started = 0.0
+
+    def _is_input(self, path: str, opened: bool) -> bool:
+        if any(_within(path, folder) for folder in self._ours) or DERIVED.search(os.path.basename(path)):
+            return False
+        if any(_within(path, folder) for folder in self._outputs):  # data may be kept beside the outputs
+            return opened and os.path.isfile(path) and not re.search(r"checkpoint|/cache", path[len(self._here) :])
+        # A project may lie in /usr/src. In the Hub's cache, a ref tells which revision of a model is the latest.
+        foreign = (folder for folder in self._foreign if _within(path, folder))
+        return "/refs/" in path or all(_within(self._here, folder) and _within(path, self._here) for folder in foreign)
+
+    def add(self, records: Sequence[Record], installed: Iterable[str], scratch: str, started: float) -> None:
+        """`started` is when the trial began: a file that is newer may not be what it read."""
+        self._started = started
+        by_how: dict[str, dict[str, None]] = {}
+        for record in records:
+            was_written = record["how"] == "opened" and record["name"] in by_how.get("written", ())
+            if not (was_written or _within(record["name"], scratch)):
+                by_how.setdefault(record["how"], {})[record["name"]] = None
+
+        def seen(*hows: str) -> list[str]:
+            return [name for how in hows for name in by_how.get(how, ())]
+
+        written, opened = set(seen("written")), set(seen("opened", "module"))
+        files = [
+            path for path in seen("opened", "module", "looked_at", "named") if self._is_input(path, path in opened)
+        ]
+        files = [path for path in files if path not in written or (path in opened and os.path.isfile(path))]
+        # A missing file counts, since the job would read it if it were there.
+        files = [path for path in files if os.path.isdir(os.path.dirname(path)) and not os.path.isdir(path)]
+        self._add_files(files)
+        self._add_modules([path for path in seen("module") if portable(path) in self.reads.files])
+        named = list(self._named(seen("default")))
+        self._add_files(path for path in named if os.path.isfile(path) and path not in written)
+        self._add_folders(seen("listed"), named, list(filter(os.path.exists, files)), written.difference(files))
+        self._add_installed(installed)
+        self._add_variables(seen("variable"), seen("variable_of_script"), bool(seen("all_variables")))
+        self._add_names(opened)
+
+    def _add_files(self, paths: Iterable[str]) -> None:
+        known = self.reads.files
+        for path in map(portable, paths):
+            if path in known or len(known) >= MOST_FILES:
+                continue
+            known[path] = stamp = reads.stamp_of(path, hashed=False)
+            if not stamp:
+                continue
+            if stamp[1] / 1e9 > self._started:
+                stamp[0] = -1
+            elif stamp[0] <= contents.WHOLE_BYTES and self._hashed_bytes < _HASHED_BYTES:
+                self._hashed_bytes += max(stamp[0], 8192)
+                known[path] = reads.stamp_of(path, hashed=True)
+            if contents.is_config(path) and len(self.reads.splits) < 100:
+                self.reads.splits[path] = contents.of_split(path)
+
+    def _add_modules(self, paths: list[str]) -> None:
+        self.reads.modules = sorted({*self.reads.modules, *map(portable, paths)})
+        for entry in filter(None, self._job.environment.get("PYTHONPATH", "").split(os.pathsep)):
+            for path in (path for path in paths if _within(path, os.path.abspath(entry))):
+                top = Path(path).relative_to(os.path.abspath(entry)).parts[0]
+                self.reads.on_path[top] = reads.entry_with(top, self._job.environment)
+
+    def _named(self, defaults: Iterable[str]) -> Iterator[str]:
+        """What the settings name, since compiled code may read it unseen: paths, lists of them and patterns."""
+        pairs = (default.partition("=") for default in defaults)
+        settings = [*self._job.settings(), *(Setting(name, path) for name, _, path in pairs)]
+        texts = {text for setting in settings if setting.is_input for text in mentioned_paths(setting.value)}
+        parts = (Setting("", part.strip()) for text in texts for part in {text, *text.split(",")})
+        for path in sorted(set(_on_disk(self._job, parts))):
+            is_pattern = glob.has_magic(path[len(self._here) :]) and os.sep in path[len(self._here) + 1 :]
+            for found in glob.glob(path) if is_pattern else [path]:
+                if os.path.exists(found) and not _within(self._here, found) and self._is_input(found, opened=False):
+                    yield found
+
+    def _add_folders(self, listed: list[str], named: list[str], files: list[str], written: set[str]) -> None:
+        record, outputs = self.reads, list(map(portable, self._outputs))
+        with_reads, with_writes = _parents(files), _parents([*written, *self._outputs])
+        pending = [(folder, False) for folder in listed] + [(folder, True) for folder in named]
+        walked = set()
+        while pending and len(record.folders) < MOST_FILES:
+            folder, with_subfolders = pending.pop()
+            real, key = os.path.realpath(folder), portable(folder)
+            only_written = folder in with_writes and folder not in with_reads
+            if real in walked or only_written or not (os.path.isdir(folder) and self._is_input(folder, opened=False)):
+                continue
+            walked.add(real)
+            if key not in record.folders:
+                made = (path for path in (*written, *self._outputs, *self._ours) if os.path.dirname(path) == folder)
+                record.own += map(portable, made)
+                if _within(self._here, folder):  # logs and notes come and go there
+                    beside = (path for path in files if os.path.dirname(path) == folder and not path.endswith(".py"))
+                    record.suffixes[key] = sorted({os.path.splitext(path)[1] for path in beside} - {""})
+                record.folders[key] = digest(record.listing(key, outputs))
+            entries = [os.path.join(folder, name) for name in record.listing(key, outputs)]
+            self._add_files(filter(os.path.isfile, entries))
+            pending += [(entry, True) for entry in entries if with_subfolders and os.path.isdir(entry)]
+
+    def _add_installed(self, paths: Iterable[str]) -> None:
+        record, new = self.reads, dict[str, set[str]]()
+        for match in filter(None, map(_PACKAGE.fullmatch, paths)):
+            new.setdefault(portable(match[1]), set()).add(match[2])
+        for package, modules in new.items():
+            record.installed[package] = sorted(modules.union(record.installed.get(package, ())))
+            record.installed_sizes[package] = reads.sizes_in(package, record.installed[package])
+
+    def _add_variables(self, of_libraries: list[str], of_script: list[str], reads_all: bool) -> None:
+        record, environment = self.reads, self._job.environment
+        record.all_variables |= reads_all
+        record.script_variables = sorted({*record.script_variables, *of_script})
+        for name in (*of_libraries, *of_script, *(environment if reads_all else ())):
+            if matters(name, by_script=name in of_script):
+                record.variables[name] = reads.of_variable(name, environment)
+
+    def _add_names(self, opened: set[str]) -> None:
+        """`--name` is usually the run's. Where the job opens a file by it, it is the model's or the data's."""
+        inputs = [path for path in opened if not any(_within(path, output) for output in self._outputs)]
+        for setting in self._job.settings():
+            if setting.is_volatile and setting.name.endswith("name") and isinstance(setting.value, str):
+                part = re.compile(rf"(^|/|--){re.escape(setting.value).replace('/', '(/|--)')}(/|\.\w+$)")
+                if any(part.search(portable(path)) and os.path.exists(path) for path in inputs):
+                    self.reads.names[setting.label] = digest(setting.value)
