@@ -1,83 +1,147 @@
-"""Keeps tokens and keys out of what autofit stores."""
+"""Keeps tokens, keys and passwords out of what autofit writes and prints."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
-# "token" alone is also a word of the trade: eos_token, max_new_tokens, tokenizer.
-_NAME = re.compile(
-    r"(?:^|_)(?:(?:hf|hub|auth|access|api|wandb|github|gh|bearer|session|service|user)_token|"
-    r"(?:api|access|secret|private|wandb)_?key|secret|password|passwd|credentials?)(?:_|$)|^token$"
+from autofit.core import secret_sources
+from autofit.core.secret_lines import hide_in_config
+from autofit.core.secret_names import is_secret_name
+from autofit.core.secret_shapes import Found, in_output
+from autofit.core.secret_sources import UNNAMED, Secret
+
+__all__ = ["Secrets", "hide_in_config", "is_secret_name"]
+
+T = TypeVar("T")
+
+_SHORTEST = 6  # anything shorter turns up by chance
+_LONGEST_WORD = 11
+# Passwords that are also everyday words of a log.
+_COMMON = re.compile(
+    r"password|secret|postgres|mlflow|minioadmin|airflow|ubuntu|docker|python|pytorch|testing|training|"
+    r"example|offline|disabled|required|optional|private|public|anonymous|include",
+    re.IGNORECASE,
 )
-_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{20,}|\bgh[pousr]_\w{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")
-# A key, and its value unless that is the next key.
-_SETTING = re.compile(r"""(([\w-]+)["']?\s*[:=]\s*)(?![\w-]+:)("[^"]*"|'[^']*'|[^\s,{}&?$/]+)""")
-_OWN_TOKENS = r"eos|bos|pad|unk|sep|cls|mask|image|special"
-_NOT_SECRET = {"true", "false", "none", "null"}
-_SHORTEST = 6  # anything shorter would be struck from the middle of ordinary words
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_NAME.search(re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")))
+_INTRODUCED = r"(?i)(?:token|key|secret|pass\w*|pwd?|auth|credentials?|creds)\W{1,6}$|://[^\s/:]*:$"
 
 
 class Secrets:
-    """Each secret is written as a reference to an environment variable, which run.sh reads when it runs."""
+    """A job's secrets. Each is written as a reference to an environment variable, which run.sh reads when it runs."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self._names: dict[str, str] = {}
-        for name, value in environment.items():
-            if (is_secret_name(name) or name.upper().endswith("_TOKEN")) and name.isidentifier():
-                self._add(value, name)
-            for found in _VALUE.findall(value):
-                self._add(found, name if found == value and name.isidentifier() else "AUTOFIT_SECRET")
-        for previous, word in zip(["", *command], command, strict=False):
-            name, equals, value = word.partition("=")
-            if equals and is_secret_name(name):
-                self._add(value, _variable(name))
-            elif previous.startswith("-") and "=" not in previous and is_secret_name(previous) and word[:2] != "--":
-                self._add(word, _variable(previous))
-            for found in _VALUE.findall(word):
-                self._add(found, "AUTOFIT_SECRET")
-        longest_first = sorted(self._names, key=len, reverse=True)
-        self._pattern = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")") if self._names else None
-
-    def _add(self, value: str, name: str) -> None:
-        if len(value) >= _SHORTEST and value.lower() not in _NOT_SECRET and value not in self._names:
-            taken = set(self._names.values())
-            self._names[value] = name if name not in taken else f"{name}_{len(taken)}"
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], configs: Iterable[Any] = ()) -> None:
+        """`configs` is the parsed contents of the job's config files."""
+        typed = list(secret_sources.in_command(command))
+        self._typed = {secret.value for secret in typed}
+        # A value takes the first name found, so a variable that the user has set already comes first.
+        self._variables = _named(
+            itertools.chain(
+                secret_sources.whole_variables(environment),
+                typed,
+                *map(secret_sources.in_data, configs),
+                secret_sources.within_variables(environment),
+            )
+        )
+        self._spellings = {text: name for value, name in self._variables.items() for text in _spellings(value)}
+        self._spellings |= self._variables
 
     def hide(self, text: str) -> str:
-        return self._pattern.sub(lambda match: f"${{{self._names[match[0]]}}}", text) if self._pattern else text
+        """Also hides what looks like a secret and is not among the job's: a script may have it from anywhere."""
+        found = [*self._known(text), *(other._replace(label=UNNAMED) for other in in_output(text))]
+        if not found:
+            return text
+        return "".join(f"${{{variable}}}" if variable else part for part, variable in _split(text, found))
 
-    def quote(self, word: str) -> str:
-        """One word for a shell script."""
-        parts = self._pattern.split(word) if self._pattern else [word]
-        if len(parts) == 1:
-            return shlex.quote(word)
-        return "".join(
-            f'"${{{self._names[part]}:?set it to the secret that autofit did not store}}"'
-            if part in self._names
-            else shlex.quote(part)
-            for part in parts
-            if part
+    def hide_within(self, value: T) -> T:
+        """A copy of a record, a list or a dataclass, with `hide` applied to all its text."""
+        hidden: Any = value
+        if type(value) is str:
+            hidden = self.hide(cast(str, value))
+        elif isinstance(value, dict):
+            hidden = {key: self.hide_within(item) for key, item in value.items()}
+        elif isinstance(value, (list, tuple)):
+            hidden = type(value)(map(self.hide_within, value))
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            hidden = dataclasses.replace(value, **self.hide_within(fields))
+        return cast(T, hidden)
+
+    def quote(self, word: str, literal: Callable[[str], str] = shlex.quote) -> str:
+        """One word for a shell script. `literal` quotes the parts that are not secret."""
+        parts = (
+            f'"${{{variable}:?set it to the secret that autofit did not store}}"' if variable else literal(part)
+            for part, variable in self._for_shell(word)
         )
+        return "".join(parts) or literal(word)
+
+    def needed_by(self, words: Iterable[str]) -> list[str]:
+        """The variables that these words read once they are quoted."""
+        return sorted({variable for word in words for _, variable in self._for_shell(word) if variable})
+
+    def _for_shell(self, word: str) -> Iterator[tuple[str, str]]:
+        for part, variable in _split(word, self._known(word)):
+            # The shell puts a value in as it is, so another spelling of it needs a variable of its own.
+            is_respelled = variable and part not in self._variables
+            yield part, f"{variable}_ESCAPED" if is_respelled else variable
+
+    def _known(self, text: str) -> Iterator[Found]:
+        for spelling, variable in self._spellings.items():
+            if spelling in text:
+                for match in re.finditer(re.escape(spelling), text):
+                    if self._is_meant(match):
+                        yield Found(*match.span(), variable)
+
+    def _is_meant(self, match: re.Match[str]) -> bool:
+        """A short or plain secret may also be part of another word, or a word in its own right."""
+        value, text = match[0], match.string
+        is_weak = len(value) < _SHORTEST or _COMMON.fullmatch(value)
+        is_plain = len(value) <= _LONGEST_WORD and (value.isalpha() or value.isdigit())
+        if not is_weak and not is_plain:
+            return True
+        before, after = text[max(match.start() - 80, 0) : match.start()], text[match.end() : match.end() + 2]
+        if re.search(r"(?:(?<!\\)\w|\d\.)\Z", before) or re.match(r"\w|\.\d", after):
+            return False
+        if not is_weak or (value == text and value in self._typed):
+            return True
+        return bool(re.search(_INTRODUCED, before))
 
 
-def _variable(flag: str) -> str:
-    return "AUTOFIT_SECRET_" + re.sub(r"[^A-Z0-9]+", "_", flag.upper()).strip("_")
+def _named(secrets: Iterable[Secret]) -> dict[str, str]:
+    """A variable for each value. Two values that ask for the same one are numbered in their order."""
+    variables: dict[str, str] = {}
+    taken: set[str] = set()
+    for value, wanted in secrets:
+        if value not in variables:
+            numbered = (f"{wanted}_{number}" for number in itertools.count(2))
+            variables[value] = next(name for name in itertools.chain([wanted], numbered) if name not in taken)
+            taken.add(variables[value])
+    return variables
 
 
-def hide_in_config(line: str) -> str:
-    """A line of a config file, without the secret that it may hold."""
+def _spellings(value: str) -> set[str]:
+    """As JSON, Python, YAML and URLs write it, and line by line, which is how a log is read."""
+    forms = {value, value.strip(), repr(value)[1:-1], value.replace("'", "''"), urllib.parse.unquote(value)}
+    forms.add(urllib.parse.quote(value, safe="", errors="surrogateescape"))
+    forms |= {line.strip() for line in value.splitlines() if len(line.strip()) >= 16 and "-----" not in line}
+    for _ in range(2):  # a trial's record is JSON, and may quote JSON
+        forms |= {json.dumps(form, ensure_ascii=ascii_only)[1:-1] for form in forms for ascii_only in (True, False)}
+    return {form for form in forms if len(form) >= _SHORTEST}
 
-    def hidden(setting: re.Match[str]) -> str:
-        name = setting[2].lower()
-        is_secret = (
-            is_secret_name(name) or name == "sig" or (name.endswith("_token") and not re.search(_OWN_TOKENS, name))
-        )
-        return f"{setting[1]}…" if is_secret else setting[0]
 
-    return _VALUE.sub("…", _SETTING.sub(hidden, line))
+def _split(text: str, found: Iterable[Found]) -> Iterator[tuple[str, str]]:
+    """The text in parts, each with its variable, or with "" if it is not secret. Of equal finds, the first counts."""
+    position = 0
+    for start, end, variable in sorted(found, key=lambda each: (each.start, -each.end)):
+        if start > position:
+            yield text[position:start], ""
+        if end > position:
+            yield text[max(start, position) : end], variable
+            position = end
+    if position < len(text):
+        yield text[position:], ""
