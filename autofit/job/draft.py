@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from autofit.core.errors import UsageError
+from autofit.job import access
+from autofit.job.access import Access
 from autofit.job.document import Document
 from autofit.job.installed import Installed
 from autofit.job.places import Place
@@ -27,6 +29,7 @@ class Written:
     files: dict[str, str] = field(default_factory=dict)  # by path within the folder
     links: dict[str, Path] = field(default_factory=dict)
     originals: dict[str, str] = field(default_factory=dict)  # the text that each file was made from
+    access: dict[str, Access] = field(default_factory=dict)  # to each file; the owner's alone if it is not listed
     variables: tuple[str, ...] = ()  # that the script takes its settings from
 
 
@@ -137,8 +140,17 @@ class Draft:
                 link: to for link, to in self._links.items() if not any(Path(n).is_relative_to(link) for n in names)
             },
             originals={name: document.original for name, document in names.items()},
+            access=self._access(names),
             variables=tuple(self.variables),
         )
+
+    def _access(self, names: dict[str, Document]) -> dict[str, Access]:
+        if self.folder is None:
+            return {}
+        copies = {document: access.of_copy(path, self.folder) for path, document in self._documents.items()}
+        generated = access.of_generated(copies.values())  # its values may come from any of the job's files
+        own = {name: copies.get(document, generated) for name, document in names.items()}
+        return own | dict.fromkeys(self._added, generated)
 
 
 def _escapes(text: str) -> bool:

@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import shutil
+import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from autofit.core.knobs import Values
 from autofit.core.result import FORMAT, Result
 from autofit.core.serial import build
 from autofit.core.trial import Trial
+from autofit.job.access import Access
 from autofit.job.draft import Written
 
 RUNS = Path("autofit-runs")
@@ -172,6 +174,7 @@ class ResultFolder:
         for count in itertools.count(1):
             written = write(self.path / ("config" if count == 1 else f"config-{count}"))
             assert written.folder
+            self._restrict_copies(written)
             if is_on_disk(written):
                 return written
             with open(self._use_marker(written.folder), "a") as marker:
@@ -179,6 +182,17 @@ class ResultFolder:
                     put_on_disk(written)
                     return written
         raise AssertionError
+
+    def _restrict_copies(self, written: Written) -> None:
+        """When an original has been made more private, so are the copies that earlier launches left."""
+        for home in (*self.path.glob("config*"), *self.path.glob("trials/*/config*")):
+            for name, access in written.access.items():
+                with contextlib.suppress(OSError):
+                    status = (home / name).lstat()
+                    mode = stat.S_IMODE(status.st_mode)
+                    allowed = access.mode_in(status.st_gid) | stat.S_IRWXU
+                    if stat.S_ISREG(status.st_mode) and mode & ~allowed:
+                        (home / name).chmod(mode & allowed)
 
     def hold_config(self, written: Written) -> None:
         """For as long as this process and what it becomes by exec are alive."""
@@ -205,12 +219,18 @@ def is_on_disk(written: Written) -> bool:
     assert written.folder
     home = written.folder
     with contextlib.suppress(OSError):
-        same_files = all((home / name).read_bytes() == text.encode() for name, text in written.files.items())
+        same_files = all(_is_written(written, name, home / name) for name in written.files)
         same_links = all(
             Path(os.readlink(home / name)) == _target(home / name, to) for name, to in written.links.items()
         )
         return home.is_dir() and same_files and same_links and _config_files(home) == set(written.files)
     return False
+
+
+def _is_written(written: Written, name: str, path: Path) -> bool:
+    status = path.stat()
+    wanted_mode = written.access.get(name, Access()).mode_in(status.st_gid)
+    return stat.S_IMODE(status.st_mode) == wanted_mode and path.read_bytes() == written.files[name].encode()
 
 
 def _target(link: Path, to: Path) -> Path:
@@ -231,7 +251,10 @@ def put_on_disk(written: Written) -> None:
     fresh.mkdir(parents=True)
     for name, text in written.files.items():
         (fresh / name).parent.mkdir(parents=True, exist_ok=True)
-        (fresh / name).write_bytes(text.encode())
+        # Private from the start: whoever opened it while it was not could still read it afterwards.
+        with open(os.open(fresh / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            written.access.get(name, Access()).give_to(file.fileno())
+            file.write(text.encode())
     for name, to in sorted(written.links.items()):
         if not os.path.lexists(fresh / name):
             (fresh / name).parent.mkdir(parents=True, exist_ok=True)
