@@ -62,6 +62,7 @@ def run(words: list[str]) -> int:
     parsed = arguments.parse("explain", rest, plan.OPTIONS, _USAGE)
 
     from autofit.cli import options
+    from autofit.core.secrets import Secrets
     from autofit.diagnose import figures
     from autofit.hardware import catalog
     from autofit.planning import explain, subject
@@ -72,15 +73,21 @@ def run(words: list[str]) -> int:
     told = found and figures.read(found.message)
     if told and told.capacity_bytes and not wanted.card:
         wanted = dataclasses.replace(wanted, card=catalog.limited_to(told.capacity_bytes))
+    predicts = found and found.cause.kind.endswith("oom") and (parsed.command or "model" in wanted.workload)
+    secrets = Secrets(rest, os.environ)
     with contextlib.ExitStack() as stack:
         gathered, unread = None, {}
-        if found and found.cause.kind.endswith("oom") and (parsed.command or "model" in wanted.workload):
-            try:
-                job = plan.job_of(parsed, chosen.places)
+        try:
+            job = plan.job_of(parsed, chosen.places)  # whatever the failure, since the log may quote its secrets
+            secrets = job.secrets if job else secrets
+            if predicts:
                 gathered = stack.enter_context(subject.gathered(job, wanted, chosen, os.environ))
-            except UsageError as error:  # the log still has its answer
+        except UsageError as error:  # the log still has its answer
+            if predicts:
                 unread = {"prediction": f"nothing is predicted, since {error}; {error.hint}"}
+        if found:  # before the line is shortened, which could cut a secret in two
+            found = dataclasses.replace(found, line=secrets.hide(found.line))
         made = explain.explain(found, gathered)
-    made = dataclasses.replace(made, readings=made.readings | unread)
+    made = secrets.hide_within(dataclasses.replace(made, readings=made.readings | unread))
     sys.stdout.write(as_json(made) if "json" in parsed.own else render(made))
     return Exit.DONE

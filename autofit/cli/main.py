@@ -56,19 +56,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(importlib.import_module(f"autofit.cli.{command}").run(words[1:]))
     except UsageError as error:
-        return _end(f"error: {error}\nhint: {error.hint}", error.exit)
+        return _end(_without_secrets(f"error: {error}\nhint: {error.hint}", words), error.exit)
     except OSError as error:
         if error.filename is None and error.errno not in (28, 122):  # a full disk or quota names no file
             raise
         where = f": {error.filename}" if error.filename else ""
         hint = "mend that, or name another --out, and run the same command again."
-        return _end(f"error: {error.strerror}{where}\nhint: {hint}", Exit.USAGE)
+        return _end(_without_secrets(f"error: {error.strerror}{where}\nhint: {hint}", words), Exit.USAGE)
     except KeyboardInterrupt:
         return _end(f"interrupted; {_GOES_ON}", 128 + signal.SIGINT)
     except SystemExit as stop:
         if not isinstance(stop.code, int) or stop.code <= 128:
             raise
         return _end(f"stopped by {signal.Signals(stop.code - 128).name}; {_GOES_ON}", stop.code)
+
+
+def _without_secrets(text: str, words: list[str]) -> str:
+    from autofit.core.secrets import Secrets  # `--help` does without it
+
+    return Secrets(words, os.environ).hide(text)
 
 
 def _end(text: str, status: int) -> int:

@@ -122,6 +122,7 @@ def run(words: list[str]) -> int:
     parsed = arguments.parse("plan", words, OPTIONS)
 
     from autofit.cli import options
+    from autofit.core.secrets import Secrets
     from autofit.planning import plan, subject
     from autofit.report.plan import render
     from autofit.store.folder import as_json
@@ -129,8 +130,13 @@ def run(words: list[str]) -> int:
     chosen, wanted = options.read(parsed.own), asked(parsed.own)
     if not parsed.command and "model" not in wanted.workload:
         raise UsageError("there is nothing to plan", "give a command as for `autofit launch`, or --model.")
-    with subject.gathered(job_of(parsed, chosen.places), wanted, chosen, os.environ) as gathered:
-        made = plan.plan(gathered)
+    job = job_of(parsed, chosen.places)
+    secrets = job.secrets if job else Secrets(words, os.environ)
+    try:
+        with subject.gathered(job, wanted, chosen, os.environ) as gathered:
+            made = secrets.hide_within(plan.plan(gathered))
+    except UsageError as error:  # it may quote a config's value
+        raise type(error)(secrets.hide(str(error)), secrets.hide(error.hint)) from None
     if "out" in parsed.own and chosen.out:  # not autofit.yaml's, which is for results
         _write_page(made, chosen.out)
     sys.stdout.write(as_json(made) if "json" in parsed.own else render(made))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
 
 from autofit.cli import arguments
 from autofit.cluster import templates
 from autofit.core.errors import Exit, UsageError
+from autofit.core.secrets import Secrets
 
 _TIME = (r"(\d+-)?\d+(:\d\d){0,2}", "SLURM's form, such as 08:00:00 or 2-00:00:00")
 _COUNT = (r"[1-9]\d{0,5}", "a whole number")
@@ -74,9 +76,14 @@ def run(words: list[str]) -> int:
     directives = {"gres" if key == "gpus-per-node" else key: value for key, value in given.items()}
     if "gres" in directives:
         directives["gres"] = f"gpu:{directives['gres']}"
-    sys.stdout.buffer.write(
-        templates.fill(name, directives, variables, *_job(name, rest)).encode(errors="surrogateescape")
-    )
+    options, job = _job(name, rest)
+    quoted = [*variables.values(), *options, *job]
+    secrets = Secrets(quoted, os.environ)
+    script = templates.fill(name, directives, variables, options, job, secrets)
+    sys.stdout.buffer.write(script.encode(errors="surrogateescape"))
+    # The script would say so too, but only after the wait in the queue.
+    if unset := [variable for variable in secrets.needed_by(quoted) if variable not in os.environ]:
+        print(f"autofit: the script holds no secret; export {', '.join(unset)} before you submit it", file=sys.stderr)
     return Exit.DONE
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from autofit.core.errors import UsageError, choices_hint
+from autofit.core.secrets import Secrets
 
 FOLDER = Path(__file__).parents[1] / "launch_templates"
 
@@ -32,8 +33,18 @@ def _word(text: str) -> str:
 
 
 def fill(
-    name: str, directives: Mapping[str, str], variables: Mapping[str, str], options: Sequence[str], job: Sequence[str]
+    name: str,
+    directives: Mapping[str, str],
+    variables: Mapping[str, str],
+    options: Sequence[str],
+    job: Sequence[str],
+    secrets: Secrets | None = None,
 ) -> str:
+    known = secrets or Secrets([*variables.values(), *options, *job], {})
+
+    def quote(text: str) -> str:
+        return known.quote(text, _word)
+
     if name not in names():
         raise UsageError(f"there is no template {name!r}", choices_hint(name, names()))
     lines = (FOLDER / f"{name}.sbatch").read_text().splitlines()
@@ -48,12 +59,12 @@ def fill(
         if not put(f"#SBATCH --{key}=", _directive(key, value)):
             lines.insert(lines.index("#"), _directive(key, value))
     for key, value in variables.items():
-        if not put(f"{key}=", f"{key}={_word(value)}"):
+        if not put(f"{key}=", f"{key}={quote(value)}"):
             raise UsageError(f"the template {name} has no use for --{key.replace('_', '-')}", "leave it out.")
     if options:
-        put("options=", f"options=({' '.join(map(_word, options))})")
+        put("options=", f"options=({' '.join(map(quote, options))})")
     if job:
         usage = lines.index("#") + 1
         del lines[usage : usage + 2]
-        lines.insert(lines.index("set -e") + 1, f"set -- {' '.join(map(_word, job))}")
+        lines.insert(lines.index("set -e") + 1, f"set -- {' '.join(map(quote, job))}")
     return "\n".join(lines) + "\n"

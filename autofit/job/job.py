@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 import re
 from collections.abc import Mapping
@@ -51,6 +50,7 @@ class Job:
         self._parts, self._launcher, self.arguments = parts, parts.launcher, parts.arguments
         self.target = f"{parts.framework}-{parts.target}" if parts.framework else parts.target
         self._texts: dict[Path, str] = {}
+        self._secrets: dict[int, Secrets] = {}  # by the number of files that had been read
         is_file = not parts.framework and self._launcher.runs_file(self._draft(None))
         self.script = Path(self.target) if is_file else None
         self.code = Code(filter(None, [self.script]))
@@ -60,12 +60,13 @@ class Job:
         if is_python(command[0]) and any(re.fullmatch(r"-\w*[IES]\w*", word) for word in parts.program[1:]):
             raise OutOfScopeError("python's -I, -E and -S keep the probe out")
         if reason := self._framework.out_of_scope():
-            raise OutOfScopeError(reason)
+            raise OutOfScopeError(self.secrets.hide(reason))
         remarks = [*parts.review(draft), *self._framework.review()]
         if self.script and not os.path.exists(self.script):
             hint = f"check the path; it is taken from {Path.cwd()}."
             remarks.insert(0, Remark(f"there is no script {self.target}", hint))
-        refuse_faults([*draft.remarks, *remarks])
+        remarks = self.secrets.hide_within(remarks)  # they quote the job's values
+        refuse_faults([*self.secrets.hide_within(draft.remarks), *remarks])
         self.rendezvous = self._launcher.rendezvous(draft)
         # Then no node's name, port or job id may stay in what is written.
         self.moves = self.rendezvous.launchers > 1 or slurm.job_id(environment) is not None
@@ -98,9 +99,15 @@ class Job:
         """The interpreter of the job's environment."""
         return self._installed.python
 
-    @functools.cached_property
+    @property
     def secrets(self) -> Secrets:
-        return Secrets(self.command, self.environment)
+        """Those of the command, the environment and the config files."""
+        documents = self._framework.script.draft.documents
+        # Files are opened as they are needed, so there may be more than the last time.
+        if len(documents) not in self._secrets:
+            configs = [document.data for document in documents]
+            self._secrets[len(documents)] = Secrets(self.command, self.environment, configs)
+        return self._secrets[len(documents)]
 
     def launcher_precision(self) -> str | None:
         return self._launcher.mixed_precision(self._framework.script.draft)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from autofit.core.errors import UsageError
+from autofit.core.secret_lines import hide_in_broken_line
 from autofit.core.units import MiB
 from autofit.job.document import Document, SyntaxFaultError
 from autofit.job.remarks import Remark
@@ -57,6 +58,14 @@ def _cure(path: Path, lines: list[str], at: int) -> tuple[str, dict[int, str]]:
     return "mend that line or the one before it; look for a missing quote, bracket, colon or comma.", {}
 
 
+def _with_line(error: SyntaxFaultError, line: str) -> str:
+    message, start = str(error), line[:2000]
+    shown = hide_in_broken_line(start)
+    if shown != start:  # YAML takes a password that begins with * or ! for an alias or a tag, and quotes it
+        message = re.sub(r"\b(alias|anchor|tag|handle) ['\"].*", r"\1", message)
+    return f"{message}\n  {shown[:200]}" if shown else message
+
+
 def parse(path: Path, text: str) -> tuple[Document | None, list[Remark]]:
     """Where a fault's cure is plain, the rest is read as if it had been made, to find the faults behind it too."""
     faults: list[Remark] = []
@@ -67,8 +76,7 @@ def parse(path: Path, text: str) -> tuple[Document | None, list[Remark]]:
             lines = [*re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text), ""]
             at = min(error.line, len(lines)) - 1
             hint, mended = _cure(path, lines, at)
-            shown = f"\n  {lines[at].strip()[:200]}" if lines[at].strip() else ""
-            faults.append(Remark(f"{error}{shown}", hint))
+            faults.append(Remark(_with_line(error, lines[at].strip()), hint))
             cured = "".join(mended.get(index, line) for index, line in enumerate(lines))
             if cured == text or len(text) > _MENDED_BYTES:
                 break

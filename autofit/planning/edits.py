@@ -10,7 +10,6 @@ from pathlib import Path
 from autofit.core.errors import UsageError
 from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
-from autofit.core.secrets import Secrets
 from autofit.job.draft import Written
 from autofit.job.job import Job
 from autofit.job.words import Words
@@ -50,4 +49,4 @@ def edits(job: Job, candidate: Candidate, problem: Problem) -> list[str]:
     variables = {name: value for name, value in after.environment.items() if before.environment.get(name) != value}
     lines = [*_in_files(before, after), *_in_command(before, after)]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
-    return list(map(Secrets(job.command, job.environment).hide, lines))
+    return job.secrets.hide_within(lines)

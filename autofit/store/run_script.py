@@ -59,11 +59,12 @@ def shown(word: str, secrets: Secrets) -> str:
     return "".join(f"${{{part}}}" if at % 2 else secrets.hide(part) for at, part in enumerate(word.split(MARK)))
 
 
-def _allocation(used: str, tasks: Tasks, secrets: Secrets) -> Iterator[str]:
+def _allocation(used: str, tasks: Tasks, original: Mapping[str, str]) -> Iterator[str]:
     """Lines that take from the allocation at hand what differs from one to the next."""
     if reference("MASTER_ADDR") in used:
         yield _FIRST_NODE if tasks.count > 1 else "MASTER_ADDR=127.0.0.1"
     if tasks.count > 1 or tasks.srun:
+        secrets = Secrets(tasks.srun, original)  # srun's options are not part of the job's command
         options = " ".join(quote(word, secrets) for word in tasks.srun)
         # salloc's shell is a step too, with one of the highest numbers.
         yield f"# It runs as {tasks.count} task{'s' * (tasks.count > 1)}. From a batch script, it starts them itself."
@@ -93,7 +94,7 @@ def render(
     exported, (program, *words) = variables(written, original), written.command
     lines = ["#!/bin/sh", f"# {title}", "set -e", *['self=$(readlink -f -- "$0")'] * bool(inside or tasks)]
     lines += ["# The job's relative paths start here.", f"cd -P -- {folder}"]
-    lines += _allocation(" ".join([*words, *exported.values()]), tasks or Tasks(), secrets)
+    lines += _allocation(" ".join([*words, *exported.values()]), tasks or Tasks(), original)
     lines += _container(original) if tasks else []
     lines += [f"unset {name}" for name in sorted(original) if name not in written.environment and name.isidentifier()]
     lines += [f"export {name}={quote(value, secrets)}" for name, value in exported.items()]

@@ -9,6 +9,7 @@ from typing import Any
 from autofit.cluster import seat
 from autofit.cluster.team import Team
 from autofit.core.errors import OutOfScopeError, UsageError
+from autofit.core.secrets import Secrets
 from autofit.hardware.node import Node
 from autofit.job.job import Job
 from autofit.store.fingerprint import digest
@@ -20,7 +21,8 @@ def hello(job: Job | Exception, environment: Mapping[str, str]) -> dict[str, Any
     """`job` is the error, if it could not be read here."""
     node = dataclasses.asdict(Node.here(environment))
     if not isinstance(job, Job):
-        return {"node": node, "error": str(job), "hint": getattr(job, "hint", "")}
+        hide = Secrets([], environment).hide
+        return {"node": node, "error": hide(str(job)), "hint": hide(getattr(job, "hint", ""))}
     rendezvous = job.rendezvous
     alike = [(s.name, s.value) for s in job.settings() if s.name not in _OF_THE_NODE and s.name != "config_file"]
     return {
@@ -29,7 +31,7 @@ def hello(job: Job | Exception, environment: Mapping[str, str]) -> dict[str, Any
         "local_rank": rendezvous.local_rank,
         "is_main": bool(rendezvous.address and seat.is_here(rendezvous.address)),
         "knobs": job.stated(),
-        "settings": digest(alike),
+        "settings": digest(job.secrets.hide_within(alike)),  # a weak password can be found from its hash
         "packages": job.packages,
     }
 
