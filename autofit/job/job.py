@@ -15,7 +15,7 @@ from autofit.core.knobs import Candidate, Values
 from autofit.core.problem import Problem, Traits
 from autofit.core.secrets import Secrets
 from autofit.hardware import slurm
-from autofit.job import engines, frameworks, launchers
+from autofit.job import engines, frameworks, included, launchers
 from autofit.job.code import Code
 from autofit.job.draft import Draft, Written
 from autofit.job.engines import allocator
@@ -105,7 +105,7 @@ class Job:
         documents = self._framework.script.draft.documents
         # Files are opened as they are needed, so there may be more than the last time.
         if len(documents) not in self._secrets:
-            configs = [document.data for document in documents]
+            configs = included.contents(self.command, self.script, documents)
             self._secrets[len(documents)] = Secrets(self.command, self.environment, configs)
         return self._secrets[len(documents)]
 

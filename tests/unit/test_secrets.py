@@ -172,6 +172,16 @@ def test_an_error_does_not_quote_a_lines_secret(desk, name, text):
     assert "sesame" not in str(error.value) and "…" in str(error.value)
 
 
+def test_included_configs_and_hydras_count_too(desk):
+    desk.file("own/c.yaml", "base: base.yaml\nmissing: none.yaml\n")
+    desk.file("own/base.yaml", "again: c.yaml\nlogin: creds.json\ndb_pass: first-one\n")
+    desk.file("creds.json", '{"password": "second-one"}')
+    desk.file("t.py", '@hydra.main(config_path="conf")\ndef main(config): ...\n')
+    desk.file("conf/log/slack.yaml", "token: third-one\n")
+    hidden = desk.job("python t.py --config own/c.yaml").secrets.hide("first-one second-one third-one")
+    assert hidden == "${AUTOFIT_SECRET_DB_PASS} ${AUTOFIT_SECRET_PASSWORD} ${AUTOFIT_SECRET_TOKEN}"
+
+
 def test_a_reference_stays_in_a_shown_line():
     assert hide_in_config("--hf_token=${HF_TOKEN}") == "--hf_token=${HF_TOKEN}"
 
