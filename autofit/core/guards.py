@@ -132,5 +132,5 @@ def disagreement(
     tolerance = TOLERANCE[32] if compute_bits >= 32 else max(TOLERANCE[16], accumulation / 1024)
     for name, mine, theirs in (("loss", one.loss, other.loss), ("gradient norm", one.norm, other.norm)):
         if not math.isclose(mine, theirs, rel_tol=tolerance + slack, abs_tol=1e-6):
-            return f"the first update's {name} was {mine:.4g} against {theirs:.4g} on the same samples"
+            return f"on the same samples, the {name} was {mine:.4g} against {theirs:.4g}"
     return None

@@ -37,6 +37,15 @@ def _caller() -> FrameType | None:
     return None
 
 
+def _is_looking_for_modules() -> bool:
+    """Imports and package metadata list every folder on sys.path."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_OWN):
+        frame = frame.f_back
+    module = str(frame.f_globals.get("__name__")) if frame else ""
+    return module.lstrip("_").startswith(("importlib", "frozen_importlib", "pkgutil", "pkg_resources"))
+
+
 def _is_scripts(frame: FrameType | None) -> bool:
     return frame is not None and not _is_installed(frame.f_code.co_filename)
 
@@ -111,7 +120,7 @@ class Reads:
             self.note("opened", arguments[0])
         elif event in ("subprocess.Popen", "os.system"):
             self._note_command(arguments[1] if event == "subprocess.Popen" else [arguments[0]])
-        elif not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+        elif not _is_looking_for_modules():
             self.note("listed", "." if arguments[0] is None else arguments[0])
 
     def _note_command(self, words: Any) -> None:

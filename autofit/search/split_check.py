@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,9 +46,13 @@ def _gradient_objection(mine: LoopFacts, theirs: LoopFacts, problem: Problem, *p
     terms = max(winner.accumulation, other.accumulation)
     difference = guards.disagreement(mine.gradient, theirs.gradient, problem.facts.compute_bits, terms, slack)
     if difference:
-        cause = f"{difference} under {_name(winner)} and {_name(other)}, so the loss depends on the split"
+        cause = f"the gradient depends on the split ({_name(winner)} against {_name(other)}): {difference}"
+        if math.isclose(
+            mine.gradient.loss * other.accumulation, theirs.gradient.loss * winner.accumulation, rel_tol=0.02
+        ):
+            return Objection(f"{cause}, as it adds up over the micro-batches", "divide the loss by the accumulation")
         if mine.random:
-            cause += " or on random draws"
+            cause += ", though random draws may be why"
         return Objection(cause, "use a loss that is a mean over samples which do not see each other")
     if not mine.gradient.norm:
         return _unshown("it was zero on the samples that were tried", "start from weights that still have a loss")

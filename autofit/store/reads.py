@@ -13,6 +13,7 @@ from enum import Enum
 from typing import Any
 
 from autofit.core.knobs import Values
+from autofit.core.paths import portable
 from autofit.job.environment import matters
 from autofit.job.job import Job
 from autofit.store import contents
@@ -43,6 +44,7 @@ class Reads:
     """Paths are relative where they lie in the working folder, so that a project can be moved."""
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    home: str = field(default_factory=os.getcwd)
     files: dict[str, Stamp] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # those of the files that are code
     splits: dict[str, str] = field(default_factory=dict)  # of those that are configs
@@ -75,16 +77,16 @@ class Reads:
 
     def changes(self, job: Job, outputs: Iterable[str]) -> Iterator[Change]:
         for path, stamp in self.files.items():
-            if _differs(path, stamp):
+            if any(_differs(place, stamp) for place in self._places(path)):
                 yield Change(self._kind(path), f"the contents of {path}")
         for folder, names in self.folders.items():
-            if digest(self.listing(folder, outputs)) != names:
+            if any(digest(self.listing(place, outputs)) != names for place in self._places(folder)):
                 yield Change(Kind.DATA, f"the files in {folder}")
         for package, modules in self.installed.items():
             if sizes_in(package, modules) != self.installed_sizes[package]:
                 yield Change(Kind.CODE, f"the installed {os.path.basename(package)}")
         for module, entry in self.on_path.items():
-            if entry_with(module, job.environment) != entry:
+            if entry_with(module, job.environment) not in self._places(entry):
                 yield Change(Kind.CODE, f"where PYTHONPATH finds {module}")
         new = [name for name in job.environment if self.all_variables and matters(name, by_script=False)]
         for name in dict.fromkeys([*self.variables, *new]):
@@ -93,19 +95,19 @@ class Reads:
         values = {setting.label: setting.value for setting in job.settings()} if self.names else {}
         yield from (Change(Kind.DATA, label) for label, was in self.names.items() if digest(values.get(label)) != was)
 
+    def _places(self, path: str) -> list[str]:
+        """In a project that has moved, a path outside it may have been absolute, or relative and moved with it."""
+        if not os.path.isabs(path) or self.home == os.getcwd():
+            return [path]
+        both = dict.fromkeys([path, os.path.abspath(os.path.relpath(path, self.home))])
+        return list(filter(os.path.exists, both)) or [path]
+
     def _kind(self, path: str) -> Kind:
         if path in self.splits and contents.of_split(path) != self.splits[path]:
             return Kind.SPLIT
         if path in self.modules:
             return Kind.CODE
         return Kind.SETTING if path in self.splits else Kind.DATA
-
-
-def portable(path: str) -> str:
-    here = os.getcwd()
-    if path == here:
-        return "."
-    return path.removeprefix(os.path.join(here, ""))
 
 
 def stamp_of(path: str, hashed: bool) -> Stamp:

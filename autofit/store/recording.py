@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from autofit.core.paths import portable
 from autofit.core.units import MiB
 from autofit.job.draft import mentioned_paths
 from autofit.job.environment import matters
@@ -17,7 +18,7 @@ from autofit.probe.records import Record
 from autofit.store import contents, reads
 from autofit.store.contents import digest
 from autofit.store.folder import RUNS
-from autofit.store.reads import DERIVED, Reads, portable
+from autofit.store.reads import DERIVED, Reads
 
 MOST_FILES = 100_000  # beyond it, a folder counts by the names in it
 _HASHED_BYTES = 256 * MiB  # beyond it, a file counts by its size and date

@@ -23,6 +23,7 @@ from autofit.core.facts import (
 )
 from autofit.core.knobs import Values
 from autofit.core.loop import LoopFacts
+from autofit.core.paths import portable
 from autofit.core.serial import build
 from autofit.core.trial import Memory, Speed
 from autofit.hardware.node import Node
@@ -171,7 +172,7 @@ class Reading:
             fsdp_version=self.last("accelerator").get("fsdp_version"),
             own_optimizer=built(OptimizerFacts, self.last("own_optimizer").get("optimizer", {})),
             training=built(TrainingFacts, self.last("training")),
-            sources=tuple(sorted({path for record in self._records["sources"] for path in record["paths"]})),
+            sources=tuple(sorted({portable(path) for record in self._records["sources"] for path in record["paths"]})),
             output_follows_config=bool(output and self._config_folder and output.is_relative_to(self._config_folder)),
         )
 
@@ -214,7 +215,8 @@ class Reading:
             return build(LoopFacts, values)
         (update,) = updates
         blank = update["blank"] and not (gradient and gradient.norm)
-        return dataclasses.replace(build(LoopFacts, values | update), gradient=gradient, blank=blank)
+        random = update["random"] or bool(self.all("gradient", random=True))  # which also sees augmentation
+        return dataclasses.replace(build(LoopFacts, values | update), gradient=gradient, blank=blank, random=random)
 
     def tightest(self, setting: int) -> Record | None:
         """The reading that came nearest to a rank's capacity, loading included."""

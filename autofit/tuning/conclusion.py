@@ -59,7 +59,9 @@ def _stopped(fault: Outcome, last: Trial, common: dict[str, Any]) -> Result:
     return Result(status=Status.UNVETTED, reason=reason, error=last.error, advice=advice, **common)
 
 
-_OTHER_LOOP = "it runs its model without Trainer or Accelerator, so no other config could be tried"
+_OTHER_LOOP = (
+    "it runs out of memory in a step of its own loop, without Trainer or Accelerator, so no other config could be tried"
+)
 _BY_HAND = "lower its batch size and raise its accumulation by the same factor."
 _NO_TIME = "the time budget ended before any config was confirmed"
 _MORE_TIME = "run the same command again to go on from the finished trials, or raise --time-budget."

@@ -13,6 +13,7 @@ from autofit.core.errors import UsageError
 from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate
 from autofit.core.options import Options
+from autofit.core.paths import portable
 from autofit.core.problem import Problem
 from autofit.core.serial import build
 from autofit.hardware import slurm
@@ -22,7 +23,7 @@ from autofit.job.job import Job
 from autofit.store import arrays, fingerprint
 from autofit.store.archive import Archive
 from autofit.store.folder import ResultFolder
-from autofit.store.reads import Change, Reads, portable
+from autofit.store.reads import Change, Reads
 from autofit.store.recording import outputs_of
 from autofit.store.run_script import Tasks
 from autofit.tuning import checkpoints

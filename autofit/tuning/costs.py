@@ -64,6 +64,8 @@ def notes(confirmed: Trial, problem: Problem) -> Iterator[str]:
     uneven = facts.data is not None and len(facts.data.lengths) > 1
     if candidate.micro_batch != given.micro_batch and uneven and not (facts.trainer and facts.trainer.sums_tokens):
         yield "if the loss is a mean over each micro-batch, the new split weighs uneven samples a little differently"
+    if candidate.micro_batch != given.micro_batch and confirmed.loop and confirmed.loop.random:
+        yield "the job draws random numbers for its samples; the new split deals out other draws, as a new seed would"
     own_batch = given.micro_batch * given.accumulation * problem.world_size
     if problem.global_batch != own_batch:
         yield f"--global-batch replaces the job's own global batch of {own_batch}"

@@ -1,5 +1,7 @@
 """Scripts that crash, ignore their settings, or learn otherwise at another split."""
 
+import socket
+
 from tests.project import QUIET
 
 JOB = f"-- python tiny.py {QUIET} --max_steps 2 --per_device_train_batch_size"
@@ -58,3 +60,12 @@ def test_a_job_that_fits_but_fails_from_any_copy_of_its_config_still_runs(projec
     assert ran.result["status"] == "unvetted"
     assert ran.result["launches"] <= 5
     assert '"finished": 2' in ran.out
+
+
+def test_a_port_in_use_is_tried_once_more_and_is_not_the_jobs_failure(project):
+    project.write("serve.py", "import socket, sys\nsocket.create_server(('127.0.0.1', int(sys.argv[1])))")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ran = project.autofit(f"tune -- python serve.py {taken.getsockname()[1]}", expect=2)
+    assert ran.err.count("trial 1: the job as given") == 2
+    assert ran.result["reason"].startswith("two launches in a row failed for a cause outside the config")
+    assert "Address already in use" in ran.result["reason"]

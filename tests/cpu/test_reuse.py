@@ -25,7 +25,7 @@ for path in [*glob.glob(more.pattern), *more.files.split(",")]:
 yaml.safe_load(open(yaml.safe_load(open(more.config))["include"]))
 json.loads(pathlib.Path("shapes.json").read_text())
 os.path.exists("overrides.txt")
-os.environ.get("SEQ_LEN"), os.getenv("SLURM_JOB_ID"), os.getenv("LEARNING_RATE")
+os.environ.get("CROP"), os.getenv("SLURM_JOB_ID"), os.getenv("LEARNING_RATE")
 import outside
 late = lambda: __import__("late")
 """
@@ -55,9 +55,9 @@ def tuned(tmp_path_factory):
         project.write(name, text)
     script = project.read("habits.py").replace("habits = ", READS + "habits = ")
     project.write("reader.py", script.replace("    logits = model(", "    late()\n    logits = model("))
-    result = project.autofit(f"{TUNE} {JOB}", PYTHONPATH="../library", SEQ_LEN="512").result
+    result = project.autofit(f"{TUNE} {JOB}", PYTHONPATH="../library", CROP="512").result
     assert (result["status"], result["knobs"]["micro_batch"]) == ("vetted", 1)
-    assert "the script reads SEQ_LEN from its environment; set the same for run.sh" in result["notes"]
+    assert "the script reads CROP from its environment; set the same for run.sh" in result["notes"]
     return home
 
 
@@ -65,7 +65,7 @@ def tuned(tmp_path_factory):
 def copy(tuned, tmp_path):
     """In another place, with other dates, as a colleague has it."""
     shutil.copytree(tuned, tmp_path / "copy", symlinks=True, copy_function=shutil.copy)
-    return Project(tmp_path / "copy/my project", {**cpu_environment(), "PYTHONPATH": "../library", "SEQ_LEN": "512"})
+    return Project(tmp_path / "copy/my project", {**cpu_environment(), "PYTHONPATH": "../library", "CROP": "512"})
 
 
 def changes(project, monkeypatch, line=JOB, **env):
@@ -79,7 +79,7 @@ def changes(project, monkeypatch, line=JOB, **env):
 @pytest.fixture
 def in_place(tuned):
     """For changes that leave the folder as it was."""
-    return Project(tuned / "my project", {**cpu_environment(), "PYTHONPATH": "../library", "SEQ_LEN": "512"})
+    return Project(tuned / "my project", {**cpu_environment(), "PYTHONPATH": "../library", "CROP": "512"})
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_change_to_what_the_job_read_is_noticed(in_place, monkeypatch, name, t
 
 
 def test_variables_count_if_the_job_read_them(in_place, monkeypatch):
-    assert changes(in_place, monkeypatch, SEQ_LEN="4096") == {"the variable SEQ_LEN"}
+    assert changes(in_place, monkeypatch, CROP="4096") == {"the variable CROP"}
     assert changes(in_place, monkeypatch, UNREAD="1", SLURM_JOB_ID="77001", LEARNING_RATE="2") == set()
     assert changes(in_place, monkeypatch, PYTHONPATH="") == {"where PYTHONPATH finds outside.py"}
     assert "512" not in json.loads(next(in_place.path.glob("result/reads/*.json")).read_text())["variables"].values()
@@ -123,17 +123,12 @@ def test_what_is_known_not_to_matter_needs_no_launch(copy, monkeypatch):
     copy.write("slurm-1.out", "a log")
     line = JOB.replace("every 1", "every 10").replace("every 5", "every 50").replace("first", "second")
     line += " --lr 0.5 --seed 3 --output_dir elsewhere"
-    # The module outside the project is known by its whole path, which still holds the same.
-    assert changes(copy, monkeypatch, line, PYTHONPATH=_tuned_library(copy)) == set()
-
-
-def _tuned_library(project):
-    reads = json.loads(next(project.path.glob("result/reads/*.json")).read_text())
-    return reads["on_path"]["outside.py"]
+    assert changes(copy, monkeypatch, line) == set()
+    copy.write("../library/outside.py", "# moved with the project, and then edited")
+    assert len(changes(copy, monkeypatch, line)) == 1
 
 
 def test_after_another_change_one_launch_confirms_the_stored_winner(copy):
-    copy.env["PYTHONPATH"] = _tuned_library(copy)
     launches = len(copy.trials())
     copy.write("shards/a.txt", "longer rows")
     ran = copy.autofit(f"{TUNE} {JOB.replace('norm 1', 'norm 2')}")
@@ -154,7 +149,6 @@ def test_a_change_that_makes_the_split_matter_is_not_confirmed(copy):
 
 
 def test_an_edited_result_is_never_run(copy):
-    copy.env["PYTHONPATH"] = _tuned_library(copy)
     launches, stored = len(copy.trials()), json.loads(copy.read("result/result.json"))
     copy.write("result/result.json", json.dumps({**stored, "knobs": {**stored["knobs"], "micro_batch": 64}}))
     assert "has been edited" in copy.autofit("show result").err

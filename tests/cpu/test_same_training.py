@@ -14,7 +14,10 @@ JOB = "--memory-limit 4MiB -- python habits.py"
         ),
         ("scales_lr", "the base learning rate follows the split: 0.00025 under the job's own, and 3.125e-05 under"),
         ("warms_up_in_batches", "the learning rate of update 1 is 0.0004 under 1 × 32, and 5e-05 under the job's own"),
-        ("in_batch,bf16", "so the loss depends on the split"),
+        (
+            "in_batch,bf16",
+            "the gradient depends on the split (1 × 32 against 8 × 4): on the same samples, the loss was 0",
+        ),
     ],
     ids=["stop", "scaled rate", "warm-up", "in-batch negatives"],
 )

@@ -11,13 +11,14 @@ parser.add_argument("--batch_size", type=int, default=8)
 parser.add_argument("--grad_accum", type=int, default=4)
 parser.add_argument("--max_steps", type=int, default=120)
 parser.add_argument("--lr", type=float, default=1e-3)
+parser.add_argument("--tokens", type=int, default=256)
 parser.add_argument("--habit", default="")
 args = parser.parse_known_args()[0]
 habits = args.habit.split(",")
 
 accelerator = accelerate.Accelerator(gradient_accumulation_steps=args.grad_accum)
 torch.manual_seed(0)
-rows = torch.randint(256, (512, 256))
+rows = torch.randint(256, (2**17 // min(args.tokens, 2048), args.tokens))
 model = torch.nn.Sequential(torch.nn.Embedding(256, 32), torch.nn.Linear(32, 32), torch.nn.Linear(32, 256))
 if "bf16" in habits:
     model = model.bfloat16()
@@ -30,11 +31,11 @@ model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
 def loss_of(tokens):
     if "fixed_length" in habits:
-        tokens = tokens.view(-1, 256)
+        tokens = tokens.view(len(tokens), args.tokens)
     logits = model(tokens)
     if "in_batch" in habits:  # on one repeated sample its gradient is zero
         vectors = torch.nn.functional.normalize(logits.mean(1))
-        return torch.nn.functional.cross_entropy(20 * vectors @ vectors.T, torch.arange(len(tokens)))
+        return torch.nn.functional.cross_entropy(20 * vectors @ vectors.T, torch.arange(len(tokens)).to(tokens))
     if "noise" in habits:
         return (torch.rand(len(tokens), 1, 1) * (logits - torch.randn_like(logits)) ** 2).mean()
     return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
@@ -52,7 +53,7 @@ def train():
             steps += accelerator.sync_gradients or "counts_batches" in habits
             if accelerator.sync_gradients or "warms_up_in_batches" in habits:
                 schedule.step()
-            if steps >= args.max_steps or ("ends_early" in habits and hash(updates) == 4):
+            if steps >= args.max_steps or ("ends_early" in habits and updates % 4 == 0 < updates):
                 return updates
 
 

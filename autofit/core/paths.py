@@ -1,0 +1,13 @@
+"""Paths as they are stored."""
+
+from __future__ import annotations
+
+import os
+
+
+def portable(path: str) -> str:
+    """Relative where it lies in the working folder, so that a project can be moved with its results."""
+    here = os.getcwd()
+    if path == here:
+        return "."
+    return path.removeprefix(os.path.join(here, ""))
