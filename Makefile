@@ -13,7 +13,7 @@ STACKS := $(foreach name,llamafactory axolotl trl oldest,.venv-$(name)/stack)
 ENGINES := dev,transformers,deepspeed,bitsandbytes
 
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
-.PHONY: environments bench bench-overheads bench-plan bench-search
+.PHONY: outside environments bench bench-overheads bench-plan bench-search
 
 demo: $(CPU)/ready
 	$(IN_CPU) python examples/demo.py
@@ -39,6 +39,10 @@ test-frameworks: $(STACKS)
 
 test-frameworks-quick: $(STACKS)
 	$(IN_CUDA) pytest tests/frameworks -n 2 -m "not slow"
+
+# ONLY=WORDS picks cases, as pytest's -k does.
+outside: .venv-outside/stack
+	$(IN_CUDA) pytest tests/outside -v --durations=0 $(if $(ONLY),-k "$(ONLY)")
 
 soak: $(CPU)/ready $(CUDA)/ready
 	$(IN_CPU) pytest tests/soak/test_kills.py -n 2 --cases=$(CASES)
@@ -74,7 +78,7 @@ bench-overheads: $(CPU)/ready
 environments: $(CUDA)/ready $(CPU)/ready $(STACKS)
 
 clean:
-	rm -rf $(CPU) $(CUDA) $(GPU) $(dir $(STACKS)) build
+	rm -rf $(CPU) $(CUDA) $(GPU) $(dir $(STACKS)) .venv-outside build
 
 $(CPU)/ready: pyproject.toml
 	REUSE_TORCH=1 scripts/make-env $(CPU) 2.13.0 dev,test-scripts,transformers
