@@ -154,7 +154,8 @@ AT_FULL_SIZE = [
         beside={name: Source("karpathy/nanoGPT", name) for name in ("model.py", "configurator.py")},
         inputs={"data/openwebtext": "tokens"},
         launcher=TORCHRUN,
-        arguments="--compile=False --max_iters=3 --eval_iters=1 --gradient_accumulation_steps=4",
+        # It evaluates before its first step, and would run out of memory there.
+        arguments="--compile=False --max_iters=3 --eval_iters=0 --gradient_accumulation_steps=4",
         updates=4,
         gpus=2,
         memory_bytes=8 * GiB,
