@@ -8,7 +8,7 @@ from tests.outside.cases import CASES
 from tests.project import GiB
 
 EXIT_STATUS = {"vetted": 0, "unvetted": 2}
-# Summing in another order moves these losses by 1e-6. One other batch of samples moves them by 1e-3 or more.
+# Summing in another order moves these losses by about 1e-6.
 LOSS_TOLERANCE = 1e-4
 
 
