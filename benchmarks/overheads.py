@@ -30,6 +30,12 @@ disable_tqdm: true
 output_dir: output
 """
 WARM_UP = 5
+DATA_FILES = 10_000
+READER = """
+import pathlib, runpy
+texts = [path.read_text() for path in pathlib.Path("data").rglob("*.txt")]
+runpy.run_path("train.py", run_name="__main__")
+"""
 CLOCKED = """
 import json, runpy, sys, time, transformers
 ends = []
@@ -111,7 +117,11 @@ def start_up(folder: Path, repeats: int) -> None:
     (folder / "stop").mkdir()
     stop = "import os, sys, time\nif 'launch' in sys.orig_argv[2:3] and 'accelerate' in sys.orig_argv[1]:\n"
     (folder / "stop/sitecustomize.py").write_text(stop + "    print(time.time(), flush=True); os._exit(0)\n")
-    job = ["train.py", "--config", "job.yaml"]
+    for number in range(DATA_FILES):
+        (folder / f"data/{number % 100}").mkdir(parents=True, exist_ok=True)
+        (folder / f"data/{number % 100}/{number}.txt").write_text(f"sample {number}")
+    (folder / "reader.py").write_text(READER)
+    job = ["reader.py", "--config", "job.yaml"]
     run([AUTOFIT, "tune", *PINS, *job], folder)
 
     def until_launcher(command: list[str]) -> float:
@@ -125,7 +135,9 @@ def start_up(folder: Path, repeats: int) -> None:
 
     direct = [str(Path(AUTOFIT).with_name("accelerate")), "launch", *job]
     added = [until_launcher([AUTOFIT, "launch", *PINS, *job]) - until_launcher(direct) for _ in range(repeats)]
-    print(f"reuse adds {spread(added, '.3f')} s")
+    (reads,) = folder.glob("autofit-runs/reader-*/reads/*.json")
+    assert len(json.loads(reads.read_text())["files"]) > DATA_FILES
+    print(f"with {DATA_FILES:,} data files, reuse adds {spread(added, '.3f')} s")
     print(f"autofit --help takes {spread([whole([AUTOFIT, '--help']) for _ in range(repeats)], '.3f')} s", flush=True)
 
 
@@ -133,13 +145,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=80, help="of a long run")
+    parser.add_argument("--reuse-only", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shutil.copy(EXAMPLES / "train.py", folder)
-        for packing in (True, False):
-            trial_against_long_run(folder, packing, options.repeats, options.steps)
-        probe_overhead(folder, 6 * options.repeats)
+        if not options.reuse_only:
+            for packing in (True, False):
+                trial_against_long_run(folder, packing, options.repeats, options.steps)
+            probe_overhead(folder, 6 * options.repeats)
         start_up(folder, 20)
 
 

@@ -21,8 +21,8 @@ _VERDICTS = {
 
 # Faults of the machine, its network and its launcher. No batch size or engine brings them about or mends them.
 _OUTSIDE = re.compile(
-    r"[Aa]ddress already in use|EADDRINUSE|another process is already using|"
-    r"Rendezvous(Connection|Timeout)Error|DistNetworkError|failed to (listen|bind) |"
+    r"[Aa]ddress already in use|EADDRINUSE|another process is utilizing it|"
+    r"Rendezvous(Connection|Timeout)Error|failed to (listen|bind) |"
     r"Temporary failure in name resolution|Name or service not known|Network is unreachable|No route to host|"
     r"Stale file handle|Input/output error|Transport endpoint is not connected|Too Many Requests|"
     r"uncorrectable (ECC|NVLink) error|fallen off the bus|devices? is/are busy or unavailable|"
@@ -57,8 +57,7 @@ def from_log(text: str, status: int | None, oom_killed: bool | None) -> Failure:
 
 
 def _unless_outside(failure: Failure) -> Failure:
-    # A rank whose neighbour has died gets a DistNetworkError too.
-    if failure.verdict is Verdict.CRASHED and _OUTSIDE.search(failure.reason) and not is_aftermath(failure.reason):
+    if failure.verdict is Verdict.CRASHED and _OUTSIDE.search(failure.reason):
         return Failure(Verdict.OUTSIDE_FAULT, failure.reason, failure.detail)
     return failure
 

@@ -5,5 +5,6 @@ so autofit's site-packages never reach the job's path. It therefore uses relativ
 `records` needs only the standard library, and is the one module that the rest of autofit may import.
 
 `hooks` wraps accelerate, transformers and torch as the job imports them, and tells a `Session` what happens.
-When the job starts to iterate its training data, `program` takes over the feeding and measures.
+When the job starts to iterate its training data, `program` takes over the feeding and measures. It begins with
+the `loop_check`, which rests on `samples`, `draws`, `schedule` and `exits`. `reads` records what the job reads.
 """

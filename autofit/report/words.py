@@ -18,7 +18,7 @@ _VERDICTS = {
     Verdict.TRAINS_DIFFERENTLY: "trains differently",
     Verdict.BAD_SAVE: "saves a broken model",
     Verdict.CRASHED: "crashed",
-    Verdict.OUTSIDE_FAULT: "stopped by a fault of the machine or the launcher",
+    Verdict.OUTSIDE_FAULT: "failed for a cause outside the config",
     Verdict.CUT_SHORT: "cut short",
 }
 _PHASES = {"load": " while loading", "eval": " in evaluation", "save": " while saving"}

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from autofit.core.knobs import Candidate
 from autofit.core.loop import Objection
 from autofit.core.problem import Problem
-from autofit.core.trial import Outcome, Purpose, Request, Speed, Trial, Verdict
-from autofit.search import gain, gradients, split_check
+from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
+from autofit.search import gradients, split_check
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.board import Board
 from autofit.search.choice import Choice
 from autofit.search.estimator import Estimator, Precedent, Prior
 from autofit.search.faults import outside_fault
+from autofit.search.ranking import Ranking, rate
 from autofit.search.space import Space, Tier
 
-TIE_SHARES = (0.015, 0.03)  # a tie is a standard error wide, within these bounds
-NOISE_SHARE = 0.10  # the most by which two standard errors may keep a confirmed winner in place
 MOST_LAUNCHES = 30
 
 MakePrior = Callable[[Problem, int], Prior]  # also given the number of layouts to choose from
@@ -81,19 +78,6 @@ def search(
         asked.append(step)
 
 
-def _rate(outcome: Outcome) -> float:
-    return outcome.speed.samples_per_second if outcome.speed else 0.0
-
-
-def _held(outcome: Outcome) -> tuple[int, float]:
-    return outcome.memory.device_bytes if outcome.memory else 0, -_rate(outcome)
-
-
-def _ties(outcome: Outcome, best: Outcome, errors: int = 1, most: float = TIE_SHARES[1]) -> bool:
-    noise = errors * math.hypot(*(o.speed.uncertainty if o.speed else 0.0 for o in (outcome, best)))
-    return _rate(outcome) >= _rate(best) * (1 - min(max(noise, TIE_SHARES[0]), most))
-
-
 class Search:
     def __init__(self, board: Board) -> None:
         self._board, self._space, self._problem, self._trials = board, board.space, board.problem, board.trials
@@ -125,7 +109,8 @@ class Search:
             return request
         if tier is None:
             return self._no_answer()
-        winner = self._winner(fits)
+        ranking = Ranking(self._known, self._problem.given, fits)
+        winner = ranking.winner()
         faster = self._choice.faster(tier, fits)
         if faster and not hurried:
             return faster
@@ -141,36 +126,35 @@ class Search:
         comparison = self._compare(confirmed)
         if not (comparison.settled or hurried) and (request := self._choice.witness(confirmed, tier)):
             return request
-        if self._board.reject(comparison.objection) or self._holds_numerics(confirmed, comparison, fits):
+        if self._board.reject(comparison.objection) or self._holds_numerics(confirmed, comparison, ranking):
             return Search(self._board).next(hurried)
-        answer = self._answer(confirmed, tier, fits, comparison, split)
+        answer = self._answer(confirmed, tier, ranking, comparison, split)
         return dataclasses.replace(answer, unfinished=bool(faster))
 
     def _compare(self, confirmed: Trial) -> gradients.Comparison:
         return gradients.compare(confirmed, self._trials, self._problem, self._board.split_objection is not None)
 
-    def _holds_numerics(
-        self, confirmed: Trial, comparison: gradients.Comparison, fits: dict[Candidate, Outcome]
-    ) -> bool:
+    def _holds_numerics(self, confirmed: Trial, comparison: gradients.Comparison, ranking: Ranking) -> bool:
         """A job that fits does not get other kernels or another engine on trust."""
         changed = gradients.numerics(confirmed.request.launched) != gradients.numerics(self._problem.given)
         learns = not (confirmed.loop and confirmed.loop.blank)
-        self._board.holds_numerics |= changed and learns and not comparison.agrees and self._own(fits) is not None
+        self._board.holds_numerics |= changed and learns and not comparison.agrees and ranking.own is not None
         return changed and self._board.holds_numerics
 
     def best_confirmed(self) -> Answer:
         """When there will be no more launches."""
         for tier in self._space.tiers:
             fits = self._board.fits_in(tier)
-            for candidate in sorted(fits, key=lambda candidate: -_rate(fits[candidate])):
+            ranking = Ranking(self._known, self._problem.given, fits)
+            for candidate in sorted(fits, key=lambda candidate: -rate(fits[candidate])):
                 confirmed = self._known.confirmation(self._known.with_eval_batch(candidate))
-                if confirmed is None or not self._is_worth_changing(candidate, fits):
+                if confirmed is None or not ranking.is_worth_changing(candidate):
                     continue
                 split, comparison = self._check_split(confirmed), self._compare(confirmed)
                 if split.objection and self._board.object_to_split(split.objection):
                     continue
-                if comparison.objection is None and not self._holds_numerics(confirmed, comparison, fits):
-                    return self._answer(confirmed, tier, fits, comparison, split)
+                if comparison.objection is None and not self._holds_numerics(confirmed, comparison, ranking):
+                    return self._answer(confirmed, tier, ranking, comparison, split)
         return self._no_answer()
 
     def _no_answer(self) -> Answer:
@@ -187,72 +171,27 @@ class Search:
         self,
         confirmed: Trial,
         tier: Tier,
-        fits: dict[Candidate, Outcome],
+        ranking: Ranking,
         comparison: gradients.Comparison,
         split: split_check.Finding,
     ) -> Answer:
         launched, given = confirmed.request.launched, self._problem.given
-        winner = fits[self._known.key(launched)]
-        own, speed = self._own_speed(), confirmed.outcomes[0].speed
-        tied = [outcome for outcome in fits.values() if _ties(outcome, max(fits.values(), key=_rate))]
-        is_own = self._known.key(launched).but(allocator=given.allocator) == self._known.key(given)
+        winner = ranking.fits[self._known.key(launched)]
         # Each part that was changed must have been compared.
         compared = [comparison.agrees] * gradients.needs_witness(launched, given)
         compared += [split.gradients_agree] * (launched.micro_batch != given.micro_batch)
-        refuted = [o for c, o in fits.items() if is_own and self._fresh(c) and c != self._known.key(given)]
-        speedup = None
-        if own and speed and launched.cutoff == given.cutoff:
-            speedup = 1.0 if is_own else speed.samples_per_second / own.samples_per_second
         return dataclasses.replace(
             self._no_answer(),
             confirmed=confirmed,
             permitted=tier.permitted,
             gradients_agree=bool(compared) and all(compared),
             own_stop=split.own_stop,
-            speedup=speedup,
-            unconfirmed_gain=max((o for o in refuted if o is not winner), key=_rate, default=None),
-            ties=len(tied) - 1 if min(tied, key=_held) is winner else 0,
+            speedup=ranking.speedup(confirmed.outcomes[0]),
+            unconfirmed_gain=ranking.unconfirmed_gain(confirmed.outcomes[0]),
+            ties=ranking.ties(winner),
             may_fragment=self._board.may_fragment(winner.candidate),
             not_worth_more=self._choice.not_worth_more,
         )
-
-    def _own(self, fits: dict[Candidate, Outcome]) -> Outcome | None:
-        """The job as given, if it fits and no pin excludes it."""
-        return fits.get(self._known.key(self._problem.given)) if self._own_speed() else None
-
-    def _own_speed(self) -> Speed | None:
-        """The fastest of its launches, so that a gain is never owed to one slow start."""
-        speeds = self._known.fresh_speeds(self._problem.given)
-        return max(speeds, key=lambda speed: speed.samples_per_second, default=None)
-
-    def _fresh(self, candidate: Candidate) -> Speed | None:
-        """From its confirmation, which may have had the other allocator."""
-        twins = (candidate, candidate.but(allocator="expandable"))
-        return next((speed for twin in twins for speed in self._known.fresh_speeds(twin)), None)
-
-    def _is_worth_changing(self, candidate: Candidate, fits: dict[Candidate, Outcome]) -> bool:
-        """A job that fits is changed only for a gain beyond the noise, which a confirmation must bear out."""
-        own, given = self._own(fits), self._problem.given
-        if own is None or candidate.but(allocator=given.allocator) == self._known.key(given):
-            return True
-        if fresh := self._fresh(candidate):
-            return gain.is_clear(fresh, self._own_speed())
-        return gain.is_clear(fits[candidate].speed, own.speed)
-
-    def _winner(self, fits: dict[Candidate, Outcome]) -> Candidate:
-        worthy = {candidate: o for candidate, o in fits.items() if self._is_worth_changing(candidate, fits)}
-        own = self._own(fits)
-        # Once a confirmation has refuted the sweep, the sweep's runners-up are not worth a launch each.
-        if own and any(self._fresh(candidate) for candidate in fits if candidate not in worthy):
-            worthy = {c: o for c, o in worthy.items() if o is own or self._fresh(c)}
-        elif own and len(worthy) > 1:
-            worthy = {c: o for c, o in worthy.items() if o is not own}
-        best = max(worthy.values(), key=_rate)
-        tied = [candidate for candidate, outcome in worthy.items() if _ties(outcome, best)]
-        # One that is already confirmed stays the winner, so that a rerun does not change its mind over noise.
-        close = (candidate for candidate, outcome in worthy.items() if _ties(outcome, best, 2, NOISE_SHARE))
-        confirmed = [c for c in close if self._known.confirmation(self._known.with_eval_batch(c))]
-        return min(confirmed or tied, key=lambda candidate: _held(fits[candidate]))
 
     def _found_in_trials(self) -> dict[str, str]:
         reasons = {}

@@ -45,6 +45,7 @@ class Reads:
 
     name: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     home: str = field(default_factory=os.getcwd)
+    python: str = ""  # whose environment the installed modules are from
     files: dict[str, Stamp] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # those of the files that are code
     splits: dict[str, str] = field(default_factory=dict)  # of those that are configs
@@ -82,6 +83,8 @@ class Reads:
         for folder, names in self.folders.items():
             if any(digest(self.listing(place, outputs)) != names for place in self._places(folder)):
                 yield Change(Kind.DATA, f"the files in {folder}")
+        if portable(os.path.dirname(job.python)) != self.python:
+            yield Change(Kind.CODE, "the Python environment")
         for package, modules in self.installed.items():
             if sizes_in(package, modules) != self.installed_sizes[package]:
                 yield Change(Kind.CODE, f"the installed {os.path.basename(package)}")

@@ -56,6 +56,7 @@ def outputs_of(job: Job, result_folder: Path) -> list[str]:
 class Recorder:
     def __init__(self, job: Job, result_folder: Path, so_far: Reads) -> None:
         self._job, self.reads, self._here = job, so_far, os.getcwd()
+        so_far.python = portable(os.path.dirname(job.python))
         self._outputs = outputs_of(job, result_folder)
         self._ours = [str(result_folder), os.path.abspath(RUNS), *map(str, job.files)]
         caches = [value for name, value in job.environment.items() if _CACHE_VARIABLE.fullmatch(name) and value]

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from autofit.core.knobs import KNOBS
 from autofit.core.problem import Problem
 from autofit.core.result import CHECKS, Proposal, Result, Status
 from autofit.core.trial import Outcome, Trial, Verdict
 from autofit.core.units import MiB, size
 from autofit.report import words
 from autofit.search import freed_knobs, gradients
-from autofit.search.arithmetic import Arithmetic
 from autofit.search.search import Answer
-from autofit.tuning import costs
-
-_ANY_DEVICE = ("micro_batch", "accumulation", "checkpointing", "cutoff")
+from autofit.tuning import costs, no_fit
 
 
 def _common(problem: Problem, trials: Sequence[Trial]) -> dict[str, Any]:
@@ -80,14 +76,14 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
         return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
     if answer.confirmed is None and answer.stopped_by:
         return _stopped(answer.stopped_by, trials[-1], common)
-    if answer.confirmed is None and (reason := _why_unmeasured(answer, problem, trials)):
+    if answer.confirmed is None and (reason := no_fit.why_unmeasured(problem, trials)):
         return Result(status=Status.UNVETTED, reason=reason, error=trials[-1].error, **common)
     steered = problem.options.pins or problem.options.global_batch
     if not (answer.confirmed and answer.permitted) and trials[0].outcomes[0].verdict is Verdict.FITS and not steered:
-        return Result(status=Status.UNVETTED, reason=f"it fits as given, but {_last_straw(trials)}", **common)
-    advice, reason = list(_advice(problem, trials)), _last_straw(trials)
+        return Result(status=Status.UNVETTED, reason=f"it fits as given, but {no_fit.last_straw(trials)}", **common)
+    advice, reason = list(no_fit.advice(problem, trials)), no_fit.last_straw(trials)
     if not (answer.confirmed and answer.permitted):
-        helpful = (name for name in answer.left_out if name in answer.notable or _may_help(name, problem))
+        helpful = (name for name in answer.left_out if name in answer.notable or no_fit.may_help(name, problem))
         common["notable_left_out"] = list(helpful)
     if answer.split_objection and answer.split_held and problem.given.micro_batch > 1:
         fitted = (o.candidate for trial in trials for o in trial.outcomes if o.verdict is Verdict.FITS)
@@ -111,32 +107,6 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
         advice=advice,
         **common,
     )
-
-
-def _may_help(left_out: str, problem: Problem) -> bool:
-    """Whether the user could bring it in, by a setting or a package. No advice mends a lack of GPUs."""
-    knob, _, value = left_out.partition("=")
-    package = KNOBS[knob].packages.get(value) if knob in KNOBS else None
-    is_missing = problem.on_cuda and package is not None and package not in problem.packages
-    return is_missing or problem.resumed is not None or (knob in problem.traits.fixed and knob in _ANY_DEVICE)
-
-
-def _why_unmeasured(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> str | None:
-    """Why the search's lack of an answer does not show that nothing fits."""
-    if trials[0].outcomes[0].verdict is Verdict.FITS:
-        return None
-    if out_of_scope := next((trial.out_of_scope for trial in trials if trial.out_of_scope), None):
-        return out_of_scope
-    if problem.facts.device is None:
-        return "it runs out of memory before it makes a Trainer or an Accelerator, whatever its settings"
-    outcomes = [outcome for trial in trials for outcome in trial.outcomes]
-    lacking = [outcome for outcome in outcomes if outcome.verdict.lacks_memory]
-    for broken in (outcome for outcome in reversed(outcomes) if outcome.verdict.is_breakdown):
-        size, recomputes = broken.candidate.micro_batch, broken.candidate.checkpointing != "off"
-        as_lean = (o for o in lacking if o.phase != "step" or o.candidate.micro_batch <= size)
-        if not any(o.phase != "step" or o.candidate.checkpointing != "off" or not recomputes for o in as_lean):
-            return f"{words.split(broken.candidate)} may fit, but it failed for another cause: {broken.reason}"
-    return None
 
 
 def confirmed_again(stored: Result, answer: Answer, problem: Problem, trials: Sequence[Trial], changed: str) -> Result:
@@ -235,41 +205,3 @@ def _why_no_gradients(answer: Answer, confirmed: Trial, problem: Problem, trials
     if any(gradients.has_gradient(trial) for trial in trials if trial is not confirmed):
         return "no other layout that fits could be compared; it must start from the same weights"
     return "no other layout fits, so there is nothing to compare with"
-
-
-def _last_straw(trials: Sequence[Trial]) -> str:
-    failures = [outcome for trial in trials for outcome in trial.outcomes if outcome.verdict is not Verdict.FITS]
-    if not failures:
-        return "the pins or the checkpoints leave no other candidate to try"
-    if len(trials) == 1:
-        model = trials[0].facts.model
-        no_room = f", or has no room for its {model.parameters:,} weights and their optimizer state" if model else ""
-        return f"the job's own config does not, and every other is left out{no_room}"
-    last = failures[-1]
-    return f"the last config that was tried is {words.split(last.candidate)} ({words.verdict(last)})"
-
-
-def _advice(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
-    model, options = problem.facts.model, problem.options
-    failures = [o for trial in trials for o in trial.outcomes if o.verdict.lacks_memory]
-    if any(outcome.phase == "eval" and "projected" in outcome.reason for outcome in failures):
-        yield "evaluation keeps every prediction; set eval_accumulation_steps or preprocess_logits_for_metrics."
-    if options.pins:
-        yield "a --pin narrows the search; without it, more can be tried."
-    if not (model and failures):
-        return
-    arithmetic = Arithmetic(problem)
-    floor = arithmetic.parts(problem.given.but(sharding="none", offload="none")).floor
-    if not model.adapters and model.trainable > model.parameters / 2:
-        yield f"LoRA would drop most of the {size(floor)} (predicted) that weights, gradients and optimizer state take."
-    if problem.on_cuda:
-        yield "more GPUs would shard the weights and optimizer state further; larger ones also hold more activations."
-    if problem.on_cuda and problem.host_bytes:
-        offloaded = arithmetic.host_bytes(problem.given.but(sharding="zero3", offload="full", micro_batch=1))
-        if offloaded > problem.host_bytes:
-            has = size(problem.host_bytes)
-            yield f"offload needs about {size(offloaded)} (predicted) of host memory, and the job has {has}."
-    if (buckets := problem.traits.bucket_elements * problem.facts.compute_bits // 8) > 0.02 * problem.budget_bytes:
-        yield f"the buckets in the DeepSpeed config take {size(buckets)} (predicted); lower reduce_bucket_size."
-    if options.memory_limit_bytes:
-        yield f"--memory-limit holds each device to {size(options.memory_limit_bytes)}."

@@ -12,6 +12,7 @@ from pathlib import Path
 from autofit.core.guards import Fault
 from autofit.core.problem import Problem
 from autofit.core.trial import Purpose, Request, Trial, Verdict
+from autofit.diagnose.failures import Failure
 from autofit.hardware import gpus
 from autofit.job.draft import Written
 from autofit.probe.records import Plan, Setting
@@ -51,7 +52,7 @@ class Launches:
 
     def run_as_given(self) -> Trial:
         context, self.reads = self._context, Reads()
-        number, observation = self._attempts(self._attempt_as_given, retries_machine=True)
+        number, observation = self._attempts(self._attempt_as_given, is_as_given=True)
         facts = observation.reading.facts()
         given = context.job.given(facts)
         self.reads.stated = context.job.opened(facts).stated()
@@ -63,18 +64,21 @@ class Launches:
         """`earlier` are the trials of the same search, if there is one."""
         if not earlier:
             self.reads = Reads(stated=self._context.job.opened(problem.facts).stated())
-        number, observation = self._attempts(lambda: self._attempt(request, problem, earlier), retries_machine=False)
+        number, observation = self._attempts(lambda: self._attempt(request, problem, earlier), is_as_given=False)
         trial = judge.judge(number, request, observation, problem)
         own = fingerprint.digest(self._context.fingerprint(trial.facts.sources))
         return self._keep(trial, earlier[0].fingerprint if earlier else own)
 
-    def _attempts(self, attempt: Callable[[], Attempt], retries_machine: bool) -> tuple[int, Observation]:
-        """The search repeats its own launches after a fault of the machine."""
+    def _attempts(self, attempt: Callable[[], Attempt], is_as_given: bool) -> tuple[int, Observation]:
+        retries_machine = is_as_given  # the search repeats its own launches
         for left in reversed(range(MOST_ATTEMPTS)):
             number, plan, observation = attempt()
             failure, interference = observation.failure, self.sandboxing.review(plan, observation)
             if interference and not (interference.retry and left):
-                return number, dataclasses.replace(observation, failure=None, out_of_scope=interference.reason)
+                if is_as_given:
+                    return number, dataclasses.replace(observation, failure=None, out_of_scope=interference.reason)
+                fault = Failure(Verdict.OUTSIDE_FAULT, interference.reason)
+                return number, dataclasses.replace(observation, failure=fault, out_of_scope="")
             if interference:
                 again = interference.reason
             elif self._shrinks_check and _broke_in_check(observation):

@@ -99,7 +99,7 @@ def _check_split(context: Context) -> None:
 
 def _set_aside(context: Context, stored: Result | None) -> None:
     """The job may be run again as it was then."""
-    if stored and stored.status is Status.VETTED and not archive.is_edited(stored):
+    if stored and stored.status is Status.VETTED and stored.seal == archive.seal(stored):
         context.archive.keep(stored)
 
 

@@ -10,7 +10,7 @@ from autofit.core.options import Options
 from autofit.job.job import Job
 from autofit.tuning import reuse
 from autofit.tuning.context import Context
-from tests.project import Project, cpu_environment
+from tests.project import ROOT, Project, cpu_environment
 
 READS = """
 import glob, json, os, pathlib, yaml
@@ -156,3 +156,14 @@ def test_an_edited_result_is_never_run(copy):
     assert "result.json has been edited" in ran.err
     assert (ran.result["knobs"], len(copy.trials())) == (stored["knobs"], launches)
     assert "--batch_size 1 --grad_accum 32" in copy.read("result/run.sh")
+
+
+def test_a_result_without_a_record_of_what_was_read_is_confirmed_and_not_searched_for(copy):
+    """As release 0.1 stored it."""
+    launches, stored = len(copy.trials()), json.loads(copy.read("result/result.json"))
+    first_keys = json.loads((ROOT / "tests/unit/stored/result.json").read_text())
+    copy.write("result/result.json", json.dumps({key: stored[key] for key in first_keys}))
+    shutil.rmtree(copy.path / "result/reads")
+    result = copy.autofit(f"{TUNE} {JOB}").result
+    assert [trial["request"]["purpose"] for trial in copy.trials()[launches:]] == ["confirm", "split_check"]
+    assert (result["knobs"], "gradients" in result["checked"]) == (stored["knobs"], True)

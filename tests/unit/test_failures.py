@@ -13,6 +13,7 @@ ONLY_IN_LOGS = r"exitcode|Signal 9|return code|exit code|Killed|slurmstepd|^$"
 @pytest.mark.parametrize(("kind", "text"), [case for case in CASES if not re.search(ONLY_IN_LOGS, case[1])])
 def test_each_spelling_in_an_exception_and_in_a_log(kind, text):
     verdict = Verdict.DISK_FULL if "No space" in text else VERDICTS.get(kind, Verdict.CRASHED)
+    verdict = Verdict.OUTSIDE_FAULT if "ECC error" in text else verdict
     assert from_exception(text, f"Traceback (most recent call last):\n{text}\n").verdict is verdict
     log = f"10%|#  |\r\x1b[31m[rank1]: {text}\x1b[0m\nChildFailedError: train.py FAILED\n"
     assert from_log(log, 1, oom_killed=False).verdict is verdict
@@ -40,3 +41,17 @@ def test_a_sigkill_is_the_hosts_memory_unless_the_kernel_denies_it(counted, verd
 def test_a_log_gives_the_first_error_not_the_launchers():
     log = "t.py: error: unrecognized arguments: --x\nsubprocess.CalledProcessError: Command returned 2\n"
     assert from_log(log, 1, False).reason == "t.py: error: unrecognized arguments: --x"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "torch.distributed.DistNetworkError: The server socket has failed to listen on any local network address. "
+        "port: 29500, useIpv6: false, code: -98, name: EADDRINUSE, message: address already in use",
+        "ConnectionError: Tried to launch distributed communication on port `29500`, but another process is "
+        "utilizing it. Please specify a different port",
+        "OSError: [Errno 116] Stale file handle",
+    ],
+)
+def test_a_fault_of_the_launcher_or_the_machine_is_not_the_configs(text):
+    assert from_exception(text, "").verdict is from_log(text, 1, oom_killed=False).verdict is Verdict.OUTSIDE_FAULT
