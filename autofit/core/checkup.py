@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autofit.core.sandbox import SandboxFacts
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -50,3 +52,4 @@ class Checkup:
     versions: dict[str, str]
     troubles: list[Trouble]
     knobs: list[KnobValue]
+    sandbox: SandboxFacts | None = None  # for a job in the working folder

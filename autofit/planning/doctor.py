@@ -17,10 +17,13 @@ from autofit.core.checkup import Checkup, GpuState, KnobValue, Trouble
 from autofit.core.facts import DeviceFacts, Facts, ModelFacts, TrainerFacts
 from autofit.core.knobs import KNOBS, Candidate
 from autofit.core.problem import Problem, Traits
+from autofit.core.sandbox import SandboxFacts
 from autofit.core.units import GiB, size
 from autofit.hardware import gpus, slurm
 from autofit.hardware.host import HostMemory
 from autofit.job.installed import Installed, at_least
+from autofit.trial.sandbox import rules as folders
+from autofit.trial.sandbox import tiers
 
 _OLDEST = {"torch": (2, 4), "transformers": (4, 46), "accelerate": (1, 0)}
 _INSTALL_OPTIONS = {"flash-attn": " --no-build-isolation"}
@@ -96,6 +99,12 @@ def _knobs(versions: dict[str, str], device: DeviceFacts) -> Iterator[KnobValue]
             )
 
 
+def _sandbox(environment: Mapping[str, str], nodes: int) -> SandboxFacts:
+    scratch = folders.temporary_folder(environment)
+    protected = [os.getcwd(), folders.home_folder(environment), scratch]
+    return tiers.choose(environment, scratch, protected, tiers.BARRED_FOR_TASKS if nodes > 1 else None)
+
+
 def examine(environment: Mapping[str, str]) -> Checkup:
     installed, host, cards = Installed(sys.executable, environment), HostMemory(environment), gpus.visible(environment)
     details = [gpus.details(card) for card in cards or ()]
@@ -131,4 +140,5 @@ def examine(environment: Mapping[str, str]) -> Checkup:
         versions=installed.versions,
         troubles=troubles,
         knobs=list(_knobs(installed.versions, device)),
+        sandbox=_sandbox(environment, nodes_count),
     )

@@ -13,10 +13,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from . import readiness
 from .records import Writer
 
 SAMPLE_SECONDS = 0.25
 SAMPLES_PER_BEAT = 4
+_STAND_INS = ("overlay.py", "shadow.py", "redirect.py", "native.py", "patching.py")
 
 
 def host_bytes() -> int:
@@ -76,10 +78,11 @@ class Pulse:
         if error is None or error is self._reported:
             return
         self._reported = error
+        readiness.mark_after(error)
         told = traceback.TracebackException.from_exception(error)
-        # A call that the overlay only passes on to a builtin fails in its frame, and is the script's all the same.
+        # A call that the redirection only passes on to a builtin fails in its frame, and is the script's all the same.
         last = told.stack[-1] if told.stack else None
-        in_probe = bool(last and _is_probes(last) and not last.filename.endswith(("overlay.py", "patching.py")))
+        in_probe = bool(last and _is_probes(last) and not last.filename.endswith(_STAND_INS))
         in_probe = in_probe and "original(" not in ((last and last.line) or "")
         if not in_probe:
             told.stack[:] = [frame for frame in told.stack if not _is_probes(frame)]

@@ -11,6 +11,8 @@ from typing import Any
 FORMAT = 1
 PLAN_VARIABLE = "AUTOFIT_PROBE_PLAN"
 
+WHITEOUT = ".wh."  # before a name in a layer of the Python redirection: the user's file of that name is deleted
+
 Record = dict[str, Any]
 
 
@@ -24,13 +26,34 @@ class Setting:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Confinement:
+    """Where a trial's writes go. All paths are real ones, and the nearest writable or protected one decides."""
+
+    tier: str = "python"
+    home: str = ""  # folder that outlives the trial, for its layers and for prepared data
+    kept: list[str] = field(default_factory=list)  # trees of files that earlier trials made
+    protected: list[str] = field(default_factory=list)  # the working folder, and what the job's settings name
+    writable: list[str] = field(default_factory=list)  # takes real writes; each node works out its own
+
+    @property
+    def layers(self) -> str:
+        """Holds a numbered folder for each layer, with the writes in `upper` and a link `root` to what they cover."""
+        return os.path.join(self.home, "layers")
+
+    @property
+    def shadow(self) -> str:
+        """The one layer of the Python redirection, which covers /."""
+        return os.path.join(self.layers, "0", "upper")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     records: str  # folder for the record files
-    scratch: str  # folder for all that the job writes
+    scratch: str  # folder for the trial's saves and temporary files
     scan_cache: str  # file that keeps the sample lengths between trials
     owner_pid: int
     settings: list[Setting] = field(default_factory=lambda: [Setting()])  # lightest first
-    outputs: list[str] = field(default_factory=list)  # paths whose writes go to scratch
+    outputs: list[str] = field(default_factory=list)  # where the job is known to save
     timed: bool = True
     whole_job: bool = False  # also evaluate and save
     checks_loop: bool = False  # begin with the updates that show how the loop trains
@@ -41,6 +64,7 @@ class Plan:
     held_before_bytes: dict[str, int] = field(default_factory=dict)  # by card UUID, before the launch
     cutoff: int | None = None
     hurry_after: float | None = None  # epoch time after which optional measurements are dropped
+    sandbox: Confinement = field(default_factory=Confinement)
 
     def save(self, path: str) -> None:
         with open(path, "w", encoding="utf-8") as file:
@@ -52,6 +76,7 @@ class Plan:
             data = json.load(file)
         if data.pop("format") != FORMAT:
             raise ValueError(f"{path} was written for another version of the probe")
+        data["sandbox"] = Confinement(**data["sandbox"])
         return cls(**{**data, "settings": [Setting(**setting) for setting in data["settings"]]})
 
 

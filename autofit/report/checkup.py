@@ -26,6 +26,10 @@ def _machine(found: Checkup) -> Iterator[tuple[str, str]]:
         yield "SLURM", "installed; this is not within a job" if found.has_slurm else "not installed"
     yield "python", found.python
     yield "libraries", ", ".join(f"{name} {version}" for name, version in found.versions.items())
+    if found.sandbox:
+        yield "sandbox", f"{found.sandbox.tier}; it cannot stop {found.sandbox.cannot_stop}"
+        if found.sandbox.why_not_stronger:
+            yield "", f"no stronger one, since {found.sandbox.why_not_stronger}"
     for trouble in found.troubles:
         yield "warning", f"{trouble.cause}; {trouble.cure}"
 

@@ -9,7 +9,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +20,9 @@ from autofit.hardware.host import HostMemory
 from autofit.job.draft import Written
 from autofit.probe.records import PLAN_VARIABLE, Plan, Reader, Record
 from autofit.trial.reading import Reading
+from autofit.trial.sandbox import blame, rules
+from autofit.trial.sandbox.files import free_bytes
+from autofit.trial.sandbox.home import command_for
 from autofit.trial.vitals import Vitals
 
 LOG, RECORDS = "log.txt", "records"
@@ -34,7 +36,7 @@ def _record(kind: str, **values: object) -> Record:
 class Launch:
     """Tells all that it sees as records, which can be sent to another node.
 
-    To the probe's it adds `busy`, `short_of_host`, `exit` and, at the end, `log`.
+    To the probe's it adds `busy`, `short_of_host`, `exit` and, at the end, `log`, which also tells of the sandbox.
     """
 
     def __init__(self, guardian: subprocess.Popen[bytes], plan: Plan, log: Path, machine: Machine) -> None:
@@ -43,6 +45,7 @@ class Launch:
         self._reader, self._reading = Reader(plan.records), Reading()
         self._vitals, self._oom_kills = Vitals(guardian.pid, log, host), host.oom_kills()
         self._status: int | None = None
+        self._plan = plan
 
     def news(self, wait_seconds: float) -> list[Record]:
         if self._status is not None:
@@ -69,7 +72,16 @@ class Launch:
             tail = self._hide(file.read().decode(errors="replace"))
         killed = None if self._oom_kills is None else self._host.oom_kills() != self._oom_kills
         failure = failures.from_log(tail, self._status, killed)
-        return _record("log", blamed=failures.failed_rank(tail), **dataclasses.asdict(failure))
+        sandbox = self._about_sandbox(tail)
+        return _record("log", blamed=failures.failed_rank(tail), sandbox=sandbox, **dataclasses.asdict(failure))
+
+    def _about_sandbox(self, log: str) -> Record:
+        told = {"error": "", "free_bytes": free_bytes(self._plan.scratch)}
+        if self._status is not None and self._guardian.stdout:
+            with contextlib.suppress(ValueError):  # it was killed
+                told = json.loads(self._guardian.stdout.read())
+        scratch = os.path.dirname(self._plan.scratch)
+        return {**told, "tier": self._plan.sandbox.tier, "scratch": scratch, "lines": blame.telling_lines(log)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,18 +92,25 @@ class Machine:
 
     @contextlib.contextmanager
     def start(self, written: Written, plan: Plan, folder: Path) -> Iterator[Launch]:
-        environment = {**written.environment, **_inject(plan, folder, written.environment)}
-        job = {"command": written.command, "env": environment, "scratch": plan.scratch}
-        with (folder / LOG).open("wb") as log:  # not a pipe, which an orphan would hold open
+        plan = self._for_this_node(plan, written.environment)
+        job = {
+            "command": written.command,
+            "env": {**written.environment, **_inject(plan, folder, written.environment)},
+            "scratch": rules.real(plan.scratch),
+            "sandbox": dataclasses.asdict(plan.sandbox),
+            "caches": rules.caches(plan, written.environment),
+            "temporary": rules.temporary_folder(written.environment),
+        }
+        with (folder / LOG).open("wb") as log:
             guardian = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(Path(__file__).with_name("guardian.py"))],
+                command_for("autofit.trial.guardian"),
                 stdin=subprocess.PIPE,
-                stdout=log,
+                stdout=subprocess.PIPE,
                 stderr=log,
                 start_new_session=True,
                 pass_fds=self.keep_open,
             )
-        assert guardian.stdin
+        assert guardian.stdin and guardian.stdout
         try:
             launch = Launch(guardian, plan, folder / LOG, self)
             guardian.stdin.write(json.dumps(job).encode() + b"\n")
@@ -100,9 +119,21 @@ class Machine:
         finally:
             guardian.stdin.close()
             guardian.wait()
+            guardian.stdout.close()
             shutil.rmtree(folder / "probe", ignore_errors=True)
             for path in (folder / LOG, *(folder / RECORDS).glob("*.jsonl")):
                 self._scrub(path)
+
+    def _for_this_node(self, plan: Plan, environment: dict[str, str]) -> Plan:
+        """With this node's writable folders, and without the paths that would put a secret in plan.json."""
+
+        def public(paths: list[str]) -> list[str]:
+            return [path for path in paths if self.secrets.hide(path) == path]
+
+        sandbox = dataclasses.replace(
+            plan.sandbox, writable=rules.writable(plan, environment), protected=public(plan.sandbox.protected)
+        )
+        return dataclasses.replace(plan, outputs=public(plan.outputs), sandbox=sandbox)
 
     def _scrub(self, path: Path) -> None:
         clean = path.with_suffix(".clean")
@@ -126,4 +157,5 @@ def _inject(plan: Plan, folder: Path, environment: dict[str, str]) -> dict[str, 
         PLAN_VARIABLE: str(folder / "plan.json"),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(home), environment.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
+        "TORCHINDUCTOR_CACHE_DIR": rules.inductor_cache(environment),
     }

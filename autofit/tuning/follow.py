@@ -21,6 +21,7 @@ from autofit.trial.launch import RECORDS, Machine
 from autofit.tuning.context import scratch_for
 from autofit.tuning.handover import become
 from autofit.tuning.recipe import Recipe
+from autofit.tuning.sandboxing import for_follower
 
 
 def follow(follower: Follower, job: Job | None, options: Options, machine: Machine | None = None) -> int:
@@ -64,6 +65,7 @@ def _trial(follower: Follower, job: Job, options: Options, order: Message, machi
         outputs=list(dict.fromkeys([*asked.outputs, *map(str, job.outputs(written.folder))])),
         held_before_bytes=gpus.held_bytes(),
     )
+    plan = for_follower(plan, job)
     here = machine or Machine(host=HostMemory(job.environment), secrets=job.secrets)
     before = gpus.visible(job.environment) or []
     follower.attend(lambda: here.start(written, plan, folder), lambda: gpus.wait_until_free(before))

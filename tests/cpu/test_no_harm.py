@@ -11,15 +11,14 @@ JOB = f"-- python tiny.py {QUIET} --max_steps 2"
 AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin cutoff=64 --pin optimizer=own"
 
 
-def test_outputs_and_secrets_stay_out_and_a_stray_write_is_reported(project):
+def test_outputs_and_secrets_stay_out(project):
     for name in ("output/README", "old/step_100/weights", "diary.txt"):
         project.write(name, "kept")
     before = project.files()
     job = f"{JOB} --save_strategy steps --save_steps 1 --hf_token typed-secret --quirk writes_early,leaks_token"
     result = project.autofit(f"tune {AS_IT_IS} {job}", MY_API_KEY="exported-secret").result
-    (project.path / "notes.txt").unlink()
     assert project.files() == before
-    assert any("notes.txt" in note for note in result["notes"])
+    assert not any("notes.txt" in note for note in result["notes"])
     stored = "".join(path.read_text(errors="replace") for path in project.path.glob("result/**/*") if path.is_file())
     assert "logging in with ${AUTOFIT_SECRET_HF_TOKEN} ${MY_API_KEY}" in stored
     assert "-secret" not in stored

@@ -1,0 +1,63 @@
+"""Reports the moments at which a job has finished preparing its data, so that later trials can have that data."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import posix  # the calls as they are without the redirection
+import traceback
+from collections.abc import Iterator
+
+from .records import PLAN_VARIABLE, Plan, Writer
+
+_job: tuple[Plan, Writer] | None = None  # until training begins
+
+
+def watch(plan: Plan, emit: Writer) -> None:
+    global _job
+    _job = plan, emit
+
+
+def mark(unfinished: tuple[str, ...] = (), last: bool = False) -> None:
+    """Only the first rank tells, since it is the one that prepares and the others may be ahead of it."""
+    global _job
+    if _job is None or _job[1].rank != 0:
+        return
+    plan, emit = _job
+    if last:
+        _job = None
+    shadow = plan.sandbox.shadow
+    # Files are stamped by their file system's clock, which lags this one or is a server's.
+    clock = plan.scratch if plan.sandbox.tier == "overlay" else os.path.dirname(shadow)
+    with contextlib.suppress(OSError):
+        posix.utime(clock)
+        paths = {path.removeprefix(shadow) for path in (*unfinished, *_open_for_writing())}
+        emit("ready", time_ns=posix.stat(clock).st_mtime_ns, unfinished=sorted(paths))
+
+
+def mark_after(error: BaseException) -> None:
+    """A job that has no room for its model is past its data, unless it was running a model to make that data."""
+    if "out of memory" not in str(error).lower() and type(error).__name__ != "OutOfMemoryError":
+        return
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(frame.f_code.co_name in ("forward", "_call_impl") for frame in frames):
+        return
+    # `with` has closed the file that the error interrupted.
+    files = [value for frame in frames for value in frame.f_locals.values() if issubclass(type(value), io.IOBase)]
+    names = [getattr(file, "name", None) for file in files if set(str(getattr(file, "mode", ""))) & set("wax+")]
+    mark(tuple(os.path.realpath(name) for name in names if isinstance(name, str)), last=True)
+
+
+def _open_for_writing() -> Iterator[str]:
+    """By any process of this trial on this node."""
+    own = os.fsencode(f"{PLAN_VARIABLE}={os.environ.get(PLAN_VARIABLE)}\0")
+    for pid in filter(str.isdigit, posix.listdir("/proc")):
+        with contextlib.suppress(OSError), io.FileIO(f"/proc/{pid}/environ") as environment:
+            if int(pid) != os.getpid() and own not in environment.readall():
+                continue
+            for fd in posix.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    link = f"/proc/{pid}/fd/{fd}"
+                    if posix.lstat(link).st_mode & 0o200 and (path := posix.readlink(link)).startswith("/"):
+                        yield path

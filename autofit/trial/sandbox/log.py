@@ -1,0 +1,48 @@
+"""A trial's log, of bounded size."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+
+HEAD_BYTES = TAIL_BYTES = 2**20
+LIMIT_BYTES = 4 * 2**20
+
+
+class CappedLog:
+    """Grows as the job prints. At the limit it drops its middle. It never fails, since the job would then block."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._text = bytearray()
+        self._stored = 0  # bytes of the text that the file has
+        self._head_bytes: int | None = None
+        self._printed_bytes = 0
+
+    def drain(self, pipe: int) -> None:
+        while chunk := os.read(pipe, 2**16):
+            self.write(chunk)
+
+    def write(self, chunk: bytes) -> None:
+        self._text += chunk
+        self._printed_bytes += len(chunk)
+        with contextlib.suppress(OSError):
+            if len(self._text) > LIMIT_BYTES:
+                self._cut()
+            self._stored += os.pwrite(self._fd, memoryview(self._text)[self._stored :], self._stored)
+
+    def _cut(self) -> None:
+        if self._head_bytes is None:
+            self._head_bytes = self._boundary(HEAD_BYTES)
+        head, tail = self._text[: self._head_bytes], self._text[self._boundary(len(self._text) - TAIL_BYTES) :]
+        cut = self._printed_bytes - len(head) - len(tail)
+        self._text = head + f"\n[autofit cut {cut:,} bytes from this log here]\n".encode() + tail
+        self._stored = min(self._stored, len(head))
+        os.ftruncate(self._fd, self._stored)
+
+    def _boundary(self, start: int) -> int:
+        """The next end of a line, or of a word: half a secret would not be recognised and struck out."""
+        window = bytes(self._text[start : start + 2**16])
+        found = re.search(rb"[\r\n]", window) or re.search(rb"\s", window)
+        return start + found.end() if found else start
