@@ -10,7 +10,7 @@ from typing import Any
 
 from . import readiness
 from .patching import after_import, around
-from .records import Plan, Writer
+from .records import PLAN_VARIABLE, Plan, Writer
 from .stand_in import replace
 
 
@@ -38,7 +38,18 @@ class Overlay:
         if (path + os.sep).startswith(self._outputs + os.sep):
             return path
         self._emit("output", path=path)
+        with contextlib.suppress(OSError):
+            self._link_own_files(path)
         return self._outputs + path
+
+    def _link_own_files(self, path: str) -> None:
+        """What the script has put in the folder so far, it may look for under the new name."""
+        started = os.stat(os.environ[PLAN_VARIABLE]).st_mtime_ns
+        for name in os.listdir(path):
+            if os.lstat(os.path.join(path, name)).st_mtime_ns > started and not name.startswith("checkpoint"):
+                os.makedirs(self._outputs + path, exist_ok=True)
+                with contextlib.suppress(FileExistsError):  # another rank was first
+                    os.symlink(os.path.join(path, name), os.path.join(self._outputs + path, name))
 
     def training_begins(self) -> None:
         """Once training has begun, what the job writes is no longer data that it prepares."""

@@ -18,7 +18,7 @@ from .records import Writer
 
 SAMPLE_SECONDS = 0.25
 SAMPLES_PER_BEAT = 4
-_STAND_INS = ("overlay.py", "shadow.py", "redirect.py", "native.py", "patching.py")
+_STAND_INS = ("overlay.py", "shadow.py", "redirect.py", "native.py", "stand_in.py", "patching.py")
 
 
 def host_bytes() -> int:

@@ -27,12 +27,12 @@ def mark(unfinished: tuple[str, ...] = (), last: bool = False) -> None:
     plan, emit = _job
     if last:
         _job = None
-    shadow = plan.sandbox.shadow
+    shadow, own = plan.sandbox.shadow(), plan.sandbox.shadow(plan.sandbox.node_layer)
     # Files are stamped by their file system's clock, which lags this one or is a server's.
     clock = plan.scratch if plan.sandbox.tier == "overlay" else os.path.dirname(shadow)
     with contextlib.suppress(OSError):
         posix.utime(clock)
-        paths = {path.removeprefix(shadow) for path in (*unfinished, *_open_for_writing())}
+        paths = {path.removeprefix(shadow).removeprefix(own) for path in (*unfinished, *_open_for_writing())}
         emit("ready", time_ns=posix.stat(clock).st_mtime_ns, unfinished=sorted(paths))
 
 

@@ -34,16 +34,17 @@ class Confinement:
     kept: list[str] = field(default_factory=list)  # trees of files that earlier trials made
     protected: list[str] = field(default_factory=list)  # the working folder, and what the job's settings name
     writable: list[str] = field(default_factory=list)  # takes real writes; each node works out its own
+    node_layer: int = 0  # the layer of the Python redirection for this node's own disks; all nodes share layer 0
+    mount_layers: dict[str, int] = field(default_factory=dict)  # which of the two, by mount point
 
     @property
     def layers(self) -> str:
         """Holds a numbered folder for each layer, with the writes in `upper` and a link `root` to what they cover."""
         return os.path.join(self.home, "layers")
 
-    @property
-    def shadow(self) -> str:
-        """The one layer of the Python redirection, which covers /."""
-        return os.path.join(self.layers, "0", "upper")
+    def shadow(self, layer: int = 0) -> str:
+        """A layer of the Python redirection. Each covers /."""
+        return os.path.join(self.layers, str(layer), "upper")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ import posix
 import shutil
 import stat
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +49,7 @@ def install(shadow: Shadow) -> None:
 
     # The import system has its own handle on `posix`, and reads through `_io`.
     imports: Any = sys.modules["_frozen_importlib_external"]
-    imports._os = os
+    imports._os = types.SimpleNamespace(**{name: getattr(os, name, value) for name, value in vars(posix).items()})
 
     @around(imports.FileLoader, "get_data")
     def get_data(original: Any, loader: Any, path: Any) -> Any:

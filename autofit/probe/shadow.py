@@ -1,6 +1,6 @@
 """A copy-on-write view of the file system, kept in plain files so that all processes and nodes of a trial share it.
 
-A path's copy lies at the same path under one folder. A whiteout beside it hides the real entry and all under that.
+A path's copy lies at the same path in a layer. A whiteout beside it hides the real entry and all under that.
 This module calls `posix`, whose functions stay as they are when those of `os` are redirected.
 """
 
@@ -26,9 +26,11 @@ class Entry(NamedTuple):
     free: bool  # it takes real writes
     hidden: bool  # the trial has deleted the real one, or a folder above it
     mode: int  # of its copy, or 0 without one
+    layer: str = ""  # the folder that takes its copy
 
-
-_ROOT = Entry("", False, False, stat.S_IFDIR)
+    @property
+    def copy(self) -> str:
+        return self.layer + self.path
 
 
 def error(number: int, path: str) -> OSError:
@@ -55,21 +57,25 @@ def _link(path: str) -> str:
 
 class Shadow:
     def __init__(self, sandbox: Confinement) -> None:
-        self.upper, self._home = sandbox.shadow, sandbox.home
+        self._home = sandbox.home
+        self._uppers = (sandbox.shadow(), sandbox.shadow(sandbox.node_layer))
+        self._layers = {point: sandbox.shadow(layer) for point, layer in sandbox.mount_layers.items()}
+        self._root = Entry("", False, False, stat.S_IFDIR, self._layers.get("/", sandbox.shadow()))
         self._free = dict.fromkeys(sandbox.protected, False) | dict.fromkeys(sandbox.writable, True)
         self._links: dict[str, str] = {}  # of real folders, which a trial cannot change
 
     def seen(self, path: str) -> str:
         """The job's name for a path that the kernel gave."""
-        if path.startswith(self.upper):
-            return path[len(self.upper) :] or "/"
+        for upper in self._uppers:
+            if path.startswith(upper):
+                return path[len(upper) :] or "/"
         return path
 
     def find(self, name: str, follow: bool = True) -> Entry:
         """Resolves a path as the kernel would, were the copies in place."""
         if not name.startswith("/"):
             name = f"{posix.getcwd()}/{name}"
-        pending, trail, links = self.seen(name).split("/")[::-1], [_ROOT], 0
+        pending, trail, links = self.seen(name).split("/")[::-1], [self._root], 0
         while pending:
             part, parent = pending.pop(), trail[-1]
             if part in ("", ".", ".."):
@@ -79,10 +85,11 @@ class Shadow:
             path, hidden, mode = f"{parent.path}/{part}", parent.hidden, 0
             if path == "/proc":  # its links lead to pipes and deleted files
                 return Entry("/".join([path, *reversed(pending)]), True, False, 0)
-            if parent.mode:
-                mode = _mode(self.upper + path)
-                hidden = hidden or _exists(f"{self.upper}{parent.path}/{WHITEOUT}{part}")
-            entry = Entry(path, self._free.get(path, parent.free), hidden, mode)
+            layer = self._layers.get(path, parent.layer)
+            if parent.mode or layer != parent.layer:
+                mode = _mode(layer + path) if _exists(layer + path) else 0  # asking is quicker than an exception
+                hidden = hidden or _exists(f"{layer}{parent.path}/{WHITEOUT}{part}")
+            entry = Entry(path, self._free.get(path, parent.free), hidden, mode, layer)
             target = self._target(entry, is_last=not pending) if pending or follow else ""
             if not target:
                 trail.append(entry)
@@ -97,7 +104,7 @@ class Shadow:
 
     def _target(self, entry: Entry, is_last: bool) -> str:
         if entry.mode:
-            return _link(self.upper + entry.path) if stat.S_ISLNK(entry.mode) else ""
+            return _link(entry.copy) if stat.S_ISLNK(entry.mode) else ""
         if entry.hidden and not entry.free:
             return ""
         if entry.free or is_last:
@@ -112,7 +119,7 @@ class Shadow:
     def to_read(self, entry: Entry) -> str:
         if entry.free or not (entry.mode or entry.hidden) or self.is_merged(entry):
             return entry.path or "/"
-        return self.upper + entry.path
+        return entry.copy
 
     def kind(self, entry: Entry) -> int:
         """The mode of what the job sees there, or 0."""
@@ -120,7 +127,7 @@ class Shadow:
 
     def names(self, entry: Entry) -> list[str]:
         if self.is_merged(entry):
-            own = posix.listdir(self.upper + entry.path)
+            own = posix.listdir(entry.copy)
             gone = {name[len(WHITEOUT) :] for name in own if name.startswith(WHITEOUT)}
             found = [name for name in posix.listdir(entry.path or "/") if name not in gone] + own
         else:
@@ -141,8 +148,8 @@ class Shadow:
         if not stat.S_ISDIR(posix.stat(place).st_mode):
             raise error(errno.ENOTDIR, entry.path)
         self._check_writable(place)
-        self._make_folders(self.upper + folder.path)
-        return self.upper + entry.path
+        self._make_folders(os.path.dirname(entry.copy))
+        return entry.copy
 
     def to_change(self, entry: Entry, keeps_content: bool = True, needs_access: bool = True) -> str:
         """Where a file is written. A real one is copied there first."""
@@ -151,7 +158,7 @@ class Shadow:
         mode = self.kind(entry)
         if not mode:
             return self.to_create(entry)
-        copy = self.upper + entry.path
+        copy = entry.copy
         if entry.mode:
             return copy
         if stat.S_ISDIR(mode):
@@ -172,7 +179,7 @@ class Shadow:
     def hide(self, entry: Entry) -> None:
         """Deletes the real entry from the view."""
         if not entry.hidden and _exists(entry.path):
-            folder, name = os.path.split(self.upper + entry.path)
+            folder, name = os.path.split(entry.copy)
             self._make_folders(folder)
             posix.close(posix.open(f"{folder}/{WHITEOUT}{name}", os.O_WRONLY | os.O_CREAT, 0o600))
 
@@ -193,7 +200,7 @@ class Shadow:
 
     def _make_folders(self, folder: str) -> None:
         if not _exists(folder):
-            if folder == self.upper:  # the tuning is over, and nothing may be left
+            if folder in self._uppers:  # the tuning is over, and nothing may be left
                 raise error(errno.ENOENT, folder)
             self._make_folders(os.path.dirname(folder))
             with contextlib.suppress(FileExistsError):  # another rank was first

@@ -131,7 +131,10 @@ class Machine:
             return [path for path in paths if self.secrets.hide(path) == path]
 
         sandbox = dataclasses.replace(
-            plan.sandbox, writable=rules.writable(plan, environment), protected=public(plan.sandbox.protected)
+            plan.sandbox,
+            writable=rules.writable(plan, environment),
+            protected=public(plan.sandbox.protected),
+            mount_layers=rules.mount_layers(plan),
         )
         return dataclasses.replace(plan, outputs=public(plan.outputs), sandbox=sandbox)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from autofit.core.sandbox import SandboxFacts
 from autofit.core.units import MiB
+from autofit.hardware.node import Node
 from autofit.job.job import Job
 from autofit.probe.records import Confinement, Plan
 from autofit.trial.runner import Observation
@@ -68,7 +69,11 @@ class Sandboxing:
         protected = list(
             dict.fromkeys([*self._protected, *filter(rules.can_be_protected, map(rules.real, plan.outputs))])
         )
-        sandbox = Confinement(tier=self._facts.tier, home=self._home_path, kept=kept, protected=protected)
+        nodes = self._context.nodes
+        layers = [rules.node_layer(node.name) for node in nodes] if len(nodes) > 1 else [0]
+        sandbox = Confinement(
+            tier=self._facts.tier, home=self._home_path, kept=kept, protected=protected, node_layer=layers[0]
+        )
         self._trouble = ""
         try:
             os.makedirs(self._home_path, mode=0o700, exist_ok=True)
@@ -76,7 +81,8 @@ class Sandboxing:
             os.mkdir(sandbox.layers)
             self._started_ns = os.stat(sandbox.layers).st_mtime_ns
             if sandbox.tier != "overlay":
-                prepared.lay_shadow(sandbox)
+                for layer in {0, *layers}:
+                    prepared.lay_shadow(sandbox, layer)
         except OSError as error:
             self._trouble = str(error)
         return dataclasses.replace(plan, sandbox=sandbox)
@@ -96,7 +102,7 @@ class Sandboxing:
         found = None
         if broke:
             lines = _evidence(observation)
-            found = self._lack_of_space(observation, lines) or self._refusal(plan, observation, lines, files)
+            found = self._lack_of_space(observation, lines) or self._refusal(plan, observation, lines)
             if not found and not withheld:
                 found = self._stale_data(plan, observation, lines)
         with contextlib.suppress(OSError):
@@ -128,6 +134,7 @@ class Sandboxing:
         # A job that saves into its working folder prepares its data there too.
         outputs = [path for path in map(rules.real, outputs) if not (os.getcwd() + "/").startswith(path + "/")]
         if (ready := reading.last("ready")) and not (broke and data.paths):
+            self._never_kept += changed  # the job writes them anew or appends to them, so they save it nothing
             mark = Mark(time_ns=ready["time_ns"], unfinished=ready["unfinished"])
             data.take(files, mark, self._started_ns, outputs + self._never_kept)
         elif changed or self._never_kept:
@@ -146,16 +153,14 @@ class Sandboxing:
                 return Interference(reason, retry=False)
         return None
 
-    def _refusal(
-        self, plan: Plan, observation: Observation, lines: list[str], files: dict[str, str]
-    ) -> Interference | None:
+    def _refusal(self, plan: Plan, observation: Observation, lines: list[str]) -> Interference | None:
         tier = plan.sandbox.tier
         errors = [self._trouble, *(log["sandbox"]["error"] for log in observation.reading.all("log"))]
         line = next(filter(None, errors), None)
         if not (observation.failure and "in _execute_child" in observation.failure.detail):  # a program's own mode
             line = line or blame.refusal(tier, lines)
         if tier != "overlay":
-            line = line or blame.unseen(lines, files, plan.sandbox.shadow)
+            line = line or blame.unseen(lines, plan.sandbox)
         if tier != "python" and not self._has_passed:
             line = line or blame.broken_helper(lines)
         if not line:
@@ -182,7 +187,7 @@ class Sandboxing:
             self._never_kept += named
             return Interference(f"it tripped over {named[0]}, which an earlier trial had made", retry=True)
         if data.paths and observation.reading.phase == "load" and not observation.reading.all("unsupported"):
-            self._withheld = data.paths
+            self._withheld = sorted(set(map(new_root, data.paths)))
             return Interference("it may have tripped over files that an earlier trial had made", retry=True)
         return None
 
@@ -193,7 +198,9 @@ def for_follower(plan: Plan, job: Job) -> Plan:
     tier = plan.sandbox.tier
     if tier == "landlock":
         tier = tiers.choose({**job.environment, tiers.VARIABLE: tier}, os.path.dirname(plan.scratch), protected).tier
-    return dataclasses.replace(plan, sandbox=dataclasses.replace(plan.sandbox, tier=tier, protected=protected))
+    layer = rules.node_layer(Node.here(job.environment).name)
+    sandbox = dataclasses.replace(plan.sandbox, tier=tier, protected=protected, node_layer=layer)
+    return dataclasses.replace(plan, sandbox=sandbox)
 
 
 def _evidence(observation: Observation) -> list[str]:

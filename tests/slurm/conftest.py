@@ -3,6 +3,8 @@
 import contextlib
 import shlex
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -14,9 +16,8 @@ HEADER = "#!/bin/bash\n#SBATCH --nodes=2 --ntasks-per-node=1 --gres=gpu:1 --mem=
 
 
 class OnCluster(Project):
-    def __init__(self, path, cluster, cards):
-        self.signals = path.parent / "signals"
-        self.signals.mkdir()
+    def __init__(self, path, cluster, cards, signals):
+        self.signals = signals
         env = {**cards[0].env, "SLURM_CONF": cluster.env["SLURM_CONF"], "SIGNALS": str(self.signals)}
         env["NOGPU_FABRIC"] = env["NOGPU_STATE"]
         del env["MASTER_ADDR"]
@@ -75,7 +76,9 @@ def on_cluster(tmp_path):
             sizes = gib if isinstance(gib, tuple) else (gib, gib)
             cards = [exits.enter_context(emulated_cards(gpus, size)) for size in sizes]
             own = [{name: node.env[name] for name in ("NOGPU_STATE", "NOGPU_MEMORY_GIB")} for node in cards]
-            project = OnCluster(tmp_path / "my project", exits.enter_context(two_nodes(gpus, own)), cards)
+            # A trial's writes are real only in /dev/shm.
+            signals = Path(exits.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+            project = OnCluster(tmp_path / "my project", exits.enter_context(two_nodes(gpus, own)), cards, signals)
             exits.callback(project.assert_nothing_left, within=10)
             return project
 

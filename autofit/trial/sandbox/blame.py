@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Collection, Iterator
 
-from autofit.trial.sandbox.files import nearest_folder, within
+from autofit.probe.records import Confinement
+from autofit.trial.sandbox.files import listing, nearest_folder, within
 
 _REFUSED = {
     "overlay": re.compile(
@@ -81,15 +82,17 @@ def broken_helper(lines: list[str]) -> str | None:
     return next(filter(_HELPERS.search, lines), None)
 
 
-def unseen(lines: list[str], redirected: Collection[str], shadow: str) -> str | None:
+def unseen(lines: list[str], sandbox: Confinement) -> str | None:
     """A line about a missing file that is there for the job's Python code, or whose folder is."""
+    layers = [sandbox.shadow(int(layer)) for layer in listing(sandbox.layers)]
+
+    def is_only_redirected(path: str) -> bool:
+        return not os.path.lexists(path) and any(os.path.lexists(layer + path) for layer in layers)
+
     for line in filter(_MISSING.search, lines):
         by_python = re.search(r"\[Errno 2\] No such file or directory: '", line)
         for path in paths_in(line):
-            folder = os.path.dirname(path)
-            if not os.path.lexists(path) and (path in redirected or os.path.isdir(shadow + path)):
-                return line
-            if not by_python and not os.path.isdir(folder) and os.path.isdir(shadow + folder):
+            if is_only_redirected(path) or (not by_python and is_only_redirected(os.path.dirname(path))):
                 return line
     return None
 
@@ -101,4 +104,7 @@ def lacks_space(lines: list[str]) -> str | None:
 def offenders(lines: list[str], kept: Collection[str]) -> list[str]:
     """The kept files, or new folders of them, that an error names."""
     named = {path for line in lines for path in paths_in(line) if not os.path.lexists(path)}
+    # A new folder goes with its file, since a job takes the folder for all that it holds.
+    folders = {path: os.path.dirname(path) for path in named if path in kept}
+    named = {path if os.path.isdir(folders.get(path, "/")) else folders[path] for path in named}
     return sorted(path for path in named if any(within(file, path) for file in kept))

@@ -49,7 +49,7 @@ def confine(sandbox: Confinement, scratch: str, temporary: str) -> dict[str, str
         if os.access(temporary, os.W_OK):  # it is overlaid like any folder, and jobs stage their data in it
             return {}
     elif sandbox.tier == "landlock":
-        landlock.enter(sandbox.writable)
+        landlock.enter(sandbox)
     return {"TMPDIR": _own_temporary(scratch, temporary)}
 
 

@@ -13,6 +13,7 @@ MS_UNBINDABLE, MS_PRIVATE = 1 << 17, 1 << 18
 _RESTRICTIONS = {"nosuid": 2, "nodev": 4, "noexec": 8, "nosymfollow": 256}
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _PR_CAPBSET_READ, _PR_CAPBSET_DROP = 23, 24
+_LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay", "rootfs"}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -21,6 +22,10 @@ class Mount(NamedTuple):
     kind: str
     writable: bool
     restrictions: int  # flags that a user namespace may not drop when it remounts
+
+    @property
+    def is_local(self) -> bool:
+        return self.kind in _LOCAL
 
 
 def call(name: str, *arguments: int | bytes | None, about: str = "") -> int:

@@ -7,7 +7,9 @@ import os
 import struct
 import sys
 
+from autofit.probe.records import Confinement
 from autofit.trial.sandbox import kernel
+from autofit.trial.sandbox.endpoints import endpoints
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
 _ASK_VERSION = _RULE_PATH_BENEATH = 1
@@ -26,7 +28,7 @@ def version() -> int:
     return 0
 
 
-def enter(writable: list[str]) -> None:
+def enter(sandbox: Confinement) -> None:
     abi = version()
     if abi == 0:
         raise OSError(0, "this kernel has no Landlock, or it is turned off")
@@ -36,14 +38,21 @@ def enter(writable: list[str]) -> None:
     if abi >= 3:
         rights |= _TRUNCATE
     ruleset = kernel.call("syscall", _CREATE_RULESET, struct.pack("Q", rights), 8, 0, about="Landlock")
-    for path in filter(os.path.isdir, writable):
-        folder = os.open(path, os.O_PATH)
-        rule = struct.pack("=Qi", rights, folder)
-        kernel.call("syscall", _ADD_RULE, ruleset, _RULE_PATH_BENEATH, rule, 0, about=f"Landlock on {path}")
-        os.close(folder)
+    for path in filter(os.path.isdir, sandbox.writable):
+        _allow(ruleset, path, rights)
+    for path in endpoints(sandbox.protected):
+        with contextlib.suppress(OSError):  # its owner has just removed it
+            _allow(ruleset, path, _WRITE_FILE)
     try:
         kernel.call("syscall", _RESTRICT_SELF, ruleset, 0, about="Landlock")
     except PermissionError:  # without CAP_SYS_ADMIN, a process must first give up setuid programs
         kernel.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         kernel.call("syscall", _RESTRICT_SELF, ruleset, 0, about="Landlock")
     os.close(ruleset)
+
+
+def _allow(ruleset: int, path: str, rights: int) -> None:
+    fd = os.open(path, os.O_PATH)
+    rule = struct.pack("=Qi", rights, fd)
+    kernel.call("syscall", _ADD_RULE, ruleset, _RULE_PATH_BENEATH, rule, 0, about=f"Landlock on {path}")
+    os.close(fd)

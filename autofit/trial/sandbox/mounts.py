@@ -10,6 +10,7 @@ import stat
 
 from autofit.probe.records import Confinement
 from autofit.trial.sandbox import kernel
+from autofit.trial.sandbox.endpoints import endpoints
 from autofit.trial.sandbox.files import (
     files_under,
     is_folder,
@@ -22,11 +23,8 @@ from autofit.trial.sandbox.files import (
 from autofit.trial.sandbox.kernel import MS_BIND, MS_MOVE, MS_PRIVATE, MS_RDONLY, MS_REC, MS_REMOUNT, MS_UNBINDABLE
 
 _SYSTEM = ("/dev", "/proc", "/sys")
-# Any other kind is touched only where the job names it, since a mount whose server is down blocks whoever looks at it.
-_LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay", "rootfs"}
 _MANY_FOLDERS = 64
 _MIRRORED_FOLDERS = 200
-_SEARCHED_ENTRIES = 1000
 
 
 def enter(sandbox: Confinement, scratch: str) -> None:
@@ -71,7 +69,8 @@ class _Tree:
                 self._bind(path)
             elif not self._overlay(path):
                 self._bind_read_only(path)
-        for path in _endpoints(sandbox.protected):
+        # Seen through overlayfs, a socket or FIFO is another inode, with nobody at the far end.
+        for path in endpoints(sandbox.protected):
             if within_any(path, self._overlaid):
                 with contextlib.suppress(OSError):  # its server has just ended
                     self._bind(path)
@@ -109,7 +108,8 @@ class _Tree:
         mount = self._mount_of(path)
         below = [point for point in self._mounts if point != path and within(point, path)]
         below = [point for point in below if not within_any(os.path.dirname(point), below)]
-        if mount.writable and (mount.kind in _LOCAL or self._is_named(path)):
+        # A mount whose server is down blocks whoever looks at it, so a remote one is touched only if the job names it.
+        if mount.writable and (mount.is_local or self._is_named(path)):
             if self._overlay(path):
                 for point in filter(os.path.lexists, below):  # an overlay shows one file system only
                     self._bind_read_only(point)
@@ -205,22 +205,3 @@ def _mirror(folder: str, copy: str) -> None:
         mode = mode & ~stat.S_IRWXU | allowed << 6
     os.chmod(copy, mode)
     os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _endpoints(named: list[str]) -> list[str]:
-    """Sockets and FIFOs. Seen through overlayfs they are other inodes, with nobody at the far end."""
-    paths = set(named)
-    with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as table:
-        paths.update(line[line.index(" /") + 1 : -1] for line in table if " /" in line)
-    # These may belong to another network namespace, and then the table lacks them.
-    paths.update(value for value in os.environ.values() if value.startswith("/"))
-    for folder in (*named, "/run", "/run/munge", "/run/nscd", "/run/nvidia-persistenced", "/var/lib/sss/pipes"):
-        with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            some = itertools.islice(entries, _SEARCHED_ENTRIES)
-            paths.update(entry.path for entry in some if not entry.is_file() and not entry.is_dir())
-    found = set()
-    for path in paths:
-        with contextlib.suppress(OSError):
-            if stat.S_IFMT(os.stat(path).st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
-                found.add(os.path.realpath(path))
-    return sorted(found)

@@ -35,7 +35,7 @@ class Mark:
 def written(sandbox: Confinement) -> dict[str, str]:
     """For each path that a finished trial wrote or deleted, the file in its layer."""
     unlock(sandbox.layers)
-    found = {}
+    found: dict[str, str] = {}
     for number in sorted(listing(sandbox.layers), key=int):  # of two that cover a path, the later lies on top
         layer = os.path.join(sandbox.layers, number)
         with contextlib.suppress(OSError):  # one that could not be mounted has no root
@@ -44,13 +44,14 @@ def written(sandbox: Confinement) -> dict[str, str]:
     return found
 
 
-def lay_shadow(sandbox: Confinement) -> None:
-    """Makes the layer of the Python redirection."""
-    os.makedirs(sandbox.shadow)
-    os.symlink("/", os.path.join(os.path.dirname(sandbox.shadow), "root"))
+def lay_shadow(sandbox: Confinement, layer: int) -> None:
+    """Makes a layer of the Python redirection."""
+    shadow = sandbox.shadow(layer)
+    os.makedirs(shadow)
+    os.symlink("/", os.path.join(os.path.dirname(shadow), "root"))
     for tree in sandbox.kept:
         for name in files_under(tree):
-            link_or_copy(tree + name, sandbox.shadow + name)
+            link_or_copy(tree + name, shadow + name)
 
 
 def keep_bytecode(files: dict[str, str], tree: str) -> None:

@@ -6,9 +6,12 @@ import contextlib
 import getpass
 import os
 import re
+import sys
+import zlib
 from collections.abc import Iterator, Mapping
 
 from autofit.probe.records import Plan
+from autofit.trial.sandbox import kernel
 from autofit.trial.sandbox.files import listing, within, within_any
 
 SYSTEM = ("/dev", "/proc", "/sys")
@@ -87,6 +90,23 @@ def writable(plan: Plan, environment: Mapping[str, str]) -> list[str]:
     shared = map(real, filter(os.path.isdir, ["/tmp/nvidia-mps", *services, *_preloaded_state(environment)]))
     found = [*SYSTEM, real(SHM), *map(real, filter(None, own)), *caches(plan, environment)]
     return list(dict.fromkeys(found + [path for path in shared if _is_free(path, plan, environment)]))
+
+
+def node_layer(node_name: str) -> int:
+    return zlib.crc32(os.fsencode(node_name)) + 1
+
+
+def mount_layers(plan: Plan) -> dict[str, int]:
+    """Nodes share the disks that hold the project and the result, and any that is remote. The rest are their own."""
+    if not plan.sandbox.node_layer or sys.platform != "linux":
+        return {}
+    shared = {os.stat(path).st_dev for path in (os.getcwd(), os.path.dirname(plan.records))}
+    layers = {}
+    for point, mount in kernel.mounts().items():
+        with contextlib.suppress(OSError):
+            is_own = mount.is_local and os.stat(point).st_dev not in shared
+            layers[point] = plan.sandbox.node_layer if is_own else 0
+    return layers
 
 
 def _is_free(folder: str, plan: Plan, environment: Mapping[str, str]) -> bool:

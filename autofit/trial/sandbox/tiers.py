@@ -14,7 +14,7 @@ from autofit.core.errors import UsageError, choices_hint
 from autofit.core.sandbox import SandboxFacts
 from autofit.probe.records import Confinement
 from autofit.trial.sandbox import entry, landlock, rules
-from autofit.trial.sandbox.files import nearest_folder, remove, within_any
+from autofit.trial.sandbox.files import nearest_folder, remove, within
 from autofit.trial.sandbox.home import command_for
 
 VARIABLE = "AUTOFIT_SANDBOX"
@@ -31,15 +31,17 @@ def allowed(environment: Mapping[str, str]) -> tuple[str, ...]:
     return TIERS[TIERS.index(strongest) :]
 
 
-def describe(tier: str, why_not_stronger: str) -> SandboxFacts:
+def describe(tier: str, why_not_stronger: str, protected: Sequence[str] = ()) -> SandboxFacts:
     if tier == "overlay":
         cannot_stop = "writes through a server or daemon"
     elif tier == "python":
         cannot_stop = "writes by compiled code and by other programs"
-    elif landlock.version() < 3:
-        cannot_stop = "truncate, chmod, chown and utime by compiled code and by other programs"
     else:
         cannot_stop = "chmod, chown and utime by compiled code and by other programs"
+        if landlock.version() < 3:
+            cannot_stop = f"truncate, {cannot_stop}"
+        if any(within(path, rules.SHM) for path in protected):  # a rule cannot leave out a part of a folder
+            cannot_stop += f", or their writes in {rules.SHM}"
     return SandboxFacts(tier=tier, cannot_stop=cannot_stop, why_not_stronger=why_not_stronger)
 
 
@@ -52,7 +54,7 @@ def choose(
     for tier in tiers[:-1]:
         reason = (barred or {}).get(tier) or _test(tier, environment, scratch, protected)
         if not reason:
-            return describe(tier, "; ".join(reasons))
+            return describe(tier, "; ".join(reasons), protected)
         reasons.append(f"{tier}: {reason}")
     return describe(tiers[-1], "; ".join(reasons))
 
@@ -65,6 +67,8 @@ def _test(tier: str, environment: Mapping[str, str], scratch: str, protected: Se
     own = os.path.join(rules.real(scratch), name)
     folders = {nearest_folder(path) for path in protected}
     folders = {folder for folder in folders if rules.can_be_protected(folder) and os.access(folder, os.W_OK)}
+    if tier == "landlock":
+        folders = {folder for folder in folders if not within(folder, rules.SHM)}
     # Few jobs write straight into these, so it is enough if they are read-only.
     optional = {rules.home_folder(environment), rules.temporary_folder(environment), "/"} - {os.getcwd()}
     sandbox = Confinement(
@@ -122,8 +126,6 @@ def _try_writes(sandbox: Confinement, scratch: str, files: dict[str, bool]) -> s
     except OSError as error:
         return error.strerror or str(error)
     for path, must_work in files.items():
-        if sandbox.tier == "landlock" and within_any(path, sandbox.writable):
-            return f"it cannot protect {os.path.dirname(path)}"
         try:
             with open(path, "x") as file:
                 file.write("test")
