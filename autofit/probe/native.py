@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import posix
 import stat
 from collections.abc import Callable
 from typing import Any
@@ -56,7 +57,8 @@ def _place(shadow: Shadow, path: Any, mode: str) -> Any:
         return path
     entry = shadow.find(name)
     if mode in ("r", "rb", "library"):
-        return shadow.to_read(entry) if entry.mode or entry.hidden or not os.path.isabs(name) else path
+        is_real = not (entry.mode or entry.hidden) and posix.access(name, os.F_OK)
+        return path if is_real else shadow.to_read(entry)
     try:
         return shadow.to_change(entry, keeps_content=not mode.startswith("w"))
     except OSError as failure:

@@ -47,13 +47,26 @@ def install(shadow: Shadow) -> None:
     replace(io, "open", calls.open_file)
     builtins.open = io.open
 
-    # The import system has its own handle on `posix`, and reads through `_io`.
+    _redirect_imports(shadow)
+
+
+def _redirect_imports(shadow: Shadow) -> None:
+    """The import system has its own handle on `posix`, and reads through `_io`."""
+
+    def place(path: Any) -> str:
+        name = os.fsdecode(path)
+        # Thousands of modules are installed ones, and their folders need not be resolved for each.
+        if "-packages/" in name and shadow.shortcut(name) == name and posix.access(name, os.F_OK):
+            return name
+        return shadow.to_read(shadow.find(name))
+
     imports: Any = sys.modules["_frozen_importlib_external"]
     imports._os = types.SimpleNamespace(**{name: getattr(os, name, value) for name, value in vars(posix).items()})
+    imports._os.stat = lambda path: posix.stat(place(path))
 
     @around(imports.FileLoader, "get_data")
     def get_data(original: Any, loader: Any, path: Any) -> Any:
-        return original(loader, shadow.to_read(shadow.find(os.fsdecode(path))))
+        return original(loader, place(path))
 
 
 class _Calls:
@@ -129,6 +142,12 @@ class _Calls:
 
     def open(self, original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
         shadow, exclusive = self._shadow, flags & os.O_CREAT and flags & os.O_EXCL
+        is_sample = not flags & _WRITING and dir_fd is None and shadow.note_read()
+        if is_sample and (place := shadow.shortcut(os.fsdecode(path))):
+            try:
+                return original(place, flags | os.O_NOFOLLOW)
+            except OSError:
+                pass  # the long way tells
         entry = self._find(path, dir_fd, follow=not (flags & os.O_NOFOLLOW or exclusive))
         if entry.free and not entry.path:
             return original(path, flags, mode, dir_fd=dir_fd)

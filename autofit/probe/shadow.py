@@ -11,12 +11,15 @@ import errno
 import os
 import posix
 import stat
+import time
 from typing import NamedTuple
 
 from .records import WHITEOUT, Confinement
 
 _MOST_LINKS = 40
 _CHUNK_BYTES = 2**20
+_READS_OF_A_DATA_SET = 200
+_TRUSTED_SECONDS = 5.0
 
 
 class Entry(NamedTuple):
@@ -31,6 +34,10 @@ class Entry(NamedTuple):
     @property
     def copy(self) -> str:
         return self.layer + self.path
+
+    @property
+    def hides_contents(self) -> bool:
+        return self.hidden or bool(self.mode and not stat.S_ISDIR(self.mode))
 
 
 def error(number: int, path: str) -> OSError:
@@ -63,6 +70,8 @@ class Shadow:
         self._root = Entry("", False, False, stat.S_IFDIR, self._layers.get("/", sandbox.shadow()))
         self._free = dict.fromkeys(sandbox.protected, False) | dict.fromkeys(sandbox.writable, True)
         self._links: dict[str, str] = {}  # of real folders, which a trial cannot change
+        self._reads = 0  # since this process last wrote
+        self._folders: dict[str, tuple[Entry, float]] = {}  # with the time until which each is trusted
 
     def seen(self, path: str) -> str:
         """The job's name for a path that the kernel gave."""
@@ -82,7 +91,7 @@ class Shadow:
                 if part == ".." and parent.path:
                     trail.pop()
                 continue
-            path, hidden, mode = f"{parent.path}/{part}", parent.hidden, 0
+            path, hidden, mode = f"{parent.path}/{part}", parent.hides_contents, 0
             if path == "/proc":  # its links lead to pipes and deleted files
                 return Entry("/".join([path, *reversed(pending)]), True, False, 0)
             layer = self._layers.get(path, parent.layer)
@@ -101,6 +110,28 @@ class Shadow:
                 del trail[1:]
             pending += self.seen(target).split("/")[::-1]
         return trail[-1]
+
+    def note_read(self) -> bool:
+        """Whether this process has long done nothing but read, like a data set that opens a file for each sample."""
+        self._reads += 1
+        return self._reads >= _READS_OF_A_DATA_SET
+
+    def shortcut(self, name: str) -> str | None:
+        """Where to read a file without resolving its folder anew. It may be wrong for a link or a missing file."""
+        folder, _, last = (name if name.startswith("/") else f"{posix.getcwd()}/{name}").rpartition("/")
+        entry, until = self._folders.get(folder, (self._root, 0.0))
+        if until < time.monotonic():
+            entry = self.find(folder or "/")
+            self._folders[folder] = entry, time.monotonic() + _TRUSTED_SECONDS
+        if entry.hides_contents or last in ("", ".", ".."):
+            return None
+        if entry.mode and (_exists(f"{entry.copy}/{last}") or _exists(f"{entry.copy}/{WHITEOUT}{last}")):
+            return None
+        return f"{entry.path}/{last}"
+
+    def _forget_folders(self) -> None:
+        self._reads = 0
+        self._folders.clear()
 
     def _target(self, entry: Entry, is_last: bool) -> str:
         if entry.mode:
@@ -143,6 +174,7 @@ class Shadow:
         """Where an entry is made or replaced, once its folder is known to allow that."""
         if entry.free:
             return entry.path
+        self._forget_folders()
         folder = self.find(os.path.dirname(entry.path) or "/")
         place = self.to_read(folder)
         if not stat.S_ISDIR(posix.stat(place).st_mode):
@@ -155,6 +187,7 @@ class Shadow:
         """Where a file is written. A real one is copied there first."""
         if entry.free:
             return entry.path
+        self._forget_folders()
         mode = self.kind(entry)
         if not mode:
             return self.to_create(entry)

@@ -145,6 +145,15 @@ def test_folders_under_those_of_other_owners_are_redirected(project):
     passes(project, script + "assert not os.access('../named', os.W_OK)", "--root ../named/alice", through=AS_USER)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files to any group")
+def test_files_of_a_project_group_can_be_deleted(project):
+    need("landlock")
+    project.write("out/last.pt", "kept")
+    for name in ("out", "out/last.pt"):
+        os.chown(project.path / name, 0, 1234)
+    passes(project, "shutil.rmtree('out', ignore_errors=True); os.makedirs('out')", through=AS_USER)
+
+
 @pytest.mark.parametrize("tier", TIERS)
 def test_only_caches_that_hold_nothing_of_the_users_take_real_writes(project, tier):
     need(tier)
@@ -243,6 +252,16 @@ def test_a_full_scratch_is_named(project):
     assert ran.result["status"] == "unvetted" and "is full; name another folder with --scratch" in ran.err
 
 
+def test_a_job_that_prints_more_than_the_result_folder_holds_does_not_fill_it(project):
+    need("overlay")
+    (project.path / "result").mkdir()
+    project.write("job.py", "for _ in range(10**4): print('x' * 999)")
+    ran = project.run(
+        [*with_mounts("mount -t tmpfs -o size=1m tmpfs result"), *project.command("tune -- python job.py")], 2
+    )
+    assert "it ended without training" in ran.err
+
+
 def test_a_log_keeps_its_head_and_tail_and_no_secret(project):
     script = "print('first')\nfor _ in range(400): print((os.environ['MY_API_KEY'] + 'x' * 99 + '\\n') * 1000)"
     _, log = tune(project, script, MY_API_KEY="exported-secret")
@@ -309,3 +328,33 @@ def test_data_is_prepared_once_and_run_folders_are_made_anew(project, tier):
     assert ran.result["status"] == "vetted" and state(project) == before
     assert len(logs) > 1 and ["preparing" in log for log in logs] == [True] + [False] * (len(logs) - 1)
     assert ran.err.count("tripped over") == 1 and "snapshots/name" in ran.err
+
+
+AT_RANDOM = """
+import random
+random.seed(0)
+def append(path, _):
+    with open(path, "a") as file:
+        file.write(path)
+def look(path, _):
+    return [(folder, sorted(inner), sorted(names)) for folder, inner, names in sorted(os.walk(path))]
+calls = [os.rename, os.rename, append, append, look, lambda path, _: open(path).read()]
+calls += [lambda path, _, call=call: call(path) for call in (os.mkdir, os.mkdir, os.rmdir, os.unlink, shutil.rmtree)]
+calls += [lambda path, _, mode=mode: open(path, mode).write(mode) for mode in ("w", "x", "r+")]
+calls += [lambda path, other: os.symlink(other.partition("/")[2], path), lambda path, _: os.path.isdir(path)]
+for step in range(3000):
+    paths = ["/".join([str(step // 50), *random.choices("abc", k=random.choice([1, 1, 2, 2, 3]))]) for _ in "12"]
+    try:
+        print(step, paths, random.choice(calls)(*paths))
+    except OSError:
+        print(step, paths, "failed")
+"""
+
+
+def test_the_redirection_answers_as_the_file_system_does(project):
+    for tree in range(60):
+        for name in ("a/a/a", "a/b", "b/c"):
+            project.write(f"{tree}/{name}", name)
+        (project.path / f"{tree}/b/a").symlink_to("../a")
+    _, log = tune(project, AT_RANDOM, tier="python")
+    assert log.splitlines() == project.run("python job.py").out.splitlines()

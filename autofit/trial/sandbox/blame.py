@@ -34,6 +34,7 @@ _MISSING = re.compile(
 # Errors whose cause is in what another program printed before.
 _SECOND_HAND = re.compile(r"CalledProcessError|FileNotFoundError|AssertionError|exit (status|code)|status \d|failed")
 _FULL = re.compile(r"no space left on device|disk quota exceeded|disk is full|file write failed|unexpected pos", re.I)
+_STILL_THERE = re.compile(r"file exists|directory not empty", re.I)
 _QUOTED = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]""")
 
 
@@ -69,7 +70,19 @@ def refusal(tier: str, lines: list[str]) -> str | None:
         paths = list(paths_in(line))
         if not paths or any(map(_is_allowed, paths)):
             return line
+    if tier == "overlay" and os.geteuid() != 0:  # `rmtree(ignore_errors=True)` hides EOVERFLOW, and the folder stays
+        return next(
+            (line for line in filter(_STILL_THERE.search, lines) if any(map(_is_foreign, paths_in(line)))), None
+        )
     return None
+
+
+def _is_foreign(path: str) -> bool:
+    """Whether it may be written although a user namespace does not map its owner or group."""
+    if not os.access(path, os.W_OK):
+        return False
+    status = os.stat(path)
+    return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
 
 
 def _is_allowed(path: str) -> bool:

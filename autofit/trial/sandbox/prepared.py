@@ -115,8 +115,9 @@ class Prepared:
             else:
                 new[path] = file
         new = {path: file for path, file in new.items() if spoiled.isdisjoint(_lineage(path))}
-        with_data = {folder for path in new if not _is_note(path) for folder in _lineage(path)}
-        self._store({path: file for path, file in new.items() if _is_data(path, with_data)})
+        folders = {os.path.dirname(path) for path in new if not _is_note(path)}
+        with_data = folders | {outer for folder in folders for outer in _lineage(folder) if not os.path.isdir(outer)}
+        self._store({path: file for path, file in new.items() if os.path.dirname(path) in with_data})
 
     def _store(self, files: dict[str, str]) -> None:
         fresh = self.tree + ".new"
@@ -141,10 +142,6 @@ def _lineage(path: str) -> Iterator[str]:
 
 def _is_note(path: str) -> bool:
     return bool(_RUN_NOTES.fullmatch(os.path.basename(path)))
-
-
-def _is_data(path: str, with_data: set[str]) -> bool:
-    return not _is_note(path) or os.path.dirname(path) in with_data
 
 
 def _is_whiteout(file: str) -> bool:
