@@ -105,7 +105,6 @@ class Trial:
     loop: LoopFacts | None = None
     checked: tuple[str, ...] = ()
     unchecked: dict[str, str] = field(default_factory=dict)
-    stray_writes: tuple[str, ...] = ()
     error: str = ""  # the job's first traceback
     out_of_scope: str = ""  # why the job cannot be tuned at all
     fingerprint: str = ""

@@ -78,6 +78,9 @@ class CpuMeter:
     def drop_cache(self) -> None:
         pass  # there is none
 
+    def start_afresh(self) -> None:
+        pass  # there is no cache
+
     def hold_cache(self, share: float | None) -> None:
         pass  # there is none
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,12 @@ class CudaMeter:
     def drop_cache(self) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
+
+    def start_afresh(self) -> None:
+        torch.cuda.synchronize(self.device)
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()  # one may lie in a large segment, and would keep all of it
+        self.drop_cache()
 
     def hold_cache(self, share: float | None) -> None:
         if share != self._share:

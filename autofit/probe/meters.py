@@ -26,6 +26,9 @@ class Meter(Protocol):
 
     def drop_cache(self) -> None: ...
 
+    def start_afresh(self) -> None:
+        """Leaves the allocator as the job's first update would find it."""
+
     def hold_cache(self, share: float | None) -> None:
         """Keeps what is held, cache included, within this share of the capacity."""
 

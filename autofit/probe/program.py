@@ -137,7 +137,7 @@ class Program:
         loop = LoopCheck(self._session, self._feed, self._step)
         yield from loop.run()
         self._updates_left = loop.updates_left
-        self._meter.drop_cache()  # the job's first update meets no blocks that short samples have left
+        self._meter.start_afresh()
 
     def _first_update(self) -> Steps:
         """Allocates the optimizer's state, and shows how the job trains."""

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from .records import Plan, Writer
+from .stand_in import replace
 
 MOST_PATHS = 50_000  # for each process. Beyond it only folders are recorded, which stand for their files
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -48,24 +49,6 @@ def _is_looking_for_modules() -> bool:
 
 def _is_scripts(frame: FrameType | None) -> bool:
     return frame is not None and not _is_installed(frame.f_code.co_filename)
-
-
-class _Stat:
-    """Stands in for os.stat, which has no audit event. `datasets` only stats the files that it has cached."""
-
-    def __init__(self, reads: Reads) -> None:
-        self._reads, self._stat = reads, os.stat
-        self.__name__, self.__module__ = "stat", "os"
-        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            supported.add(self)  # shutil asks these before it uses os.stat's options
-
-    def __call__(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("dir_fd") is None:
-            self._reads.note("looked_at", path)
-        return self._stat(path, *args, **kwargs)
-
-    def __reduce__(self) -> str:  # by name, as the builtin is: `datasets` pickles functions to key its cache
-        return "stat"
 
 
 class Reads:
@@ -123,6 +106,12 @@ class Reads:
         elif not _is_looking_for_modules():
             self.note("listed", "." if arguments[0] is None else arguments[0])
 
+    def _stat(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """It has no audit event, and `datasets` only stats the files that it has cached."""
+        if kwargs.get("dir_fd") is None:
+            self.note("looked_at", path)
+        return original(path, *args, **kwargs)
+
     def _note_command(self, words: Any) -> None:
         """Another program's reads are out of sight, but it is usually told what to read."""
         with contextlib.suppress(TypeError, ValueError):
@@ -132,7 +121,7 @@ class Reads:
 
     def install(self) -> None:
         sys.addaudithook(self._audit)
-        os.stat = _Stat(self)
+        replace(os, "stat", self._stat)
         kind = type(os.environ)
         get, iterate = kind.__getitem__, kind.__iter__
 

@@ -19,7 +19,7 @@ from .feed import Feed
 
 DISTINCT = 32
 CANDIDATES = 256
-SHORT_TOKENS = 32
+SHORT_TOKENS = 16
 IGNORED = -100
 
 

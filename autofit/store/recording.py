@@ -74,13 +74,13 @@ class Recorder:
         foreign = (folder for folder in self._foreign if _within(path, folder))
         return "/refs/" in path or all(_within(self._here, folder) and _within(path, self._here) for folder in foreign)
 
-    def add(self, records: Sequence[Record], installed: Iterable[str], scratch: str, started: float) -> None:
+    def add(self, records: Sequence[Record], installed: Iterable[str], scratch: Sequence[str], started: float) -> None:
         """`started` is when the trial began: a file that is newer may not be what it read."""
         self._started = started
         by_how: dict[str, dict[str, None]] = {}
         for record in records:
             was_written = record["how"] == "opened" and record["name"] in by_how.get("written", ())
-            if not (was_written or _within(record["name"], scratch)):
+            if not (was_written or any(_within(record["name"], folder) for folder in scratch)):
                 by_how.setdefault(record["how"], {})[record["name"]] = None
 
         def seen(*hows: str) -> list[str]:

@@ -50,7 +50,6 @@ def judge(number: int, request: Request, observation: Observation, problem: Prob
         loop=None if observation.fault else reading.loop(),
         checked=checked,
         unchecked=unchecked,
-        stray_writes=tuple(sorted({record["path"] for record in reading.all("stray")})),
         error=observation.failure.detail if observation.failure else "",
         out_of_scope=observation.out_of_scope,
     )

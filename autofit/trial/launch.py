@@ -40,7 +40,7 @@ class Launch:
     """
 
     def __init__(self, guardian: subprocess.Popen[bytes], plan: Plan, log: Path, machine: Machine) -> None:
-        host, self._hide = machine.host, machine.secrets.hide
+        host, self._hide = machine.host, machine.secrets.hide_within
         self._guardian, self._log, self._host = guardian, log, host
         self._reader, self._reading = Reader(plan.records), Reading()
         self._vitals, self._oom_kills = Vitals(guardian.pid, log, host), host.oom_kills()
@@ -53,9 +53,7 @@ class Launch:
             return []
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._status = self._guardian.wait(wait_seconds)
-        records = self._reader.new()
-        for failure in (record for record in records if record["kind"] == "failure"):
-            failure.update(error=self._hide(failure["error"]), traceback=self._hide(failure["traceback"]))
+        records = self._hide(self._reader.new())
         self._reading.add(records)
         if self._status is None:
             if reason := self._vitals.short_of_host(self._reading):
@@ -101,7 +99,8 @@ class Machine:
             "caches": rules.caches(plan, written.environment),
             "temporary": rules.temporary_folder(written.environment),
         }
-        with (folder / LOG).open("wb") as log:
+        # Private, since they are cleaned of secrets only when the trial ends.
+        with open(os.open(folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as log:
             guardian = subprocess.Popen(
                 command_for("autofit.trial.guardian"),
                 stdin=subprocess.PIPE,
@@ -154,7 +153,7 @@ def _inject(plan: Plan, folder: Path, environment: dict[str, str]) -> dict[str, 
     home, source = folder / "probe", Path(probe.__file__).parent
     shutil.copytree(source, home / "_autofit_probe", ignore=shutil.ignore_patterns("__pycache__", "boot.py"))
     shutil.copy(source / "boot.py", home / "sitecustomize.py")
-    os.makedirs(plan.records, exist_ok=True)
+    os.makedirs(plan.records, mode=0o700, exist_ok=True)
     plan.save(str(folder / "plan.json"))
     return {
         PLAN_VARIABLE: str(folder / "plan.json"),

@@ -156,8 +156,6 @@ def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence
         notes.append("the job is too short for another launch to pay; a --time-budget lets the search go on")
     if answer.unfinished:
         notes.append("the time budget ended the search early; a faster config may exist")
-    if strays := sorted({path for trial in trials for path in trial.stray_writes}):
-        notes.append(f"trials made these files for real, as the script does: {', '.join(strays[:5])}")
     return {
         "knobs": candidate.as_dict(),
         "samples_per_second": speed and speed.samples_per_second,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shutil
 from pathlib import Path
 
 from autofit.cluster.channel import Message
@@ -27,6 +28,7 @@ from autofit.tuning.sandboxing import for_follower
 def follow(follower: Follower, job: Job | None, options: Options, machine: Machine | None = None) -> int:
     """Gives the leader's exit status. A task without a job has said so in its hello, and is only dismissed."""
     training: Written | None = None
+    hide = job.secrets.hide if job else str
     while (order := follower.order())["kind"] != "leave":
         try:
             if job and order["kind"] == "trial":
@@ -40,9 +42,9 @@ def follow(follower: Follower, job: Job | None, options: Options, machine: Machi
         except NodeError:
             raise
         except UsageError as error:
-            follower.send("error", message=str(error), hint=error.hint)
+            follower.send("error", message=hide(str(error)), hint=error.hint)
         except OSError as error:
-            follower.send("error", message=str(error), hint="mend that, and run the same command again.")
+            follower.send("error", message=hide(str(error)), hint="mend that, and run the same command again.")
     follower.wait_for_leader_to_end()
     return int(order["status"])
 
@@ -55,6 +57,7 @@ def _written(follower: Follower, job: Job, options: Options, order: Message) -> 
 
 def _trial(follower: Follower, job: Job, options: Options, order: Message, machine: Machine | None) -> None:
     written, folder = _written(follower, job, options, order), task_folder(Path(order["folder"]), follower.index)
+    shutil.rmtree(folder, ignore_errors=True)  # of an earlier attempt, on a node that does not share the folder
     folder.mkdir(parents=True, exist_ok=True)
     asked = build(Plan, order["plan"])
     plan = dataclasses.replace(

@@ -172,10 +172,10 @@ class Launches:
         reading = observation.reading
         installed = (path for record in reading.all("installed") for path in record["paths"])
         Recorder(context.job, context.folder.path, self.reads).add(
-            reading.all("read"), installed, plan.scratch, started
+            reading.all("read"), installed, [plan.scratch, plan.sandbox.home], started
         )
         if config := reading.last("config"):
-            write_whole(context.folder.model_config(number), context.secrets.hide(config["text"]))
+            write_whole(context.folder.model_config(number), config["text"])
         if not gpus.wait_until_free(before):
             progress.say("warning: more GPU memory is in use than before this trial; another process may have taken it")
         return observation
