@@ -7,6 +7,7 @@ import os
 import shlex
 import sys
 import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,13 +19,23 @@ _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _EVENTS = frozenset(
     ("open", "os.listdir", "os.scandir", "os.rename", "sqlite3.connect", "subprocess.Popen", "os.system", "exec")
 )
-_LIBRARIES = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+def _library_folders() -> Iterator[str]:
+    """Those on sys.path that pip has installed into. An editable project has no .dist-info beside its source."""
+    for entry in map(os.path.abspath, sys.path):
+        with contextlib.suppress(OSError):
+            if entry != os.getcwd() and any(name.endswith(".dist-info") for name in os.listdir(entry)):
+                yield os.path.join(entry, "")
+
+
+_LIBRARIES = tuple(_library_folders())
+
+
 def _is_installed(path: str) -> bool:
-    return _LIBRARIES[0] in path or _LIBRARIES[1] in path
+    return path.startswith(_LIBRARIES)
 
 
 def _caller() -> FrameType | None:
@@ -56,6 +67,7 @@ class Reads:
         self._plan = plan
         self._ignored = (plan.records, _OWN, _STANDARD, "/proc/", "/sys/")
         self._seen: set[tuple[str, str]] = set()
+        self._modules: set[str] = set()  # installed ones that have been told
         self._inside = threading.local()
         self._walking: set[tuple[int, int]] = set()  # lines of code that go through the whole environment
         self._start_writer()
@@ -156,6 +168,10 @@ class Reads:
                         self._tell("default", f"{name}={os.path.abspath(text)}")
         files = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys))
         installed = {file for file in files if isinstance(file, str) and _is_installed(file)}
-        if new := sorted(file for file in installed if ("installed", file) not in self._seen):
-            self._seen.update(("installed", file) for file in new)
-            self._emit("installed", paths=new)
+        by_package: dict[str, list[str]] = {}
+        for file in installed - self._modules:
+            folder = max((folder for folder in _LIBRARIES if file.startswith(folder)), key=len)
+            package = folder + file[len(folder) :].partition(os.sep)[0]
+            by_package.setdefault(package, []).append(file[len(package) :])
+        self._modules |= installed
+        self._emit("installed", modules=by_package)

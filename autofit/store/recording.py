@@ -25,7 +25,6 @@ _HASHED_BYTES = 256 * MiB  # beyond it, a file counts by its size and date
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/var/cache")
 _CACHES = ("~/.cache", "~/.triton", "~/.nv", "~/.config", "~/.netrc", "~/.local")
 _CACHE_VARIABLE = re.compile(r".*CACHE(_DIR|_HOME|_PATH)?|HF_HOME|TORCH_HOME|TORCH_EXTENSIONS_DIR|CUDA_HOME")
-_PACKAGE = re.compile(r"(.*/(?:site|dist)-packages/[^/]+)(.*)")
 
 
 def _within(path: str, folder: str) -> bool:
@@ -74,7 +73,9 @@ class Recorder:
         foreign = (folder for folder in self._foreign if _within(path, folder))
         return "/refs/" in path or all(_within(self._here, folder) and _within(path, self._here) for folder in foreign)
 
-    def add(self, records: Sequence[Record], installed: Iterable[str], scratch: Sequence[str], started: float) -> None:
+    def add(
+        self, records: Sequence[Record], installed: Sequence[Record], scratch: Sequence[str], started: float
+    ) -> None:
         """`started` is when the trial began: a file that is newer may not be what it read."""
         self._started = started
         by_how: dict[str, dict[str, None]] = {}
@@ -160,10 +161,10 @@ class Recorder:
             self._add_files(filter(os.path.isfile, entries))
             pending += [(entry, True) for entry in entries if with_subfolders and os.path.isdir(entry)]
 
-    def _add_installed(self, paths: Iterable[str]) -> None:
+    def _add_installed(self, records: Iterable[Record]) -> None:
         record, new = self.reads, dict[str, set[str]]()
-        for match in filter(None, map(_PACKAGE.fullmatch, paths)):
-            new.setdefault(portable(match[1]), set()).add(match[2])
+        for package, modules in (pair for told in records for pair in told["modules"].items()):
+            new.setdefault(portable(package), set()).update(modules)
         for package, modules in new.items():
             record.installed[package] = sorted(modules.union(record.installed.get(package, ())))
             record.installed_sizes[package] = reads.sizes_in(package, record.installed[package])

@@ -170,7 +170,7 @@ class Launches:
 
             observation = self._runner.observe(written, plan, folder, watch, self._budget.deadline)
         reading = observation.reading
-        installed = (path for record in reading.all("installed") for path in record["paths"])
+        installed = reading.all("installed")
         Recorder(context.job, context.folder.path, self.reads).add(
             reading.all("read"), installed, [plan.scratch, plan.sandbox.home], started
         )
