@@ -94,5 +94,6 @@ class Result(Vetted):
     reads: str = ""  # names the record of what its trials read
     loop: LoopFacts | None = None  # as the confirmation saw it
     variant: str = ""  # that it was seen under
+    schedule: str = ""  # digest of the length and warm-up for which the split was checked
     seal: str = ""
     too_short_at: str | None = None  # digest of a length at which a whole search did not pay

@@ -110,4 +110,5 @@ class Trial:
     fingerprint: str = ""
     reads: str = ""  # names the record of what the trials of its search read
     length: str = ""  # digest of the settings that say how long the job trains
+    schedule: str = ""  # digest of those, and of the warm-up, that a loop may count in batches
     variant: str = ""  # digest of what the fingerprint leaves out, such as the seed and the learning rate

@@ -19,7 +19,8 @@ _CARRIED = re.compile(
 _OF_THE_PLACE = re.compile(
     r"(SLURMD?|SRUN|SBATCH|PMIX?|OMPI|MV2|PBS|LSB|TORCHELASTIC|PET|MASTER|SSH|XDG|LC|TMUX|VSCODE|DBUS|CONDA|KUBERNETES|"
     r"WANDB|MLFLOW|COMET|NEPTUNE|CLEARML|SWANLAB|TRACKIO|AUTOFIT|APPTAINER|SINGULARITY|JUPYTER|JPY|PYTEST)_.*|"
-    r".*(RANK|WORLD_SIZE|VISIBLE_DEVICES|DEVICE_ORDINAL|_IFNAME|_PROXY|_proxy|JOB_?ID|COLOR|TERM).*|"
+    r"((LOCAL|NODE|GROUP|ROLE|CROSS|MACHINE)_)?(RANK|WORLD_SIZE)|\w+_(VISIBLE_DEVICES|DEVICE_ORDINAL|IFNAME|PROXY|proxy)|"
+    r"JOB_?ID|(NO_|FORCE_|CLI|LS_)COLORS?|(COLOR)?TERM|TERM_\w+|"
     r"HOST(NAME)?|(LOG|USER)NAME|USER|HOME|(OLD)?PWD|PATH|SHELL|SHLVL|_|LANG(UAGE)?|COLUMNS|LINES|DISPLAY|STY|TMUX|"
     r"TMP(DIR)?|TEMP|VIRTUAL_ENV.*|PS1|ENVIRONMENT|PYTHON(UNBUFFERED|DONTWRITEBYTECODE)"
 )
@@ -34,7 +35,7 @@ def matters(name: str, by_script: bool) -> bool:
     """Whether a change to a variable that the job has read may change its memory or speed."""
     if by_script and name == "SLURM_ARRAY_TASK_ID":  # it picks the task's model or data
         return True
-    is_known = _OF_THE_PLACE.fullmatch(name) or is_secret_name(name) or Setting(name.lower(), "").is_volatile
+    is_known = _OF_THE_PLACE.fullmatch(name) or is_secret_name(name) or Setting(name.lower(), "").is_harmless
     return not is_known and not is_carried(name)  # the fingerprint has those
 
 

@@ -28,10 +28,11 @@ _OF_UPDATES = re.compile(
 )
 _INTERVAL = r"(log|logging|print|report|save|saving|eval|validate|validation|ckpt|checkpoint(ing)?)"
 _BOOKKEEPING = re.compile(
-    r"(run|exp|experiment|project|job|trial|save|log)_(name|id|tags?|group|notes?)|project|experiment|exp|tags?|notes?|"
+    r"(run|exp|experiment|project|job|trial|save|log)_(name|id|tags?|group|notes?)|project|tags?|notes?|"
     r"comment|description|(auto_)?resume\w*|overwrite_output_dir|report_to|logging_\w+|log_level|disable_tqdm|"
-    rf"{_INTERVAL}_(every|interval|freq|frequency|period|steps|iters)\w*|save_total_limit|(saves|evals)_per_epoch|"
-    r"plot_loss|(hub|wandb|mlflow|swanlab|comet)_\w+|push_to_hub|main_process_ip|master_addr|(\w+_)?(port|host)|"
+    rf"{_INTERVAL}(_model|_ckpt|_checkpoint)?_(every|interval|freq|frequency|period|steps|iters)\w*|"
+    r"save_total_limit|(saves|evals)_per_epoch|(hf_)?(cache|tmp|temp|tensorboard|tb)_dir|"
+    r"plot_loss|(hub|wandb|mlflow|swanlab|comet)_\w+|push_to_hub|main_process_ip|master_addr|(\w+_)?port|host(name)?|"
     r"rdzv_(id|endpoint)|dist_url"
 )
 # A bare `name` is the run's at the top or in one of these sections. In `model` or `dataset` it is not.
@@ -99,6 +100,16 @@ class Setting:
     def shapes_updates(self) -> bool:
         # As in `accumulation.steps`, where the section says what is counted.
         return bool(_OF_UPDATES.fullmatch(self.name)) and "accum" not in self.label.rpartition(": ")[2]
+
+    @property
+    def is_schedule(self) -> bool:
+        """A length or a warm-up, which a loop may count in batches."""
+        return self.shapes_updates and bool(re.search("steps|iters|epochs|warmup|schedule|lr_decay", self.name))
+
+    @property
+    def is_harmless(self) -> bool:
+        """Also where it is not known how the loop takes it: in a variable, or in a file that the script opens."""
+        return self.is_volatile and not self.is_schedule
 
     @property
     def is_volatile(self) -> bool:

@@ -6,5 +6,6 @@ so autofit's site-packages never reach the job's path. It therefore uses relativ
 
 `hooks` wraps accelerate, transformers and torch as the job imports them, and tells a `Session` what happens.
 When the job starts to iterate its training data, `program` takes over the feeding and measures. It begins with
-the `loop_check`, which rests on `samples`, `draws`, `schedule` and `exits`. `reads` records what the job reads.
+the `loop_check`, which rests on `samples`, `draws`, `schedule`, `exits` and `conditions`.
+`reads` records what the job reads.
 """

@@ -15,11 +15,15 @@ import torch
 _rand = torch.rand
 
 
-def reseed() -> None:
-    """For the draws that are not torch's."""
+@contextlib.contextmanager
+def seeded() -> Iterator[None]:
+    """For loading and collating, which draw in more ways than can be replaced."""
     random.seed(0)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(0)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def _uniform_row(name: str, like: Any) -> Any:

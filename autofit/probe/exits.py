@@ -14,26 +14,16 @@ import linecache
 import math
 import os
 import sys
-import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-from . import expressions
-from .expressions import UNKNOWN, number, value_of
+from . import conditions, expressions
+from .expressions import number
 
-_WRAPPERS = ("accelerate", "torch", "tqdm", "rich", "contextlib", "runpy", "hydra", "click", "typer", "fire", "absl")
 _EXIT_CALLS = ("exit", "_exit", "quit")
 Loop = ast.For | ast.While
-
-
-@dataclass
-class Counter:
-    """A number that ends a loop when it reaches zero."""
-
-    where: str
-    gap: float
 
 
 @dataclass
@@ -46,12 +36,13 @@ class Level:
     position: float | None = None  # of its variable within that range
     fetches: bool = False  # it iterates over the batches itself
     endless: bool = False
+    is_unread: bool = False  # it has a length, which could not be worked out
 
 
 @dataclass
 class Snapshot:
     levels: list[Level] = field(default_factory=list)  # outermost first
-    counters: dict[tuple[int, int], Counter] = field(default_factory=dict)
+    ways: dict[int, tuple[conditions.Way, str]] = field(default_factory=dict)  # out of them, with file and line
 
 
 @functools.cache
@@ -116,46 +107,23 @@ def _ways_out(code: CodeType, line: int) -> list[list[ast.expr]]:
     return [*whiles, *filter(None, _paths_out(loops[0].body, loops, flags))]
 
 
-def _comparisons(test: ast.expr, names: Mapping[str, Any]) -> Iterator[tuple[ast.Compare, Mapping[str, Any]]]:
-    """Those in the test, and in a function of the script's that it asks, such as `should_stop(step)`."""
-    for node in ast.walk(test):
-        if isinstance(node, ast.Compare):
-            yield node, names
-        elif isinstance(node, ast.Call):
-            with contextlib.suppress(Exception):  # not Python, no source, or other arguments than it takes
-                function = value_of(node.func, names)
-                if not _is_wrapper(function.__globals__):
-                    given = (value_of(argument, names) for argument in node.args)
-                    named = {str(word.arg): value_of(word.value, names) for word in node.keywords}
-                    bound = inspect.signature(function).bind(*given, **named)
-                    bound.apply_defaults()
-                    own = {**function.__globals__, **inspect.getclosurevars(function).nonlocals, **bound.arguments}
-                    own["self"] = getattr(function, "__self__", None)
-                    yield from ((inner, own) for inner in _comparisons_in(function.__code__))
-
-
-@functools.cache
-def _comparisons_in(code: CodeType) -> list[ast.Compare]:
-    tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-    return [node for node in ast.walk(tree) if isinstance(node, ast.Compare)]
-
-
-def _is_switched_off(way: list[ast.expr], names: Mapping[str, Any]) -> bool:
-    """As in `if args.debug and step > 10`. The last test of a way is the counter's own, unless it has other parts."""
-    parts = [part for test in way for part in expressions.conjuncts(test)]
-    settings = (part for part in parts if expressions.is_setting(part))
-    return len(parts) > 1 and any((value := value_of(part, names)) is not UNKNOWN and not value for part in settings)
+def _fetches(loop: Loop, frame: FrameType) -> bool:
+    """Whether it goes through an epoch's batches: by `for`, or by `next` until StopIteration breaks it."""
+    if isinstance(loop, ast.For):
+        return frame.f_lineno <= (loop.iter.end_lineno or 0)
+    handlers = (handler for node in loop.body if isinstance(node, ast.Try) for handler in node.handlers)
+    return any("StopIteration" in ast.unparse(own) and isinstance(own.body[-1], ast.Break) for own in handlers)
 
 
 def _level(loop: Loop, frame: FrameType, names: Mapping[str, Any]) -> Level:
-    level = Level(key=(id(frame.f_code), loop.lineno), where=_where(frame, loop))
+    level = Level(key=(id(frame.f_code), loop.lineno), where=_where(frame, loop), fetches=_fetches(loop, frame))
     if isinstance(loop, ast.While):
-        level.endless = True
+        level.endless = not level.fetches
         return level
-    level.fetches = frame.f_lineno <= (loop.iter.end_lineno or 0)
     level.endless = expressions.repeats(loop.iter, names)
-    if (steps := expressions.range_in(loop.iter, names)) is not None:
-        level.length = len(steps)
+    level.length = expressions.length_of(loop.iter, names)
+    level.is_unread = level.length is None and expressions.has_bound(loop.iter, names)
+    if level.length is not None or level.is_unread:
         variable = next((node for node in ast.walk(loop.target) if isinstance(node, ast.Name)), loop.target)
         level.position = number(names.get(ast.unparse(variable)))
     return level
@@ -165,16 +133,12 @@ def _where(frame: FrameType, node: ast.stmt | ast.expr) -> str:
     return f"{os.path.relpath(frame.f_code.co_filename)}:{node.lineno}"
 
 
-def _is_wrapper(module: Mapping[str, Any]) -> bool:
-    return str(module.get("__name__")).partition(".")[0] in (*_WRAPPERS, __package__)
-
-
 def look() -> Snapshot:
     """Called while the loop is fetching a batch."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if not _is_wrapper(frame.f_globals):
+        if not conditions.is_library(frame.f_globals):
             frames.insert(0, frame)
         frame = frame.f_back
     snapshot = Snapshot()
@@ -182,21 +146,25 @@ def look() -> Snapshot:
         if loops := _loops_around(frame.f_code, frame.f_lineno):
             names = {**frame.f_globals, **frame.f_locals}
             snapshot.levels += [_level(loop, frame, names) for loop in loops]
-            _read_counters(snapshot, frame, names)
-            # Before Python 3.13 the frame keeps the copy that f_locals made, and with it the last step's tensors.
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.version_info < (3, 13):
-                frame.f_locals.clear()
+            _read_ways(snapshot, frame, names)
+            _release_locals(frame)
     return snapshot
 
 
-def _read_counters(snapshot: Snapshot, frame: FrameType, names: Mapping[str, Any]) -> None:
-    for way in _ways_out(frame.f_code, frame.f_lineno):
-        if _is_switched_off(way, names):
-            continue
-        for test in way:
-            for comparison, scope in _comparisons(test, names):
-                if (gap := expressions.gap(comparison, scope)) is not None:
-                    snapshot.counters[id(test), id(comparison)] = Counter(_where(frame, test), gap)
+def _release_locals(frame: FrameType) -> None:
+    """Before Python 3.13 the frame keeps the copy that f_locals made, and with it the last step's tensors."""
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.version_info < (3, 13):
+        copy = frame.f_locals
+        if sys.getrefcount(copy) <= 3:  # the frame, this name and the call; more after `config = locals()`
+            copy.clear()
+
+
+def _read_ways(snapshot: Snapshot, frame: FrameType, names: Mapping[str, Any]) -> None:
+    loops = _loops_around(frame.f_code, frame.f_lineno)
+    index = expressions.index_name(loops[-1]) if _fetches(loops[-1], frame) else None
+    for tests in _ways_out(frame.f_code, frame.f_lineno):
+        way = conditions.read(tests, names, index)
+        snapshot.ways[id(tests)] = (way, _where(frame, tests[-1]))
 
 
 @dataclass(frozen=True)
@@ -206,19 +174,6 @@ class Stop:
     understood: bool = True
 
 
-def _crossings(snapshots: list[Snapshot], done: int) -> dict[tuple[int, int], Stop]:
-    found = {}
-    for key, counter in snapshots[-1].counters.items():
-        gaps = [snapshot.counters[key].gap for snapshot in snapshots if key in snapshot.counters]
-        if len(gaps) < 2 or not (slope := gaps[-1] - gaps[-2]):
-            continue
-        # A loss or a clock moves too, but not in even steps.
-        if isinstance(slope, float) and (len(gaps) < 3 or not math.isclose(gaps[-2] - gaps[-3], slope, rel_tol=1e-6)):
-            continue
-        found[key] = Stop(math.floor(done - gaps[-1] / slope + 1e-6), counter.where)
-    return found
-
-
 def _by_ranges(before: Snapshot, last: Snapshot, window: int, epoch_updates: int | None) -> Stop | None:
     """The outermost loop that moves with the batches, times the loops around it, which count epochs."""
     earlier = {level.key: level.position for level in before.levels}
@@ -226,6 +181,8 @@ def _by_ranges(before: Snapshot, last: Snapshot, window: int, epoch_updates: int
     for index, level in enumerate(last.levels):
         start = earlier.get(level.key)
         moved = 0 if level.position is None or start is None else level.position - start
+        if level.is_unread and (moved or level.fetches):
+            return Stop(None, level.where, understood=False)
         if level.length is not None and moved > 0 and not level.fetches:
             return Stop(epochs * math.floor(level.length / moved), level.where)
         if level.fetches:
@@ -242,12 +199,25 @@ def _by_ranges(before: Snapshot, last: Snapshot, window: int, epoch_updates: int
 
 def stop(own: list[Snapshot], lifted: list[Snapshot], done: int, window: int, epoch_updates: int | None) -> Stop:
     """`own` has the job's step limits, and `lifted` those with which the loop has really come this far."""
-    ahead = {key for key, found in _crossings(lifted, done).items() if (found.updates or 0) >= done}
-    stops = [found for key, found in _crossings(own, done).items() if key in ahead]
-    if by_ranges := _by_ranges(own[-2], own[-1], window, epoch_updates):
-        stops.append(by_ranges)
+    by_ranges, levels = _by_ranges(own[-2], own[-1], window, epoch_updates), own[-1].levels
+    if by_ranges and not by_ranges.understood:
+        return by_ranges
+    stops = [by_ranges] if by_ranges else []
+    # The index of a batch starts again with each epoch.
+    fetching = next((at for at, level in enumerate(levels) if level.fetches), len(levels))
+    epoch = None if any(level.endless for level in levels[fetching:]) else epoch_updates
+    for key, (way, where) in own[-1].ways.items():
+        if way.is_unread:
+            return Stop(None, where, understood=False)
+        updates, with_lifted = (conditions.when(_history(key, seen), done, epoch) for seen in (own, lifted))
+        if updates is not None and (with_lifted or 0) >= done:
+            stops.append(Stop(updates, where))
     if stops:
         return min(stops, key=lambda found: found.updates or 0)
     # A limit on epochs or on time is the same under any split. So is the end of a stream.
-    levels = own[-1].levels
-    return Stop(None, understood=bool(own[-1].counters) or (bool(levels) and not any(lv.endless for lv in levels)))
+    has_limit = any(part.gaps for way, _ in own[-1].ways.values() for part in way.parts)
+    return Stop(None, understood=has_limit or (bool(levels) and not any(level.endless for level in levels)))
+
+
+def _history(key: int, snapshots: list[Snapshot]) -> list[conditions.Way]:
+    return [snapshot.ways[key][0] for snapshot in snapshots if key in snapshot.ways]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import math
 import numbers
 from collections.abc import Iterator, Mapping
 from types import CodeType
@@ -13,6 +14,7 @@ from typing import Any
 UNKNOWN = object()
 _PURE_CALLS = ("len", "int", "float", "min", "max", "round", "abs", "ceil", "floor", "get", "getattr", "item")
 _IMPURE = (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.comprehension, ast.Starred)
+_BOUNDED = ("range", "trange", "islice", "takewhile")
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq)
 
 
@@ -48,29 +50,37 @@ def number(value: Any) -> float | None:
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def gap(comparison: ast.Compare, names: Mapping[str, Any]) -> float | None:
-    """Its last two sides' difference, which is zero where the comparison first turns."""
-    operator = comparison.ops[-1]
-    if not isinstance(operator, _ORDERINGS) or any(isinstance(node, ast.Mod) for node in ast.walk(comparison)):
+def gaps(comparison: ast.Compare, names: Mapping[str, Any]) -> Iterator[tuple[int, float]]:
+    """For each pair of neighbours in it, the difference that is zero where the comparison first turns."""
+    if any(isinstance(node, ast.Mod) for node in ast.walk(comparison)):
+        return
+    sides = [number(value_of(side, names)) for side in (comparison.left, *comparison.comparators)]
+    for pair, (operator, left, right) in enumerate(zip(comparison.ops, sides, sides[1:], strict=False)):
+        if isinstance(operator, _ORDERINGS) and left is not None and right is not None and math.isfinite(left - right):
+            one_later = isinstance(operator, (ast.Gt, ast.LtE)) and isinstance(left - right, int)
+            yield pair, left - right - one_later
+
+
+def index_name(loop: ast.For | ast.While) -> str | None:
+    """The `i` of `for i, batch in enumerate(loader)`."""
+    if isinstance(loop, ast.While) or not isinstance(loop.target, ast.Tuple):
         return None
-    left, right = (number(value_of(side, names)) for side in [comparison.left, *comparison.comparators][-2:])
-    if left is None or right is None or abs(left - right) == float("inf") or left != left or right != right:
-        return None
-    one_later = isinstance(operator, (ast.Gt, ast.LtE)) and isinstance(left - right, int)
-    return left - right - one_later
+    for call in (call for call in calls(loop.iter) if called(call) == "enumerate"):
+        starts = [*call.args[1:], *(word.value for word in call.keywords)]
+        if all(isinstance(start, ast.Constant) for start in starts):
+            return ast.unparse(loop.target.elts[0])
+    return None
+
+
+def compares_name(comparison: ast.Compare, name: str | None) -> bool:
+    sides = map(ast.unparse, (comparison.left, *comparison.comparators))
+    return name is not None and any(side in (name, f"{name} + 1") for side in sides)
 
 
 def conjuncts(test: ast.expr) -> list[ast.expr]:
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
         return [part for value in test.values for part in conjuncts(value)]
     return [test]
-
-
-def is_setting(test: ast.expr) -> bool:
-    """Whether it asks only for an option, as `args.debug` and `args.limit is not None` do."""
-    if isinstance(test, ast.Compare):
-        return isinstance(test.ops[0], (ast.Is, ast.IsNot))
-    return isinstance(test, ast.Attribute) and test.attr not in ("sync_gradients", "is_main_process")
 
 
 def flags_in(test: ast.expr) -> Iterator[ast.expr]:
@@ -90,17 +100,24 @@ def repeats(iterable: ast.expr, names: Mapping[str, Any]) -> bool:
     return any(name in ("cycle", "count", "repeat", "chain") for name in (*kinds, *map(called, calls(iterable))))
 
 
-def range_in(iterable: ast.expr, names: Mapping[str, Any]) -> range | None:
-    """The range that bounds a `for`, also within tqdm, enumerate, zip or islice."""
-    for node in ast.walk(iterable):
+def _wrapped_values(iterable: ast.expr, names: Mapping[str, Any]) -> Iterator[Any]:
+    """What a `for` goes through, also within tqdm, enumerate or zip."""
+    value = value_of(iterable, names)
+    yield value.iterable if type(value).__module__.startswith("tqdm") else value
+    for argument in iterable.args if isinstance(iterable, ast.Call) else ():
+        yield from _wrapped_values(argument, names)
+
+
+def has_bound(iterable: ast.expr, names: Mapping[str, Any]) -> bool:
+    kinds = [type(value).__name__ for value in _wrapped_values(iterable, names)]
+    return any(name in _BOUNDED for name in (*kinds, *map(called, calls(iterable))))
+
+
+def length_of(iterable: ast.expr, names: Mapping[str, Any]) -> int | None:
+    """Of the range or the islice that bounds a `for`."""
+    for call in calls(iterable):
         with contextlib.suppress(TypeError, ValueError):
-            if isinstance(node, ast.Call) and called(node) in ("range", "trange", "islice"):
-                arguments = node.args[1:] if called(node) == "islice" else node.args
-                return range(*(value_of(argument, names) for argument in arguments))
-    outer = [iterable, *iterable.args] if isinstance(iterable, ast.Call) else [iterable]
-    for node in outer:
-        value = value_of(node, names)
-        value = value.iterable if type(value).__module__.startswith("tqdm") else value
-        if isinstance(value, range):
-            return value
-    return None
+            if called(call) in ("range", "trange", "islice"):
+                arguments = call.args[1:] if called(call) == "islice" else call.args
+                return len(range(*(value_of(argument, names) for argument in arguments)))
+    return next((len(value) for value in _wrapped_values(iterable, names) if isinstance(value, range)), None)

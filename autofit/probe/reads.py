@@ -17,7 +17,17 @@ from .stand_in import replace
 MOST_PATHS = 50_000  # for each process. Beyond it only folders are recorded, which stand for their files
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _EVENTS = frozenset(
-    ("open", "os.listdir", "os.scandir", "os.rename", "sqlite3.connect", "subprocess.Popen", "os.system", "exec")
+    (
+        "open",
+        "os.listdir",
+        "os.scandir",
+        "os.mkdir",
+        "os.rename",
+        "sqlite3.connect",
+        "subprocess.Popen",
+        "os.system",
+        "exec",
+    )
 )
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -91,6 +101,8 @@ class Reads:
         if not isinstance(path, (str, bytes, os.PathLike)):
             return
         with contextlib.suppress(OSError, ValueError):  # the working folder is gone
+            if "://" in os.fsdecode(path):  # no file, and it may hold a password
+                return
             full = os.path.abspath(os.fsdecode(path))
             if _is_installed(full) or full.startswith(self._ignored) or "\0" in full:
                 return
@@ -109,6 +121,8 @@ class Reads:
             code = arguments[0]
             if getattr(code, "co_name", "") == "<module>" and not code.co_filename.startswith("<"):
                 self.note("module", code.co_filename)
+        elif event == "os.mkdir":
+            self.note("made", arguments[0])
         elif event == "os.rename":
             self.note("written", arguments[1])
         elif event == "sqlite3.connect":
@@ -129,7 +143,8 @@ class Reads:
         with contextlib.suppress(TypeError, ValueError):
             if _is_scripts(_caller()):
                 for word in (part for text in words for part in shlex.split(os.fsdecode(text))):
-                    self.note("named", word)
+                    if os.access(word, os.F_OK):  # any other may be a secret
+                        self.note("named", word)
 
     def install(self) -> None:
         sys.addaudithook(self._audit)

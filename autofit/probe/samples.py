@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ import torch
 from . import draws, ranks, scan
 from .feed import Feed
 
-DISTINCT = 32
-CANDIDATES = 256
+# Primes, so that no two sizes of batch are made of whole rounds of them and have the same statistics.
+COUNTS = (127, 61, 31, 13, 7, 5)
+CANDIDATES = 1024
 SHORT_TOKENS = 16
 IGNORED = -100
 
@@ -88,48 +89,57 @@ class Samples:
 
     def __init__(self, feed: Feed, shortens: bool) -> None:
         self._feed = feed
-        indices, sizes = self._most_alike(feed.sizes_of_first(CANDIDATES))
-        self._samples = [self._load(index) for index in indices]
-        tokens = min(SHORT_TOKENS, *sizes)
-        short = [_shortened(sample, tokens) for sample in self._samples] if shortens else [None]
-        self.is_short = all(short) and all(self._count_targets(sample) != 0 for sample in short)
-        if self.is_short:
-            self._samples, sizes = short, [tokens]
+        self._indices, sizes = self._most_alike(feed.sizes_of_first(CANDIDATES))
+        self._short = self._shorten(min(SHORT_TOKENS, *sizes)) if shortens else {}
+        self.is_short = bool(self._short)
         self._targets = self._common_targets()
         # The most by which a mean over each micro-batch may weigh one sample above another.
-        self.unevenness = 0.0 if self._targets else max(sizes) / max(min(sizes), 1) - 1
+        self.unevenness = 0.0 if self._targets or self.is_short else max(sizes) / max(min(sizes), 1) - 1
 
     @staticmethod
     def _most_alike(sizes: dict[int, int]) -> tuple[list[int], list[int]]:
         """The run of the most similar sizes, and of those the shortest."""
         ordered = sorted(sizes, key=sizes.__getitem__)
-        count = min(DISTINCT, max(len(ordered) // 4, 4), len(ordered))
+        count = next((count for count in COUNTS if count <= len(ordered) / 3), min(len(ordered), COUNTS[-1]))
         runs = [ordered[start : start + count] for start in range(len(ordered) - count + 1)]
         runs = [run for run in runs if sizes[run[0]] > 3] or runs
         best = min(runs, key=lambda run: round(sizes[run[-1]] / max(sizes[run[0]], 1), 2))
         return sorted(best), [sizes[index] for index in best]
 
+    def _shorten(self, tokens: int) -> dict[int, Any]:
+        short = {}
+        for index in self._indices:
+            with draws.seeded():
+                short[index] = _shortened(self._feed.rows[index], tokens)
+            if not short[index] or self._count_targets(short[index]) == 0:
+                return {}
+        return short
+
     def _load(self, index: int) -> Any:
-        draws.reseed()
-        return self._feed.rows[index]
+        """Whole samples are not kept, since pictures would count in the memory that is measured."""
+        if self.is_short:
+            return self._short[index]
+        with draws.seeded():
+            return self._feed.rows[index]
 
     def _collate(self, samples: list[Any]) -> Any:
-        draws.reseed()
-        return self._feed.collate([_copied(sample) for sample in samples])
+        with draws.seeded():
+            return self._feed.collate([_copied(sample) for sample in samples])
 
     def _count_targets(self, sample: Any) -> int | None:
         labels = _token_labels(self._collate([sample]), 1)
         return None if labels is None else int((labels[:, 1:] != IGNORED).sum())  # the first is shifted out
 
     def _common_targets(self) -> int:
-        counts = [self._count_targets(sample) for sample in self._samples]
+        first = self._load(self._indices[0])
         try:
-            has_rows = _token_labels(self._collate(self._samples[:1] * 3), 3) is not None  # and is not flattened
+            has_rows = _token_labels(self._collate([first] * 3), 3) is not None  # and is not flattened
         except Exception:  # a collator may insist on the job's own batch size
             has_rows = False
-        return min(count or 0 for count in counts) if has_rows else 0
+        return min(self._count_targets(self._load(index)) or 0 for index in self._indices) if has_rows else 0
 
-    def _batch(self, samples: list[Any]) -> Any:
+    def _batch(self, indices: Iterable[int]) -> Any:
+        samples = list(map(self._load, indices))
         batch = self._collate(samples)
         labels = _token_labels(batch, len(samples))
         if self._targets and labels is not None:
@@ -139,15 +149,15 @@ class Samples:
 
     def batches(self, size: int) -> Iterator[Any]:
         """Each rank gets the same samples in the same order, whatever the size."""
-        stride = max(len(self._samples) // ranks.world_size(), 1)
-        order = itertools.islice(itertools.cycle(self._samples), ranks.rank() * stride, None)
+        stride = max(len(self._indices) // ranks.world_size(), 1)
+        order = itertools.islice(itertools.cycle(self._indices), ranks.rank() * stride, None)
         while True:
-            yield self._batch(list(itertools.islice(order, size)))
+            yield self._batch(itertools.islice(order, size))
 
     def digest(self) -> str:
         """Two launches that differ in it have had other data, say from a shuffle without a seed."""
         total = hashlib.sha256()
-        for sample in self._samples:
-            for tensor in scan.tensors(self._batch([sample])):
+        for index in self._indices if self.is_short else self._indices[:8]:
+            for tensor in scan.tensors(self._batch([index])):
                 total.update(repr(tensor.flatten()[:256].tolist()).encode())
         return total.hexdigest()[:16]

@@ -56,14 +56,15 @@ def of_split(path: str) -> str:
 
 
 def of_volatile(path: str) -> str:
-    return digest([(s.label, s.value) for s in settings_in(path) or () if s.is_volatile and not s.is_output])
+    return digest([(s.label, s.value) for s in settings_in(path) or () if s.shapes_updates])
 
 
 def of_file(path: str | Path) -> str:
     """Of a large file only the ends are read, so its date counts as well."""
     # Not JSON, whose "name" or "output" is as likely to be data.
     if str(path).lower().endswith(_YAML) and (settings := settings_in(str(path))):
-        return digest([(setting.label, setting.value) for setting in settings if not setting.is_volatile])
+        # A file such as model.yaml has the model's name at its top.
+        return digest([(s.label, s.value) for s in settings if not s.is_harmless or s.label == "file: name"])
     with contextlib.suppress(OSError), open(path, "rb") as file:
         status = os.fstat(file.fileno())
         if status.st_size <= WHOLE_BYTES:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from autofit.core.facts import Facts
 from autofit.core.secrets import Secrets, is_secret_name
 from autofit.core.units import GiB, size
 from autofit.hardware import slurm
@@ -128,7 +129,7 @@ def differences(old: Parts, new: Parts) -> list[Change]:
         before, after = old.get(label, "not set"), new.get(label, "not set")
         is_hidden = before.startswith(_HASHED) or after.startswith(_HASHED)
         kind = Kind.MACHINE if label in _MACHINE else Kind.SETTING
-        return Change(kind, label if is_hidden else f"{label} ({before} → {after})")
+        return Change(kind, label if is_hidden else f"{label} ({before} → {after})", label)
 
     return [told(label) for label in {**new, **old} if old.get(label) != new.get(label)]
 
@@ -143,3 +144,9 @@ def length(job: Job) -> str:
         s for s in job.settings() if s.is_volatile and re.search(r"(max|num|total|train).*(steps|iters)|epochs", s.name)
     )
     return digest([(s.label, s.value) for s in own])
+
+
+def schedule(job: Job, facts: Facts | None) -> str:
+    """Of the length and the warm-up, but for Trainer's own settings, which it always counts in updates."""
+    trainers = facts.trainer.fields if facts and facts.trainer else ()
+    return digest([(s.label, s.value) for s in job.settings() if s.is_schedule and s.name not in trainers])

@@ -37,6 +37,7 @@ class Kind(Enum):
 class Change:
     kind: Kind
     what: str
+    label: str = ""  # of the setting, if it is one
 
 
 @dataclass
@@ -58,7 +59,8 @@ class Reads:
     variables: dict[str, str] = field(default_factory=dict)
     script_variables: list[str] = field(default_factory=list)  # that the script's own code reads
     all_variables: bool = False  # it goes through the whole environment
-    names: dict[str, str] = field(default_factory=dict)  # settings that look like a run's name, and choose a file
+    names: dict[str, str] = field(default_factory=dict)  # settings that look harmless, and choose a file that it opens
+    outputs: list[str] = field(default_factory=list)  # settings that name a folder in which it only writes
     stated: Values = field(default_factory=dict)  # the knobs as the job's settings and defaults gave them
 
     def listing(self, folder: str, outputs: Iterable[str]) -> list[str]:
@@ -73,7 +75,7 @@ class Reads:
     def variant(self, job: Job) -> list[object]:
         """What it read that cannot change memory or speed, but does change the first updates."""
         configs = [contents.of_volatile(path) for path in sorted(self.splits)]
-        rates = (name for name in self.script_variables if re.search("LR|RATE|SEED|STEPS|EPOCHS|WARM|DECAY", name))
+        rates = (name for name in self.script_variables if re.search("LR|RATE|SEED|DECAY", name))
         return [*configs, *(job.environment.get(name) for name in rates)]
 
     def changes(self, job: Job, outputs: Iterable[str]) -> Iterator[Change]:

@@ -23,8 +23,10 @@ from autofit.store.reads import DERIVED, Reads
 MOST_FILES = 100_000  # beyond it, a folder counts by the names in it
 _HASHED_BYTES = 256 * MiB  # beyond it, a file counts by its size and date
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/var/cache")
-_CACHES = ("~/.cache", "~/.triton", "~/.nv", "~/.config", "~/.netrc", "~/.local")
-_CACHE_VARIABLE = re.compile(r".*CACHE(_DIR|_HOME|_PATH)?|HF_HOME|TORCH_HOME|TORCH_EXTENSIONS_DIR|CUDA_HOME")
+_CACHES = ("~/.cache/huggingface", "~/.cache/torch", "~/.cache/torch_extensions", "~/.triton", "~/.nv", "~/.netrc")
+_LIBRARIES_OWN = re.compile(r"/cache-\w+\.arrow$|\.lock$|/torchinductor_|/\.netrc$")
+_WORD = re.compile(r"[A-Za-z]{2}")  # a seed or a step count may be a shard's number by chance
+_CACHE_VARIABLE = re.compile(r"(HF|HUGGINGFACE|TRANSFORMERS|TORCH\w*|TRITON|CUDA)_\w*(CACHE|HOME|EXTENSIONS)\w*")
 
 
 def _within(path: str, folder: str) -> bool:
@@ -65,10 +67,11 @@ class Recorder:
         self._started = 0.0
 
     def _is_input(self, path: str, opened: bool) -> bool:
-        if any(_within(path, folder) for folder in self._ours) or DERIVED.search(os.path.basename(path)):
+        if any(_within(path, folder) for folder in self._ours) or _LIBRARIES_OWN.search(path):
             return False
-        if any(_within(path, folder) for folder in self._outputs):  # data may be kept beside the outputs
-            return opened and os.path.isfile(path) and not re.search(r"checkpoint|/cache", path[len(self._here) :])
+        if DERIVED.search(os.path.basename(path)) or any(_within(path, folder) for folder in self._outputs):
+            # A .env is an input, and data may be kept in a cache or beside the outputs.
+            return opened and os.path.isfile(path) and not re.search(r"/(checkpoint|step|epoch)[-_]\d+/", path)
         # A project may lie in /usr/src. In the Hub's cache, a ref tells which revision of a model is the latest.
         foreign = (folder for folder in self._foreign if _within(path, folder))
         return "/refs/" in path or all(_within(self._here, folder) and _within(path, self._here) for folder in foreign)
@@ -101,7 +104,8 @@ class Recorder:
         self._add_folders(seen("listed"), named, list(filter(os.path.exists, files)), written.difference(files))
         self._add_installed(installed)
         self._add_variables(seen("variable"), seen("variable_of_script"), bool(seen("all_variables")))
-        self._add_names(opened)
+        self._add_names({path for path in opened if os.path.isfile(path)})
+        self._add_outputs([*written, *seen("made")], list(filter(os.path.isfile, opened)))
 
     def _add_files(self, paths: Iterable[str]) -> None:
         known = self.reads.files
@@ -178,10 +182,29 @@ class Recorder:
                 record.variables[name] = reads.of_variable(name, environment)
 
     def _add_names(self, opened: set[str]) -> None:
-        """`--name` is usually the run's. Where the job opens a file by it, it is the model's or the data's."""
-        inputs = [path for path in opened if not any(_within(path, output) for output in self._outputs)]
+        """`--name` is usually the run's. Where the job opens a file by such a setting, it chooses an input."""
+        inputs = [portable(path) for path in opened if not any(_within(path, own) for own in self._ours)]
         for setting in self._job.settings():
-            if setting.is_volatile and setting.name.endswith("name") and isinstance(setting.value, str):
-                part = re.compile(rf"(^|/|--){re.escape(setting.value).replace('/', '(/|--)')}(/|\.\w+$)")
-                if any(part.search(portable(path)) and os.path.exists(path) for path in inputs):
-                    self.reads.names[setting.label] = digest(setting.value)
+            value = setting.value
+            if setting.is_volatile and not setting.names_checkpoint and isinstance(value, str) and _WORD.search(value):
+                text = re.escape(portable(os.path.normpath(value))).replace("/", "(/|--)")  # "--" in the Hub's cache
+                part = re.compile(rf"(^|/|--){text}(/|$|\.\w+$)")
+                if any(map(part.search, inputs)):
+                    self.reads.names[setting.label] = digest(value)
+
+    def _add_outputs(self, written: list[str], read: list[str]) -> None:
+        """Under whatever name: a folder in which the job writes and opens nothing is where it saves."""
+        for setting in self._job.settings():
+            if not (isinstance(setting.value, str) and _is_path(setting)):
+                continue
+            folder = os.path.abspath(os.path.expanduser(setting.value))
+            if any(_within(path, folder) for path in read):
+                self.reads.outputs = [label for label in self.reads.outputs if label != setting.label]
+            elif any(_within(path, folder) for path in written) and setting.label not in self.reads.outputs:
+                self.reads.outputs.append(setting.label)
+
+
+def _is_path(setting: Setting) -> bool:
+    """`--arch large` may name the run's folder too, and `--data_dir` one into which the job downloads."""
+    is_input = setting.names_model or re.search("data|model|train|config|token", setting.name)
+    return not is_input and (os.sep in setting.value or setting.name.endswith(("dir", "root", "path", "folder")))

@@ -199,6 +199,7 @@ class Launches:
             fingerprint=digest,
             reads=self.reads.name,
             variant=self.variant(),
+            schedule=fingerprint.schedule(context.job, trial.facts),
             length=fingerprint.length(context.job),
         )
         context.archive.write_reads(self.reads)

@@ -87,6 +87,10 @@ def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bo
     reads = Archive(folder).read_reads(stored.reads) if stored.seal else None
     if reads is None:
         return Match(result, None, [_UNRECORDED])
+    changes = [change for change in changes if change.label not in reads.outputs]
+    has_other_split = ours.micro_batch != stored.as_given.candidate.micro_batch
+    if has_other_split and stored.schedule != fingerprint.schedule(context.job, stored.facts):
+        changes.append(Change(Kind.SETTING, "the loop's length or warm-up"))
     return Match(result, reads, [*changes, *context.changes_in(reads)])
 
 

@@ -33,8 +33,15 @@ class Trials:
             reads = context.archive.read_reads(own.reads)
             if reads and not context.changes_in(reads):
                 self._launches.reads = reads
-                return [trial for trial in stored if trial.reads == own.reads]
+                return [trial for trial in stored if trial.reads == own.reads and self._still_holds(trial, own)]
         return []
+
+    def _still_holds(self, trial: Trial, own: Trial) -> bool:
+        """A new split was confirmed for one length and warm-up. Its memory and speed hold for any."""
+        has_other_split = trial.request.launched.micro_batch != own.request.launched.micro_batch
+        if trial.request.purpose is not Purpose.CONFIRM or not has_other_split:
+            return True
+        return trial.schedule == fingerprint.schedule(self._context.job, trial.facts)
 
     def problem(self) -> Problem:
         own = self.all[0]

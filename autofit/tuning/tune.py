@@ -126,6 +126,7 @@ def _measure(context: Context, stored: Result | None, match: reuse.Match | None,
         fingerprint=parts,
         steering=options.steering(),
         reads=launches.reads.name,
+        schedule=fingerprint.schedule(context.job, result.facts),
         sandbox=sandbox,
     )
 

@@ -13,19 +13,23 @@ from autofit.tuning.context import Context
 from tests.project import ROOT, Project, cpu_environment
 
 READS = """
-import glob, json, os, pathlib, yaml
+import glob, json, os, pathlib, subprocess, yaml
 parser.add_argument("--pattern")
 parser.add_argument("--files")
 parser.add_argument("--folder")
 parser.add_argument("--config")
 parser.add_argument("--extra", default="extra/rows.bin")
+parser.add_argument("--exp_file")
+parser.add_argument("--ckpt_root")
 more = parser.parse_known_args()[0]
 for path in [*glob.glob(more.pattern), *more.files.split(",")]:
     open(path).read()
 yaml.safe_load(open(yaml.safe_load(open(more.config))["include"]))
 json.loads(pathlib.Path("shapes.json").read_text())
 os.path.exists("overrides.txt")
-os.environ.get("CROP"), os.getenv("SLURM_JOB_ID"), os.getenv("LEARNING_RATE")
+open(".env"), open("cache/train.bin"), open(more.exp_file), os.makedirs(more.ckpt_root, exist_ok=True)
+os.environ.get("CROP"), os.getenv("LORA_RANK"), os.getenv("SLURM_JOB_ID"), os.getenv("LEARNING_RATE")
+subprocess.run(["true", "plain-" + "password", "tool.cfg"])
 import outside
 late = lambda: __import__("late")
 """
@@ -36,12 +40,18 @@ FILES = {
     "extra/rows.bin": "short",
     "images/cats/1.png": "short",
     "job.yaml": "include: base.yaml\nname: first\n",
-    "base.yaml": "length: 8\nlearning_rate: 1\nbatch_size: 8\n",
+    "base.yaml": "length: 8\nlearning_rate: 1\nbatch_size: 8\nname: gpt2\n",
     "shapes.json": '{"length": 8}',
+    ".env": "LENGTH=8",
+    "cache/train.bin": "short",
+    "tool.cfg": "short",
+    "small.txt": "",
+    "large.txt": "",
     "late.py": "LENGTH = 8\n",
     "../library/outside.py": "LENGTH = 8\n",
 }
 FLAGS = "--pattern shards/*.txt --files one.txt,two.txt --folder images --config job.yaml --max_steps 12"
+FLAGS += " --cache_dir cache --exp_file small.txt --ckpt_root saved/one"
 JOB = f"python reader.py {FLAGS} --model small --log_every 1 --save_every 5 --name first --max_grad_norm 1"
 LIMIT = 2.7 * 2**20
 TUNE = f"tune --memory-limit {LIMIT:.0f}B --"
@@ -92,6 +102,10 @@ def in_place(tuned):
         ("images/cats/1.png", "SHORT", "the contents of images/cats/1.png"),
         ("base.yaml", FILES["base.yaml"].replace("length: 8", "length: 9"), "the contents of base.yaml"),
         ("shapes.json", '{"length": 9}', "the contents of shapes.json"),
+        ("base.yaml", FILES["base.yaml"].replace("gpt2", "gpt2-xl"), "the contents of base.yaml"),
+        (".env", "LENGTH=9", "the contents of .env"),
+        ("cache/train.bin", "longer", "the contents of cache/train.bin"),
+        ("tool.cfg", "longer", "the contents of tool.cfg"),
         ("overrides.txt", "", "the contents of overrides.txt"),
         ("late.py", "LENGTH = 9\n", "the contents of late.py"),
         ("../library/outside.py", "LENGTH = 9\n", "library/outside.py"),
@@ -112,9 +126,21 @@ def test_a_change_to_what_the_job_read_is_noticed(in_place, monkeypatch, name, t
 
 def test_variables_count_if_the_job_read_them(in_place, monkeypatch):
     assert changes(in_place, monkeypatch, CROP="4096") == {"the variable CROP"}
+    assert changes(in_place, monkeypatch, LORA_RANK="64") == {"the variable LORA_RANK"}
     assert changes(in_place, monkeypatch, UNREAD="1", SLURM_JOB_ID="77001", LEARNING_RATE="2") == set()
     assert changes(in_place, monkeypatch, PYTHONPATH="") == {"where PYTHONPATH finds outside.py"}
     assert "512" not in json.loads(next(in_place.path.glob("result/reads/*.json")).read_text())["variables"].values()
+
+
+def test_what_the_job_gives_to_another_program_is_not_stored_unless_it_is_a_file(in_place):
+    stored = b"".join(path.read_bytes() for path in in_place.path.glob("result/**/*") if path.is_file())
+    assert b"tool.cfg" in stored
+    assert b"plain-password" not in stored
+
+
+def test_settings_that_look_harmless_count_where_the_job_shows_that_they_are_not(in_place, monkeypatch):
+    assert changes(in_place, monkeypatch, JOB.replace("small.txt", "large.txt")) == {"--exp_file"}
+    assert changes(in_place, monkeypatch, f"{JOB} --warmup_steps 80") == {"the loop's length or warm-up"}
 
 
 def test_what_is_known_not_to_matter_needs_no_launch(copy, monkeypatch):
@@ -122,7 +148,7 @@ def test_what_is_known_not_to_matter_needs_no_launch(copy, monkeypatch):
     copy.write("base.yaml", FILES["base.yaml"].replace("rate: 1", "rate: 2"))
     copy.write("slurm-1.out", "a log")
     line = JOB.replace("every 1", "every 10").replace("every 5", "every 50").replace("first", "second")
-    line += " --lr 0.5 --seed 3 --output_dir elsewhere"
+    line = line.replace("saved/one", "saved/two") + " --lr 0.5 --seed 3 --output_dir elsewhere"
     assert changes(copy, monkeypatch, line) == set()
     copy.write("../library/outside.py", "# moved with the project, and then edited")
     assert len(changes(copy, monkeypatch, line)) == 1

@@ -36,6 +36,14 @@ def test_a_split_that_is_asked_for_has_its_cost_stated(project):
     assert "0.00025 under the job's own, and 6.25e-05 under 2 × 16" in result["costs"][0]
 
 
+@pytest.mark.slow
+def test_a_loss_with_statistics_of_the_batch_differs_between_two_large_batches_too(project):
+    """Two batches that were made of whole rounds of the same samples would have the same statistics."""
+    job = "python habits.py --habit batch_statistics --batch_size 64 --grad_accum 1 --tokens 32"
+    result = project.autofit(f"tune --pin micro_batch=32 -- {job}").result
+    assert "the gradient depends on the split (32 × 2 against 64 × 1)" in result["costs"][0]
+
+
 @pytest.mark.parametrize("habit", ["noise", "fixed_length"])
 def test_a_loop_that_trains_alike_gets_the_split_that_fits(project, habit):
     """The model has no config, so its activations can only be guessed."""

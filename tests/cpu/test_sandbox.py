@@ -358,3 +358,15 @@ def test_the_redirection_answers_as_the_file_system_does(project):
         (project.path / f"{tree}/b/a").symlink_to("../a")
     _, log = tune(project, AT_RANDOM, tier="python")
     assert log.splitlines() == project.run("python job.py").out.splitlines()
+
+
+def test_a_checkpoint_that_the_script_keeps_in_a_shared_cache_folder_is_the_users(project):
+    around = project.path.parent
+    kept = ["home/.cache/nanochat/last.pt", "hf/runs/last.pt"]
+    for name in kept:
+        project.write(f"../{name}", "kept")
+    targets = [str(around / name) for name in (*kept, "hf/hub/model")]
+    project.write("job.py", f"for path in {targets}: open(path, 'w').write('trial')")
+    project.autofit("tune -- python job.py", 2, HOME=str(around / "home"), HF_HOME=str(around / "hf"))
+    assert [project.read(path) for path in targets] == ["kept", "kept", "trial"]
+    assert (os.listdir(around / "home/.cache"), sorted(os.listdir(around / "hf"))) == (["nanochat"], ["hub", "runs"])

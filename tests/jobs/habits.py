@@ -36,6 +36,8 @@ def loss_of(tokens):
     if "in_batch" in habits:  # on one repeated sample its gradient is zero
         vectors = torch.nn.functional.normalize(logits.mean(1))
         return torch.nn.functional.cross_entropy(20 * vectors @ vectors.T, torch.arange(len(tokens)).to(tokens))
+    if "batch_statistics" in habits:
+        logits = (logits - logits.mean(0)) / (logits.var(0, correction=0) + 1e-5).sqrt()
     if "noise" in habits:
         return (torch.rand(len(tokens), 1, 1) * (logits - torch.randn_like(logits)) ** 2).mean()
     return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())

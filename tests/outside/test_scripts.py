@@ -30,7 +30,7 @@ def test_script(case, new_workspace, row):
     if case.status == "vetted":
         row.tuned = workspace.train("result/run.sh")
         check_same_training(case, row.alone, row.tuned, row.result)
-        check_split(case, row.result)
+        check_split(case, row.result, workspace.trials())
         if row.tuned.peak_tensor_bytes is not None:
             assert 0 < row.tuned.peak_tensor_bytes <= case.memory_bytes
     row.passed = True
@@ -62,10 +62,12 @@ def check_same_training(case, alone, tuned, result):
         assert tuned.losses == pytest.approx(alone.losses, abs=LOSS_TOLERANCE)
 
 
-def check_split(case, result):
+def check_split(case, result, trials):
     if case.split != "either":
         assert split_changed(result) == (case.split == "changes"), result["left_out"]
-    if case.split_stays_because:
+    # The clock decides whether another split leads the sweep, and so gets checked.
+    confirmed = [trial["request"]["candidates"][0] for trial in trials if trial["request"]["purpose"] == "confirm"]
+    if case.split_stays_because and any(own["micro_batch"] != result["knobs"]["micro_batch"] for own in confirmed):
         assert re.search(case.split_stays_because, result["left_out"].get("micro_batch", "")), result["left_out"]
 
 

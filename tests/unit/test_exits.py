@@ -85,6 +85,52 @@ LOOPS = {
                 if should_stop(count):
                     return
     """,
+    "a chained comparison": """
+        step = 0
+        for epoch in range(1000):
+            for batch in loader:
+                train()
+                step += 1
+                if step >= args.limit > 0:
+                    return
+    """,
+    "a property": """
+        class Run:
+            step = 0
+            @property
+            def done(self):
+                return self.step >= args.limit
+        run = Run()
+        for epoch in range(1000):
+            for batch in loader:
+                train()
+                run.step += 1
+                if run.done:
+                    return
+    """,
+    "a guard against divergence": """
+        step, loss, config = 0, 1.0, locals()
+        for epoch in range(9):
+            for index, batch in enumerate(loader):
+                train()
+                step += 1
+                config["args"]
+                if step > 40:
+                    if loss > 100:
+                        return
+                if index == 96 // len(batch) - 1:
+                    break
+    """,
+    "next until the epoch ends": """
+        for epoch in range(4):
+            batches = iter(loader)
+            while True:
+                try:
+                    next(batches)
+                except StopIteration:
+                    break
+                train()
+    """,
     "samples": """
         seen = 0
         while True:
@@ -132,14 +178,41 @@ def test_the_stop_is_the_one_that_the_loop_comes_to(tmp_path, name, seed):
     assert stop.where.rpartition(":")[0].endswith("job.py")
 
 
-def test_an_end_that_cannot_be_read_is_said_to_be_unknown(tmp_path):
-    body = """
+UNREADABLE = {
+    "an iterator that runs out": """
         ticks = iter(range(args.limit, -1, -1))
         while True:
             for batch in loader:
                 train()
                 if not next(ticks):
                     return
-    """
-    stop, _ = run(tmp_path, body, 6, 2, 100)
+    """,
+    "an islice made elsewhere": """
+        for epoch in range(3):
+            batches = itertools.islice(loader, 12)
+            for batch in batches:
+                train()
+    """,
+    "a range of what a function gives": """
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        for step in range((lambda: args.limit)()):
+            next(batches)
+            train()
+    """,
+    "a function's own variables": """
+        def should_stop():
+            count = state.batches
+            return count >= args.limit
+        for epoch in range(1000):
+            for batch in loader:
+                train()
+                if should_stop():
+                    return
+    """,
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_an_end_that_cannot_be_read_is_said_to_be_unknown(tmp_path, name):
+    stop, _ = run(tmp_path, UNREADABLE[name], 6, 2, 100)
     assert (stop.updates, stop.understood) == (None, False)

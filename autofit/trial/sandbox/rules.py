@@ -16,9 +16,9 @@ from autofit.trial.sandbox.files import listing, within, within_any
 
 SYSTEM = ("/dev", "/proc", "/sys")
 SHM = "/dev/shm"
-_HUB_PARTS = ("hub", "datasets", "modules", "xet", "assets")
-_CACHE_PARTS = (*(f"huggingface/{part}" for part in _HUB_PARTS), "torch", "torch_extensions")
-# Each with the parts that stay writable when the folder also holds something of the user's.
+_HUB_PARTS = ("hub", "datasets", "modules", "xet", "assets", "evaluate", "metrics")
+_CACHE_PARTS = (*(f"huggingface/{part}" for part in _HUB_PARTS), "torch/hub", "torch/kernels", "torch_extensions")
+# Of a folder that many programs share, only these parts: people keep checkpoints and data in ~/.cache too.
 _CACHE_VARIABLES: dict[str, tuple[str, ...]] = {
     "XDG_CACHE_HOME": _CACHE_PARTS,
     "HF_HOME": _HUB_PARTS,
@@ -67,18 +67,14 @@ def caches(plan: Plan, environment: Mapping[str, str]) -> list[str]:
     known[os.path.join(environment.get("TRITON_HOME") or home, ".triton")] = ()
     known[inductor_cache(environment)] = ()
     known |= {environment[name]: parts for name, parts in _CACHE_VARIABLES.items() if environment.get(name)}
-    # A cache's parts are often links to a larger disk.
-    for folder, parts in list(known.items()):
-        known |= {path: () for part in parts if real(path := f"{folder}/{part}") != f"{real(folder)}/{part}"}
     outputs = [path for path in map(real, plan.outputs) if not within(os.getcwd(), path)]
     found = []
     for name, parts in known.items():
-        folder = real(name)
-        if _is_free(folder, plan, environment):
-            found.append(folder)
-        elif folder not in (os.getcwd(), home):
-            paths = (real(os.path.join(folder, part)) for part in parts)
-            found += [path for path in paths if os.path.isdir(path) and _is_free(path, plan, environment)]
+        if real(name) in (os.getcwd(), home):
+            continue
+        paths = [real(os.path.join(name, part)) for part in parts] or [real(name)]  # parts are often links
+        may_be_made = _is_free(real(name), plan, environment)
+        found += [path for path in paths if (may_be_made or os.path.isdir(path)) and _is_free(path, plan, environment)]
     return [path for path in dict.fromkeys(found) if not within_any(path, outputs)]
 
 
