@@ -13,13 +13,16 @@ STACKS := $(foreach name,llamafactory axolotl trl oldest,.venv-$(name)/stack)
 ENGINES := dev,transformers,deepspeed,bitsandbytes
 
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
-.PHONY: outside environments bench bench-overheads bench-plan bench-search
+.PHONY: test-promises outside environments bench bench-overheads bench-plan bench-search
 
 demo: $(CPU)/ready
 	$(IN_CPU) python examples/demo.py
 
 test: $(CPU)/ready
 	$(IN_CPU) pytest -n 2 -m "not slow"
+
+test-promises: $(CPU)/ready
+	$(IN_CPU) pytest tests/promises -n 2 --dist loadfile -m "not slow"
 
 test-cuda: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/cuda -n 2 -m "not slow"
@@ -31,7 +34,7 @@ test-package: $(CPU)/ready
 	$(IN_CPU) pytest tests/package -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(CPU)/ready $(CUDA)/ready
-	$(IN_CPU) pytest tests/unit tests/cpu tests/package -m slow
+	$(IN_CPU) pytest tests/unit tests/cpu tests/promises tests/package -m slow
 	$(IN_CUDA) pytest tests/cuda tests/slurm -m slow
 
 test-frameworks: $(STACKS)
@@ -72,6 +75,7 @@ bench-plan: $(CUDA)/ready
 
 bench-overheads: $(CPU)/ready
 	$(IN_CPU) python benchmarks/overheads.py
+	$(IN_CPU) python benchmarks/sandbox.py
 	$(IN_CPU) python benchmarks/scan.py
 	$(IN_CPU) python benchmarks/coordination.py
 

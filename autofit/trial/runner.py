@@ -94,6 +94,8 @@ class Runner:
     ) -> Observation:
         if (reading.finished or fault) and not reading.trains_apart:
             return Observation(reading=reading, seconds=seconds, fault=fault)
+        if stopped and stopped.verdict is Verdict.CUT_SHORT and not reading.all("hello"):
+            return Observation(reading=reading, seconds=seconds, failure=stopped)  # before the probe could start
         if reason := _out_of_scope(reading):
             return Observation(reading=reading, seconds=seconds, out_of_scope=reason)
         failure = _first_failure(reading, stopped) or _from_logs(reading)

@@ -122,6 +122,13 @@ def test_the_users_own_sitecustomize_still_runs(project):
     assert "from the site" in project.read("result/trials/1/log.txt")
 
 
+def test_a_budget_that_ends_before_python_starts_is_out_of_time(project):
+    project.write("slow/python", '#!/bin/sh\n[ "$1" = tiny.py ] && exec sleep 60\nexec python "$@"\n')
+    (project.path / "slow/python").chmod(0o755)
+    ran = project.autofit(f"tune --time-budget 2s -- slow/python tiny.py {QUIET}", expect=5)
+    assert (ran.result["status"], ran.result["launches"]) == ("out_of_time", 1)
+
+
 def test_a_terminal_gets_a_live_line(project):
     command = shlex.join(project.command(f"tune --time-budget 3s -- python tiny.py {QUIET}"))
     harness = "import pty, sys; pty.spawn(['sh', '-c', sys.argv[1]])"

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.cpu.test_sandbox import need
+from tests.promises.test_sandbox import need
 from tests.cuda.jobs import pins
 from tests.project import JOBS
 

@@ -3,7 +3,7 @@
 import json
 
 from autofit.trial.runner import free_port
-from tests.cpu.test_sandbox import need
+from tests.promises.test_sandbox import need
 from tests.cuda.jobs import pins
 from tests.cuda.test_sandbox import preparations, write_job
 from tests.slurm.test_without_slurm import nodes  # noqa: F401

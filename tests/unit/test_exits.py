@@ -4,6 +4,7 @@ import itertools
 import random
 import runpy
 import textwrap
+import threading
 import types
 
 import pytest
@@ -164,7 +165,10 @@ def run(tmp_path, body, size, window, limit):
 
     main = runpy.run_path(str(tmp_path / "job.py"))["main"]
     exits._tree.cache_clear()
-    main(Loader(), train, types.SimpleNamespace(limit=limit, debug=False), state, window)
+    args = types.SimpleNamespace(limit=limit, debug=False)
+    job = threading.Thread(target=main, args=(Loader(), train, args, state, window))  # outside pytest's own loops
+    job.start()
+    job.join()
     return exits.stop(snapshots, snapshots, 3, window, EPOCH // size // window), state.updates
 
 

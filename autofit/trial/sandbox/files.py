@@ -32,7 +32,10 @@ def new_root(path: str) -> str:
 
 def free_bytes(path: str) -> int:
     """Of the file system on which the path is or would be. One that has run out of inodes has none."""
-    status = os.statvfs(nearest_folder(path))
+    try:
+        status = os.statvfs(path)
+    except (FileNotFoundError, NotADirectoryError):  # asking first would race with the guardian, which removes scratch
+        return free_bytes(os.path.dirname(os.path.abspath(path)))
     return 0 if status.f_files and not status.f_favail else status.f_bavail * status.f_frsize
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from autofit.trial.sandbox import landlock
+from autofit.trial.sandbox.files import free_bytes
 from tests.project import MiB, wait_until
 
 TIERS = ("overlay", "landlock", "python")
@@ -250,6 +251,16 @@ def test_a_full_scratch_is_named(project):
     through = with_mounts(f"mount -t tmpfs -o size=8m tmpfs {shlex.quote(str(project.scratch))}")
     ran, _ = tune(project, "open('big', 'wb').write(bytes(2**24))", through=through)
     assert ran.result["status"] == "unvetted" and "is full; name another folder with --scratch" in ran.err
+
+
+def test_free_space_is_known_while_scratch_is_being_removed(tmp_path):
+    churn = "import os\nwhile True: os.mkdir('scratch'); os.rmdir('scratch')"
+    with subprocess.Popen([sys.executable, "-c", churn], cwd=tmp_path) as remover:
+        try:
+            wait_until((tmp_path / "scratch").exists, 10, every=0)
+            assert all(free_bytes(str(tmp_path / "scratch")) > 0 for _ in range(20_000))
+        finally:
+            remover.kill()
 
 
 def test_a_job_that_prints_more_than_the_result_folder_holds_does_not_fill_it(project):

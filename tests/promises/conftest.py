@@ -1,0 +1,1 @@
+from tests.cpu.conftest import project  # noqa: F401
