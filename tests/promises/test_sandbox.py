@@ -210,9 +210,9 @@ def test_a_project_with_a_mount_in_it(project):
 
 def test_a_write_that_overlayfs_cannot_take_is_tried_again_in_the_next_tier(project):
     need("landlock")
-    project.write("../shared/volume/hidden", "")
-    through = (*with_mounts("mount -t tmpfs tmpfs ../shared/volume"), "unshare", "--map-user=4321", "--map-group=4321")
-    ran = passes(project, "open('../shared/new', 'w')", through=through)
+    project.write("../team/volume/hidden", "")
+    through = (*with_mounts("mount -t tmpfs tmpfs ../team/volume"), "unshare", "--map-user=4321", "--map-group=4321")
+    ran = passes(project, "open('../team/new', 'w')", through=through)
     assert "Read-only file system" in ran.err
 
 
