@@ -134,10 +134,12 @@ def start_up(folder: Path, repeats: int) -> None:
         return time.perf_counter() - start
 
     direct = [str(Path(AUTOFIT).with_name("accelerate")), "launch", *job]
-    added = [until_launcher([AUTOFIT, "launch", *PINS, *job]) - until_launcher(direct) for _ in range(repeats)]
+    pairs = [(until_launcher([AUTOFIT, "launch", *PINS, *job]), until_launcher(direct)) for _ in range(repeats)]
+    added = [through_autofit - alone for through_autofit, alone in pairs]
     (reads,) = folder.glob("autofit-runs/reader-*/reads/*.json")
     assert len(json.loads(reads.read_text())["files"]) > DATA_FILES
-    print(f"with {DATA_FILES:,} data files, reuse adds {spread(added, '.3f')} s")
+    print(f"with {DATA_FILES:,} data files, reuse adds {spread(added, '.3f')} s, and {min(added):.3f} s at the least")
+    print(f"a direct start takes {spread([alone for _, alone in pairs], '.3f')} s")
     print(f"autofit --help takes {spread([whole([AUTOFIT, '--help']) for _ in range(repeats)], '.3f')} s", flush=True)
 
 

@@ -12,7 +12,6 @@ from autofit.cli import arguments, options
 from autofit.cli.arguments import Arguments
 from autofit.cluster import seat as seats
 from autofit.cluster import spread, wrappers
-from autofit.cluster.follower import Follower
 from autofit.cluster.meeting import Meeting
 from autofit.cluster.seat import Seat
 from autofit.cluster.team import Team
@@ -25,7 +24,6 @@ from autofit.report.summary import summary
 from autofit.store.folder import RUNS, as_json
 from autofit.tuning import assembly, handover
 from autofit.tuning.context import Context
-from autofit.tuning.follow import follow
 from autofit.tuning.tune import tune
 
 _SRUN_VARIABLE = "AUTOFIT_SRUN_OPTIONS"  # from the autofit that started srun to those in its tasks, for run.sh
@@ -85,6 +83,10 @@ class Task:
         return Meeting(seat, self._options.out or RUNS, os.environ)
 
     def _follow(self, seat: Seat, job: Job | UsageError) -> int:
+        # Imported here, so that a reuse on one node does not wait for the code that runs trials.
+        from autofit.cluster.follower import Follower
+        from autofit.tuning.follow import follow
+
         if not seat.by_srun and sys.stderr.isatty():
             say("this node follows the first, which reports for all")
         try:

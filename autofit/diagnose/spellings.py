@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -129,25 +130,30 @@ _GAP = rf"(?:[ │]*\n(?:{PREFIX})*[ │]*| +)"
 class Spelling:
     cause: Cause
     word: str
-    pattern: re.Pattern[str]
+    expression: str
     is_sure: bool = False  # no line of source has it
+
+    @functools.cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """Compiled on first use. Compiling all of them would delay every launch, and few are ever needed."""
+        return re.compile(self.expression, re.M)
 
     def places(self, text: str, start: int) -> Iterator[int]:
         return (match.start(match.lastindex or 0) for match in self.pattern.finditer(text, start))
 
 
-def _compiled(cause: Cause, phrase: str) -> Spelling:
+def _spelling(cause: Cause, phrase: str) -> Spelling:
     # A class of characters and a look-behind keep their spaces.
     parts = re.split(r"(\(\?<[^)]*\)|(?<!\\)\[[^]]*\])", phrase)
     pattern = "".join(part if index % 2 else part.replace(" ", _GAP) for index, part in enumerate(parts))
-    return Spelling(cause, re.split(r"\W", phrase)[0], re.compile(pattern, re.M), phrase == REQUEST)
+    return Spelling(cause, re.split(r"\W", phrase)[0], pattern, phrase == REQUEST)
 
 
 # Whatever follows a traceback's last frame, since not every exception's name ends in "Error".
 _ANY_RAISED = rf"line \d+, in \S+\n(?:(?:{PREFIX}){{0,3}}    .*\n){{0,12}}(?:{PREFIX}){{0,3}}({EXCEPTION})"
 SPELLINGS = (
-    *(_compiled(cause, phrase) for cause, phrases in _PHRASES for phrase in phrases),
-    Spelling(Cause.ERROR, ", in ", re.compile(_ANY_RAISED, re.M)),
+    *(_spelling(cause, phrase) for cause, phrases in _PHRASES for phrase in phrases),
+    Spelling(Cause.ERROR, ", in ", _ANY_RAISED),
 )
 
 

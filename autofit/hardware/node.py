@@ -21,3 +21,9 @@ class Node:
     def here(environment: Mapping[str, str]) -> Node:
         name = environment.get("SLURMD_NODENAME") or socket.gethostname()
         return Node(name=name, gpus=gpus.visible(environment), host_bytes=HostMemory(environment).limit_bytes)
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])

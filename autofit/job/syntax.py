@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -12,6 +14,8 @@ import yaml
 
 DEEPEST = 64
 MOST_VALUES = 200_000
+# A launch opens the job's configs about ten times, and PyYAML is slow.
+_CACHED_TEXTS = 16
 
 
 class TooLargeError(ValueError):
@@ -56,8 +60,9 @@ def _check_depth(depth: int) -> None:
         raise TooLargeError(f"it is nested more than {DEEPEST} deep")
 
 
+@functools.lru_cache(_CACHED_TEXTS)
 def yaml_tree(text: str) -> Node | None:
-    """From the parser's events: a composed tree no longer tells an alias from what it repeats."""
+    """From the parser's events: a composed tree no longer tells an alias from what it repeats. Not to be changed."""
     anchors: dict[str, Node] = {}
     stack = [Node(0, 0)]
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
@@ -119,5 +124,10 @@ def _untagged(loader: Any, _: str, node: Any) -> Any:
 _Loader.add_multi_constructor("", _untagged)
 
 
-def load_yaml(text: str) -> Any:
+@functools.lru_cache(_CACHED_TEXTS)
+def _loaded(text: str) -> Any:
     return yaml.load(text, Loader=_Loader)
+
+
+def load_yaml(text: str) -> Any:
+    return copy.deepcopy(_loaded(text))

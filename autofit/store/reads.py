@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import stat
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -44,7 +43,7 @@ class Change:
 class Reads:
     """Paths are relative where they lie in the working folder, so that a project can be moved."""
 
-    name: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    name: str = field(default_factory=lambda: os.urandom(6).hex())
     home: str = field(default_factory=os.getcwd)
     python: str = ""  # whose environment the installed modules are from
     files: dict[str, Stamp] = field(default_factory=dict)
@@ -79,7 +78,10 @@ class Reads:
         return [*configs, *(job.environment.get(name) for name in rates)]
 
     def changes(self, job: Job, outputs: Iterable[str]) -> Iterator[Change]:
+        has_moved = self.home != os.getcwd()
         for path, stamp in self.files.items():
+            if not has_moved and stamp_of(path, hashed=False)[:3] == stamp[:3]:
+                continue  # the usual case, kept short since there may be 100,000 files
             if any(_differs(place, stamp) for place in self._places(path)):
                 yield Change(self._kind(path), f"the contents of {path}")
         for folder, names in self.folders.items():
@@ -116,11 +118,13 @@ class Reads:
 
 
 def stamp_of(path: str, hashed: bool) -> Stamp:
-    with contextlib.suppress(OSError):
+    try:
         status = os.stat(path)
-        if stat.S_ISREG(status.st_mode):
-            return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, contents.of_file(path) if hashed else ""]
-    return []
+    except OSError:
+        return []
+    if not stat.S_ISREG(status.st_mode):
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, contents.of_file(path) if hashed else ""]
 
 
 def _differs(path: str, before: Stamp) -> bool:
@@ -138,8 +142,10 @@ def sizes_in(package: str, modules: Iterable[str]) -> str:
     """Sizes, since the same wheel has other dates on each node."""
     sizes = []
     for module in modules:
-        with contextlib.suppress(OSError):
+        try:
             sizes.append(os.stat(package + module).st_size)
+        except OSError:
+            continue
     return digest(sizes)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from autofit.core.trial import Verdict
 from autofit.diagnose import failures
 from autofit.diagnose.failures import Failure
 from autofit.hardware.node import Node
+from autofit.hardware.node import free_port as free_port
 from autofit.job.draft import Written
 from autofit.probe.records import Plan, Record
 from autofit.trial.launch import Machine
@@ -100,12 +100,6 @@ class Runner:
             return Observation(reading=reading, seconds=seconds, out_of_scope=reason)
         failure = _first_failure(reading, stopped) or _from_logs(reading)
         return Observation(reading=reading, seconds=seconds, failure=failure)
-
-
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
 
 
 def _out_of_scope(reading: Reading) -> str:

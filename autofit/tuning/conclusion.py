@@ -118,7 +118,7 @@ def confirmed_again(stored: Result, answer: Answer, problem: Problem, trials: Se
         earlier = "they were compared with another config's only before the job changed"
         vetted["unchecked"]["gradients"] = stored.unchecked.get("gradients", earlier)
     vetted["notes"].append(
-        f"the stored config was confirmed again after a change to {changed}. "
+        f"the stored config was confirmed again. Changed: {changed}. "
         "How the job fares as given was measured before that; --retune searches anew"
     )
     return dataclasses.replace(

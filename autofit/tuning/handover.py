@@ -13,8 +13,8 @@ from autofit.core.errors import UsageError
 from autofit.core.knobs import Candidate
 from autofit.core.result import Result, Status
 from autofit.core.serial import build
+from autofit.hardware.node import free_port
 from autofit.report.progress import say
-from autofit.trial.runner import free_port
 from autofit.tuning import recipe, requeue
 from autofit.tuning.context import Context
 

@@ -19,7 +19,7 @@ from autofit.store.folder import ResultFolder
 from autofit.store.reads import Change, Kind, Reads
 from autofit.tuning.context import Context
 
-_UNRECORDED = Change(Kind.CODE, "perhaps anything, since there is no record of what its trials read")
+_UNRECORDED = Change(Kind.CODE, "unknown, since there is no record of what its trials read")
 
 
 @dataclass(frozen=True)
