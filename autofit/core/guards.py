@@ -56,6 +56,8 @@ def wrong_accumulation(launched: Candidate, seen: Facts, problem: Problem) -> Fa
         return None
     if launched.engine == "deepspeed" and problem.given.engine != "deepspeed":
         reason = f"under DeepSpeed an update took {window} micro-batches, not {launched.accumulation}"
+        if problem.facts.trainer is None and problem.facts.accelerator_accumulation == 1 < problem.given.accumulation:
+            reason = f"the loop accumulates by hand, so {reason}"
         return Fault(Verdict.TRAINS_DIFFERENTLY, reason, ("engine",))
     reason = f"accumulation was set to {launched.accumulation}, but {window} was in force"
     return Fault(Verdict.NOT_APPLIED, reason, ("accumulation",))
