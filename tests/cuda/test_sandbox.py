@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tests.promises.test_sandbox import need
 from tests.cuda.jobs import pins
 from tests.project import JOBS
+from tests.promises.test_sandbox import need
 
 PREPARES = """
 import os, runpy, time, torch

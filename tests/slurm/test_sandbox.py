@@ -3,9 +3,9 @@
 import json
 
 from autofit.trial.runner import free_port
-from tests.promises.test_sandbox import need
 from tests.cuda.jobs import pins
 from tests.cuda.test_sandbox import preparations, write_job
+from tests.promises.test_sandbox import need
 from tests.slurm.test_without_slurm import nodes  # noqa: F401
 
 
