@@ -16,21 +16,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from autofit.cluster.discovery import LeaderDiscovery
 from autofit.cluster.follower import Follower
-from autofit.cluster.meeting import Meeting
-from autofit.cluster.seat import Seat
-from autofit.cluster.team import Team
+from autofit.cluster.identity import TaskIdentity
+from autofit.cluster.leader import Leader
 from autofit.core.options import Options
-from autofit.core.secrets import Secrets
 from autofit.core.serial import build
 from autofit.core.trial import Trial
 from autofit.hardware.host import HostMemory
 from autofit.job.job import Job
-from autofit.probe.records import Plan, Reader
+from autofit.probe.events import ProbeConfig, Reader
+from autofit.run import judge
+from autofit.run.launch import Machine
+from autofit.run.runner import Runner
+from autofit.secrets.hiding import Secrets
 from autofit.store.folder import put_on_disk
-from autofit.trial import judge
-from autofit.trial.launch import Machine
-from autofit.trial.runner import Runner
 from autofit.tuning import assembly, recipe
 from autofit.tuning.context import Context
 from autofit.tuning.follow import follow
@@ -73,8 +73,10 @@ def job_of(task: int, tasks: int) -> Job:
     return Job([*launcher, *SCRIPT], {**os.environ, "SLURMD_NODENAME": f"n{task}"}, {})
 
 
-def meeting(task: int, tasks: int) -> Meeting:
-    return Meeting(Seat(index=task, count=tasks, job="simulated", address="127.0.0.1"), Path("result"), os.environ)
+def meeting(task: int, tasks: int) -> LeaderDiscovery:
+    return LeaderDiscovery(
+        TaskIdentity(index=task, count=tasks, job="simulated", address="127.0.0.1"), Path("result"), os.environ
+    )
 
 
 def record_a_trial() -> None:
@@ -96,7 +98,7 @@ def record_a_trial() -> None:
 def lead(tasks: int) -> list[float]:
     """Seconds from the order to each trial until its verdict."""
     agents = [subprocess.Popen([sys.executable, __file__, str(task), str(tasks)]) for task in range(1, tasks)]
-    team = Team(meeting(0, tasks).host(lambda _: None) if agents else ())
+    team = Leader(meeting(0, tasks).host(lambda _: None) if agents else ())
     context = Context(job_of(0, tasks), Options(out=Path("result")), team)
     nodes = [dataclasses.replace(node, host_bytes=2**40) for node in context.nodes]
     runner = Runner(machine=machine(0, tasks), others=team, nodes=nodes)
@@ -104,10 +106,10 @@ def lead(tasks: int) -> list[float]:
     problem, seconds = context.problem(real.facts, real.request.launched), []
     for number in range(1, REPEATS + 1):
         started, folder = time.monotonic(), Path(f"result/trials/{number}").absolute()
-        candidate = problem.given.but(micro_batch=4, accumulation=2)
+        candidate = problem.given.replace(micro_batch=4, accumulation=2)
         written = context.job.write(candidate, problem, folder / "config", 29400)
         put_on_disk(written)
-        plan = Plan(records="", scratch="scratch", scan_cache="", owner_pid=0)
+        plan = ProbeConfig(records="", scratch="scratch", scan_cache="", owner_pid=0)
         how = recipe.of(written, candidate, problem)
         team.tell("trial", folder=str(folder), plan=dataclasses.asdict(plan), port=29400, recipe=how)
         seen = runner.observe(written, plan, folder, lambda r: judge.fault(r, real.request, problem, True) and None)

@@ -50,7 +50,7 @@ json.dump(ends, open("ends.json", "w"))
 # So one process takes steps in turns, with the probe's timed step around them and with the same batches passed bare.
 PAIRED = """
 import json, sys, time, transformers
-program = __import__("importlib").import_module("_autofit_probe.program")
+program = __import__("importlib").import_module("_autofit_probe.driver")
 def in_turns(self, index):
     batches, seconds = self._feed.load(self._feed.select(self._micro_batch, self._window, 8)), {True: [], False: []}
     session, accelerator = self._session, type(self._session.accelerator)

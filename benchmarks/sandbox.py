@@ -16,11 +16,11 @@ from pathlib import Path
 
 from autofit.core.options import Options
 from autofit.job.job import Job
-from autofit.probe.records import Plan
-from autofit.trial.launch import LOG, RECORDS, Machine
-from autofit.trial.reading import Reading
-from autofit.trial.runner import Observation
-from autofit.trial.sandbox import tiers
+from autofit.probe.events import ProbeConfig
+from autofit.run.launch import LOG, RECORDS, Machine
+from autofit.run.runner import Observation
+from autofit.run.sandbox import tiers
+from autofit.run.trial_events import TrialEvents
 from autofit.tuning.context import Context
 from autofit.tuning.sandboxing import Sandboxing
 
@@ -60,11 +60,13 @@ def run(tier: str, script: str, root: Path) -> tuple[float, float, str]:
         return 0.0, time.perf_counter() - started, output
     context = Context(Job(command, environment, {}), Options(out=root / "result", scratch=root))
     folder = Path(tempfile.mkdtemp(dir=root))
-    plan = Plan(records=str(folder / RECORDS), scratch=str(root / "scratch"), scan_cache="", owner_pid=os.getpid())
+    plan = ProbeConfig(
+        records=str(folder / RECORDS), scratch=str(root / "scratch"), scan_cache="", owner_pid=os.getpid()
+    )
     testing = time.perf_counter()
     sandboxing = Sandboxing(context)
     started = time.perf_counter()
-    plan, reading = sandboxing.enclose(plan), Reading()
+    plan, reading = sandboxing.enclose(plan), TrialEvents()
     with Machine(host=context.host, secrets=context.secrets).start(context.job.as_given(), plan, folder) as launch:
         while not reading.all("exit"):
             reading.add(launch.news(0.2))

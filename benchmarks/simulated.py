@@ -31,7 +31,7 @@ from autofit.hardware import catalog
 from autofit.predict import model
 from autofit.predict.sizes import Hardware
 from autofit.search.arithmetic import Arithmetic
-from autofit.search.estimator import Precedent
+from autofit.search.estimator import WarmStart
 from autofit.search.search import search
 from autofit.search.space import Space
 from autofit.tuning.prior import Traced
@@ -128,7 +128,7 @@ class Cluster:
 
     def speed(self, c: Candidate) -> float:
         error, predicted = self._error, self.prior.speed(c)
-        overhead = abs(math.log(self.prior.speed(c.but(sharding="none", offload="none")) / predicted))
+        overhead = abs(math.log(self.prior.speed(c.replace(sharding="none", offload="none")) / predicted))
         off = overhead * 0.4 * error("overhead", c.sharding, c.offload) + 0.04 * error("size") * math.log2(
             c.micro_batch
         )
@@ -146,7 +146,7 @@ class Cluster:
     def run(self, request: Request) -> bool:
         outcomes, drift = [], self._dice.gauss(1, LAUNCH_NOISE)
         for candidate in request.candidates:
-            as_run = candidate.but(accumulation=request.window)
+            as_run = candidate.replace(accumulation=request.window)
             outcome, allocated = (
                 Outcome(candidate=candidate, verdict=Verdict.FITS, window=request.window),
                 int(self.allocated(as_run)),
@@ -176,7 +176,7 @@ class Cluster:
         )
         return True
 
-    def tune(self, traced: bool = True, earlier: tuple[Precedent, ...] = ()) -> Candidate | None:
+    def tune(self, traced: bool = True, earlier: tuple[WarmStart, ...] = ()) -> Candidate | None:
         given, self.trials = self.problem.given, []
         self.run(Request(purpose=Purpose.AS_GIVEN, candidates=(given,), window=given.accumulation))
         prior = self.prior if traced else Arithmetic(self.problem)
@@ -205,7 +205,7 @@ def _results(cluster: Cluster, candidates: list[Candidate]) -> Iterator[tuple[st
             told = [f"{o.candidate.micro_batch}{o.candidate.checkpointing}:{o.verdict.value}" for o in trial.outcomes]
             print("   ", trial.request.purpose.value, *trial.request.launched.layout, *told)
     measured = tuple(o for trial in cluster.trials for o in trial.outcomes if o.memory)
-    yield "autofit, warm", cluster.tune(earlier=(Precedent(measured),)), len(cluster.trials)
+    yield "autofit, warm", cluster.tune(earlier=(WarmStart(measured),)), len(cluster.trials)
     yield "autofit, untraced", cluster.tune(traced=False), len(cluster.trials)
     for launches in (4, 8):
         found = tpe.search(
@@ -217,7 +217,7 @@ def _results(cluster: Cluster, candidates: list[Candidate]) -> Iterator[tuple[st
     given = cluster.problem.given
     yield (
         "safe recipe",
-        given.but(
+        given.replace(
             micro_batch=1, accumulation=given.micro_batch * given.accumulation, checkpointing="on", sharding="zero3"
         ),
         0,

@@ -69,7 +69,7 @@ def own_flag(word: str, more: Iterable[str] = ()) -> str | None:
 
 def parse(name: str, words: list[str], more: Valued | None = None, usage: str = _USAGE) -> Arguments:
     """A command that has `more` options can do without a job."""
-    from autofit.job.launchers.accelerate import Accelerate
+    from autofit.launchers.accelerate import Accelerate
 
     more = more or {}
     own: list[str] = []

@@ -27,7 +27,7 @@ def run(words: list[str]) -> int:
     if parsed.out:
         raise UsageError("only the self-test writes a report", "add --self-test, or leave out --out.")
 
-    from autofit.planning.doctor import examine
+    from autofit.doctor.examine import examine
     from autofit.report.checkup import render
     from autofit.store.folder import as_json
 

@@ -62,11 +62,12 @@ def run(words: list[str]) -> int:
     parsed = arguments.parse("explain", rest, plan.OPTIONS, _USAGE)
 
     from autofit.cli import options
-    from autofit.core.secrets import Secrets
     from autofit.diagnose import figures
+    from autofit.explain import explain
     from autofit.hardware import catalog
-    from autofit.planning import explain, subject
+    from autofit.planning import plan_input
     from autofit.report.explanation import render
+    from autofit.secrets.hiding import Secrets
     from autofit.store.folder import as_json
 
     chosen, wanted, found = options.read(parsed.own), plan.asked(parsed.own), _first_failure(names)
@@ -81,7 +82,7 @@ def run(words: list[str]) -> int:
             job = plan.job_of(parsed, chosen.places)  # whatever the failure, since the log may quote its secrets
             secrets = job.secrets if job else secrets
             if predicts:
-                gathered = stack.enter_context(subject.gathered(job, wanted, chosen, os.environ))
+                gathered = stack.enter_context(plan_input.gathered(job, wanted, chosen, os.environ))
         except UsageError as error:  # the log still has its answer
             if predicts:
                 unread = {"prediction": f"nothing is predicted, since {error}; {error.hint}"}

@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _without_secrets(text: str, words: list[str]) -> str:
-    from autofit.core.secrets import Secrets  # `--help` does without it
+    from autofit.secrets.hiding import Secrets  # `--help` does without it
 
     return Secrets(words, os.environ).hide(text)
 

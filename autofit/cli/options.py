@@ -7,12 +7,12 @@ from typing import Any
 
 import yaml
 
+from autofit.config.diagnostics import refuse_faults
+from autofit.config.reading import parse, read_text
 from autofit.core.errors import UsageError, choices_hint
 from autofit.core.knobs import Knob, knob_named
 from autofit.core.options import Options
 from autofit.core.units import parse_duration, parse_size
-from autofit.job.reading import parse, read_text
-from autofit.job.remarks import refuse_faults
 
 FILE = Path("autofit.yaml")
 _KEYS = ("out", "pin", "allow", "map", "global_batch", "memory_limit", "headroom", "time_budget", "scratch")

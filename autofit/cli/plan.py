@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from autofit.core.plan import Plan
     from autofit.job.job import Job
-    from autofit.planning.subject import Asked
+    from autofit.planning.plan_input import Asked
 
 OPTIONS = {
     "--out": ("DIR", "also write the plan there, as report.html"),
@@ -42,7 +42,7 @@ _USUAL_RANK = 16
 def asked(own: dict[str, list[str]]) -> Asked:
     from autofit.core.units import parse_size
     from autofit.hardware import catalog
-    from autofit.planning.subject import Asked
+    from autofit.planning.plan_input import Asked
 
     def text(name: str) -> str | None:
         return own[name][-1].strip() if name in own else None
@@ -92,7 +92,7 @@ def asked(own: dict[str, list[str]]) -> Asked:
 def job_of(parsed: arguments.Arguments, places: dict[str, str]) -> Job | None:
     """A launcher that is not installed here is read all the same."""
     from autofit.cluster import wrappers
-    from autofit.job.environment import locate
+    from autofit.config.environment import locate
     from autofit.job.job import Job
 
     if not parsed.command:
@@ -122,9 +122,9 @@ def run(words: list[str]) -> int:
     parsed = arguments.parse("plan", words, OPTIONS)
 
     from autofit.cli import options
-    from autofit.core.secrets import Secrets
-    from autofit.planning import plan, subject
+    from autofit.planning import plan, plan_input
     from autofit.report.plan import render
+    from autofit.secrets.hiding import Secrets
     from autofit.store.folder import as_json
 
     chosen, wanted = options.read(parsed.own), asked(parsed.own)
@@ -133,7 +133,7 @@ def run(words: list[str]) -> int:
     job = job_of(parsed, chosen.places)
     secrets = job.secrets if job else Secrets(words, os.environ)
     try:
-        with subject.gathered(job, wanted, chosen, os.environ) as gathered:
+        with plan_input.gathered(job, wanted, chosen, os.environ) as gathered:
             made = secrets.hide_within(plan.plan(gathered))
     except UsageError as error:  # it may quote a config's value
         raise type(error)(secrets.hide(str(error)), secrets.hide(error.hint)) from None

@@ -10,7 +10,7 @@ import sys
 from autofit.cli import arguments
 from autofit.cluster import templates
 from autofit.core.errors import Exit, UsageError
-from autofit.core.secrets import Secrets
+from autofit.secrets.hiding import Secrets
 
 _TIME = (r"(\d+-)?\d+(:\d\d){0,2}", "SLURM's form, such as 08:00:00 or 2-00:00:00")
 _COUNT = (r"[1-9]\d{0,5}", "a whole number")
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
     """This command's own options, which may stand among `launch`'s, and the rest."""
-    from autofit.job.launchers.accelerate import Accelerate
+    from autofit.launchers.accelerate import Accelerate
 
     own: list[str] = []
     rest: list[str] = []

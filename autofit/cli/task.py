@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 from autofit.cli import arguments, options
 from autofit.cli.arguments import Arguments
-from autofit.cluster import seat as seats
+from autofit.cluster import identity as seats
 from autofit.cluster import spread, wrappers
-from autofit.cluster.meeting import Meeting
-from autofit.cluster.seat import Seat
-from autofit.cluster.team import Team
+from autofit.cluster.discovery import LeaderDiscovery
+from autofit.cluster.identity import TaskIdentity
+from autofit.cluster.leader import Leader
 from autofit.core.errors import Exit, NodeError, OutOfScopeError, UsageError
 from autofit.core.result import Result, Status
 from autofit.hardware import slurm
@@ -51,7 +51,7 @@ class Task:
                 return self._spread(job)
             seat = seats.take(job.rendezvous, os.environ)
         except OutOfScopeError as error:
-            return self._unvetted(error, Team())
+            return self._unvetted(error, Leader())
         except UsageError as error:  # the other tasks must hear of it
             job, seat = error, seats.from_srun(os.environ)
         if seat.index != 0:
@@ -79,10 +79,10 @@ class Task:
             handover.become(resolve_program(command, environment, implied=False), environment)
         return spread.by_ssh(job, self._again)
 
-    def _meeting(self, seat: Seat) -> Meeting:
-        return Meeting(seat, self._options.out or RUNS, os.environ)
+    def _meeting(self, seat: TaskIdentity) -> LeaderDiscovery:
+        return LeaderDiscovery(seat, self._options.out or RUNS, os.environ)
 
-    def _follow(self, seat: Seat, job: Job | UsageError) -> int:
+    def _follow(self, seat: TaskIdentity, job: Job | UsageError) -> int:
         # Imported here, so that a reuse on one node does not wait for the code that runs trials.
         from autofit.cluster.follower import Follower
         from autofit.tuning.follow import follow
@@ -98,9 +98,9 @@ class Task:
             raise
 
     @contextlib.contextmanager
-    def _gathered(self, seat: Seat, job: Job | UsageError) -> Iterator[Team]:
+    def _gathered(self, seat: TaskIdentity, job: Job | UsageError) -> Iterator[Leader]:
         try:
-            team = Team(self._meeting(seat).host(say) if seat.count > 1 else ())
+            team = Leader(self._meeting(seat).host(say) if seat.count > 1 else ())
         except UsageError as absence:
             raise job if isinstance(job, UsageError) else absence from None
         finally:
@@ -113,7 +113,7 @@ class Task:
             team.tell("leave", status=error.exit if isinstance(error, UsageError) else stopped)
             raise
 
-    def _lead(self, job: Job, team: Team) -> int:
+    def _lead(self, job: Job, team: Leader) -> int:
         warnings = [f"{warning.message}; {warning.hint}" for warning in job.warnings]
         for word in job.arguments:
             if arguments.own_flag(word) in _LOOK_ALIKE:
@@ -132,7 +132,7 @@ class Task:
             handover.train(context, tuned.result)
         return tuned.result.status.exit
 
-    def _unvetted(self, error: OutOfScopeError, team: Team) -> int:
+    def _unvetted(self, error: OutOfScopeError, team: Leader) -> int:
         say(f"this job cannot be tuned: {error}")
         self._print(Result(status=Status.UNVETTED, reason=str(error)))
         if self._verb == "launch":

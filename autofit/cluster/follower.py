@@ -11,8 +11,8 @@ from typing import Any
 
 from autofit.cluster.channel import Channel, Message
 from autofit.core.errors import NodeError
-from autofit.trial.launch import Launch
-from autofit.trial.runner import POLL_SECONDS
+from autofit.run.launch import Launch
+from autofit.run.runner import POLL_SECONDS
 
 _BEAT_SECONDS = 5.0
 

@@ -15,14 +15,14 @@ import sys
 import time
 from collections.abc import Mapping
 
-from autofit.cluster.meeting import WAIT_VARIABLE
-from autofit.core.secrets import Secrets
+from autofit.cluster.discovery import WAIT_VARIABLE
+from autofit.config.argv import Argv
+from autofit.config.environment import is_carried
 from autofit.hardware import slurm
-from autofit.job import hostfile
-from autofit.job.environment import is_carried
 from autofit.job.job import Job
-from autofit.job.rendezvous import reference
-from autofit.job.words import Words
+from autofit.launchers import hostfile
+from autofit.launchers.rendezvous import reference
+from autofit.secrets.hiding import Secrets
 from autofit.store import run_script
 
 _FORWARDED = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW", WAIT_VARIABLE)  # but for the last, as DeepSpeed does
@@ -68,7 +68,7 @@ def by_ssh(job: Job, own: list[str]) -> int:
         environment
     )
     exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in variables.items())
-    port = Words(job.command).get("--ssh_port")
+    port = Argv(job.command).get("--ssh_port")
     ssh = ["ssh", "-o", "BatchMode=yes", *(["-p", port] if port else [])]
     with contextlib.ExitStack() as stack:
         clients = []

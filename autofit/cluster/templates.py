@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from autofit.core.errors import UsageError, choices_hint
-from autofit.core.secrets import Secrets
+from autofit.secrets.hiding import Secrets
 
 FOLDER = Path(__file__).parents[1] / "launch_templates"
 

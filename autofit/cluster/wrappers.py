@@ -12,8 +12,8 @@ import shlex
 import sys
 from collections.abc import Iterator
 
-from autofit.job import launchers
-from autofit.job.launchers.base import is_python
+from autofit import launchers
+from autofit.launchers.base import is_python
 
 _SHELLS = ("bash", "sh", "dash", "zsh")
 _CONTAINERS = ("apptainer", "singularity", "enroot")

@@ -51,7 +51,7 @@ def not_in_force(launched: Candidate, seen: Facts, problem: Problem) -> Fault | 
 
 def wrong_accumulation(launched: Candidate, seen: Facts, problem: Problem) -> Fault | None:
     window = seen.knobs.get("accumulation")
-    unknown = "accumulation" in problem.traits.fixed and "accumulation" not in problem.facts.knobs
+    unknown = "accumulation" in problem.constraints.fixed and "accumulation" not in problem.facts.knobs
     if window in (None, launched.accumulation) or unknown:
         return None
     if launched.engine == "deepspeed" and problem.given.engine != "deepspeed":

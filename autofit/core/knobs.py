@@ -110,7 +110,7 @@ class Candidate:
         value: Value = getattr(self, knob)
         return value
 
-    def but(self, **changes: Any) -> Candidate:
+    def replace(self, **changes: Any) -> Candidate:
         return Candidate(**{**vars(self), **changes})
 
     def as_dict(self) -> Values:

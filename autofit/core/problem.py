@@ -13,7 +13,7 @@ NO_GAIN = "no gain"
 
 
 @dataclass(frozen=True)
-class Bar:
+class Constraint:
     """Values that the job's framework refuses together."""
 
     values: dict[str, tuple[str, ...]]  # by knob, or "engine"
@@ -31,12 +31,12 @@ class FixedKnob:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traits:
+class JobConstraints:
     """What the job's command and files say, beyond the knobs."""
 
     fixed: dict[str, str] = field(default_factory=dict)  # "knob" or "knob=value" that cannot be written, and why
     in_code: tuple[FixedKnob, ...] = ()
-    bars: tuple[Bar, ...] = ()
+    forbidden: tuple[Constraint, ...] = ()
     places_by_engine: bool = False  # it drops its device_map when the weights are sharded
     engine_owns_optimizer: bool = False  # a DeepSpeed config has an optimizer or scheduler block
     bucket_elements: int = 0  # that the job's own DeepSpeed config keeps for gradients, whatever the model
@@ -49,7 +49,7 @@ class Problem:
     given: Candidate
     facts: Facts
     options: Options = field(default_factory=Options)
-    traits: Traits = field(default_factory=Traits)
+    constraints: JobConstraints = field(default_factory=JobConstraints)
     packages: dict[str, str] = field(default_factory=dict)  # installed in the job's environment, with versions
     host_bytes: int | None = None  # for all ranks of the node that has the least
     resumed: Candidate | None = None  # what wrote the checkpoints that the output folder holds

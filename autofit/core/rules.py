@@ -126,7 +126,7 @@ RULES = (
             c.shards_weights
             and _model(p).placed_by_map
             and p.given.quantization == "none"
-            and not p.traits.places_by_engine
+            and not p.constraints.places_by_engine
         ),
         "the script loads its model with a device_map, which sharding the weights refuses",
     ),
@@ -174,7 +174,7 @@ RULES = (
     ),
     Rule(
         ("quantization", "sharding"),
-        lambda c, p: c.quantization == "4bit" and c.engine == "fsdp" and not p.traits.sets_quantized_storage,
+        lambda c, p: c.quantization == "4bit" and c.engine == "fsdp" and not p.constraints.sets_quantized_storage,
         "FSDP shards 4-bit weights only if the script takes bnb_4bit_quant_storage",
     ),
     Rule(
@@ -194,7 +194,7 @@ RULES = (
     Rule(("optimizer",), lambda c, p: c.optimizer == "own", "the job's own optimizer is 8-bit"),
     Rule(
         ("optimizer",),
-        lambda c, p: p.traits.engine_owns_optimizer,
+        lambda c, p: p.constraints.engine_owns_optimizer,
         "the optimizer comes from the DeepSpeed config",
     ),
     Rule(
@@ -224,13 +224,13 @@ RULES = (
     ),
     Rule(
         _SHARDING,
-        lambda c, p: c.engine != "deepspeed" and p.traits.engine_owns_optimizer,
+        lambda c, p: c.engine != "deepspeed" and p.constraints.engine_owns_optimizer,
         "the optimizer or schedule comes from the DeepSpeed config",
     ),
     Rule(
         _SHARDING,
-        lambda c, p: c.shards_weights and not p.given.shards_weights and p.traits.saves_whole_weights_at,
-        "{traits.saves_whole_weights_at} would save shards or hang; call trainer.save_model or "
+        lambda c, p: c.shards_weights and not p.given.shards_weights and p.constraints.saves_whole_weights_at,
+        "{constraints.saves_whole_weights_at} would save shards or hang; call trainer.save_model or "
         "accelerator.get_state_dict there, on every rank, to bring it in",
         advisory=True,
     ),
@@ -262,14 +262,17 @@ def objection(candidate: Candidate, problem: Problem) -> str | None:
 
 def dead_end(candidate: Candidate, problem: Problem) -> str | None:
     """It holds for every split of the batch."""
-    return next((rule.reason.format(traits=problem.traits) for rule in RULES if rule.applies(candidate, problem)), None)
+    return next(
+        (rule.reason.format(constraints=problem.constraints) for rule in RULES if rule.applies(candidate, problem)),
+        None,
+    )
 
 
 def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
     for knob, value in candidate.changes_from(problem.given).items():
-        if reason := problem.traits.fixed.get(knob) or problem.traits.fixed.get(f"{knob}={value}"):
+        if reason := problem.constraints.fixed.get(knob) or problem.constraints.fixed.get(f"{knob}={value}"):
             return reason
-    for bar in problem.traits.bars:
+    for bar in problem.constraints.forbidden:
         is_own = all(candidate[knob] == problem.given[knob] for knob in bar.values)
         if not is_own and all(candidate[knob] in values for knob, values in bar.values.items()):
             return bar.reason

@@ -55,7 +55,7 @@ class Request:
     @property
     def launched(self) -> Candidate:
         """What the launch's files say."""
-        return self.candidates[0].but(accumulation=self.window)
+        return self.candidates[0].replace(accumulation=self.window)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,7 @@ def _places(text: str, start: int, end: int) -> Iterator[tuple[int, Spelling]]:
 def findings(pieces: Iterable[str]) -> list[Finding]:
     """In the order of the log: for each rank the first of each cause, before and after the job last went on."""
     # Only bars count for a named exception: losses go to stdout, whose buffer is written out after the traceback.
-    bars, losses = _Progress(BAR), _Progress(_LOSS)
+    forbidden, losses = _Progress(BAR), _Progress(_LOSS)
     kept: list[Finding] = []
     text, start, offset, lines_before = "", 0, 0, 0
     for piece in itertools.chain(pieces, [None]):
@@ -56,7 +56,7 @@ def findings(pieces: Iterable[str]) -> list[Finding]:
         end = len(text) if piece is None else max(len(text) - AFTER, start)
         places = sorted(_places(text, start, end), key=lambda place: place[0])
         if kept or places:
-            bars.read(text, start, end, offset)
+            forbidden.read(text, start, end, offset)
             losses.read(text, start, end, offset)
         seen = set()
         for at, spelling in places:
@@ -64,7 +64,7 @@ def findings(pieces: Iterable[str]) -> list[Finding]:
             repeat = (
                 spelling,
                 re.sub(r"(?<!rank)\d+", "", line),
-                bars.follows(offset + at),
+                forbidden.follows(offset + at),
                 losses.follows(offset + at),
             )
             if repeat not in seen and (found := finding.read(text, at, spelling, offset, lines_before)):
@@ -73,7 +73,7 @@ def findings(pieces: Iterable[str]) -> list[Finding]:
         firsts: dict[object, Finding] = {}
         for found in kept:
             is_sure = found.cause is not Cause.ERROR and found.is_raised
-            went_on = bars.follows(found.position) or (not is_sure and losses.follows(found.position))
+            went_on = forbidden.follows(found.position) or (not is_sure and losses.follows(found.position))
             kind = (found.cause, found.is_raised, found.is_mention, went_on)
             key = (*kind, None if went_on or len(firsts) > _MOST else found.rank)
             firsts.setdefault(key, dataclasses.replace(found, went_on=went_on))

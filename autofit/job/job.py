@@ -9,26 +9,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from autofit import engines, frameworks, launchers
+from autofit.analysis.code import Code
+from autofit.analysis.saving import needs_whole_weights
+from autofit.config import included
+from autofit.config.argv import Argv, canonical
+from autofit.config.diagnostics import Diagnostic, refuse_faults
+from autofit.config.editor import JobEditor, RenderedJob
+from autofit.config.environment import locate
+from autofit.config.installed import Installed
+from autofit.config.refs import KeyRef, VariableRef
+from autofit.config.settings import Setting, in_files
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate, Values
-from autofit.core.problem import Problem, Traits
-from autofit.core.secrets import Secrets
+from autofit.core.problem import JobConstraints, Problem
+from autofit.engines import allocator
+from autofit.frameworks.base import Framework
 from autofit.hardware import slurm
-from autofit.job import engines, frameworks, included, launchers
-from autofit.job.code import Code
-from autofit.job.draft import Draft, Written
-from autofit.job.engines import allocator
-from autofit.job.environment import locate
-from autofit.job.frameworks.base import Framework
-from autofit.job.installed import Installed
-from autofit.job.launchers.base import is_python
-from autofit.job.places import KeyPlace, VariablePlace
-from autofit.job.remarks import Remark, refuse_faults
-from autofit.job.rendezvous import Rendezvous, reference
-from autofit.job.saving import needs_whole_weights
-from autofit.job.settings import Setting, in_files
-from autofit.job.words import Words, canonical
+from autofit.launchers.base import is_python
+from autofit.launchers.rendezvous import Rendezvous, reference
+from autofit.secrets.hiding import Secrets
 
 
 def resolve_program(command: list[str], environment: Mapping[str, str], implied: bool) -> list[str]:
@@ -51,32 +52,32 @@ class Job:
         self.target = f"{parts.framework}-{parts.target}" if parts.framework else parts.target
         self._texts: dict[Path, str] = {}
         self._secrets: dict[int, Secrets] = {}  # by the number of files that had been read
-        is_file = not parts.framework and self._launcher.runs_file(self._draft(None))
+        is_file = not parts.framework and self._launcher.runs_file(self._editor(None))
         self.script = Path(self.target) if is_file else None
         self.code = Code(filter(None, [self.script]))
         self._kind = frameworks.recognise(parts, self.code)
         self._framework = self._open(None, Facts())
-        draft = self._framework.script.draft
+        editor = self._framework.script.editor
         if is_python(command[0]) and any(re.fullmatch(r"-\w*[IES]\w*", word) for word in parts.program[1:]):
             raise OutOfScopeError("python's -I, -E and -S keep the probe out")
         if reason := self._framework.out_of_scope():
             raise OutOfScopeError(self.secrets.hide(reason))
-        remarks = [*parts.review(draft), *self._framework.review()]
+        diagnostics = [*parts.review(editor), *self._framework.review()]
         if self.script and not os.path.exists(self.script):
             hint = f"check the path; it is taken from {Path.cwd()}."
-            remarks.insert(0, Remark(f"there is no script {self.target}", hint))
-        remarks = self.secrets.hide_within(remarks)  # they quote the job's values
-        refuse_faults([*self.secrets.hide_within(draft.remarks), *remarks])
-        self.rendezvous = self._launcher.rendezvous(draft)
+            diagnostics.insert(0, Diagnostic(f"there is no script {self.target}", hint))
+        diagnostics = self.secrets.hide_within(diagnostics)  # they quote the job's values
+        refuse_faults([*self.secrets.hide_within(editor.diagnostics), *diagnostics])
+        self.rendezvous = self._launcher.rendezvous(editor)
         # Then no node's name, port or job id may stay in what is written.
         self.moves = self.rendezvous.launchers > 1 or slurm.job_id(environment) is not None
-        self.warnings = list(dict.fromkeys(remarks))
+        self.warnings = list(dict.fromkeys(diagnostics))
         self.packages = self._installed.versions
 
-    def _draft(self, folder: Path | None) -> Draft:
-        return Draft(
-            options=Words(self._parts.options, self._launcher.valueless),
-            arguments=Words(self._parts.arguments),
+    def _editor(self, folder: Path | None) -> JobEditor:
+        return JobEditor(
+            options=Argv(self._parts.options, self._launcher.valueless),
+            arguments=Argv(self._parts.arguments),
             target=self._parts.target,
             environment=dict(self.environment),
             join=self._parts.join,
@@ -86,9 +87,9 @@ class Job:
         )
 
     def _open(self, folder: Path | None, facts: Facts) -> Framework:
-        draft = self._draft(folder)
-        self._parts.open(draft)
-        return self._kind(draft, self._launcher, self.code.and_also(facts.sources), facts, self.mapped)
+        editor = self._editor(folder)
+        self._parts.open(editor)
+        return self._kind(editor, self._launcher, self.code.and_also(facts.sources), facts, self.mapped)
 
     def opened(self, facts: Facts) -> Framework:
         """For reading."""
@@ -102,7 +103,7 @@ class Job:
     @property
     def secrets(self) -> Secrets:
         """Those of the command, the environment and the config files."""
-        documents = self._framework.script.draft.documents
+        documents = self._framework.script.editor.documents
         # Files are opened as they are needed, so there may be more than the last time.
         if len(documents) not in self._secrets:
             configs = included.contents(self.command, self.script, documents)
@@ -110,7 +111,7 @@ class Job:
         return self._secrets[len(documents)]
 
     def launcher_precision(self) -> str | None:
-        return self._launcher.mixed_precision(self._framework.script.draft)
+        return self._launcher.mixed_precision(self._framework.script.editor)
 
     @property
     def config_paths(self) -> list[Path]:
@@ -119,7 +120,7 @@ class Job:
     @property
     def files(self) -> list[Path]:
         """Every config file of the job, the launcher's and the engine's too."""
-        return [Path(os.path.abspath(document.path)) for document in self._framework.script.draft.documents]
+        return [Path(os.path.abspath(document.path)) for document in self._framework.script.editor.documents]
 
     def stated(self) -> Values:
         return self._framework.stated()
@@ -135,15 +136,15 @@ class Job:
         return cutoff if isinstance(cutoff, int) else None
 
     def world_size(self, gpus: int | None) -> int | None:
-        return self._launcher.world_size(self._framework.script.draft, gpus)
+        return self._launcher.world_size(self._framework.script.editor, gpus)
 
     def settings(self) -> list[Setting]:
         """Everything that the command and its files set."""
-        draft = self._framework.script.draft
+        editor = self._framework.script.editor
         found = [Setting("launcher", type(self._launcher).__name__), Setting("script name", self.target)]
-        found += [Setting(f"launcher --{canonical(use.name)}", use.value) for use in draft.options.uses()]
+        found += [Setting(f"launcher --{canonical(use.name)}", use.value) for use in editor.options.uses()]
         found += [Setting(*setting) for setting in self._framework.script.settings()]
-        found += [*in_files(draft.documents), *self._framework.implied()]
+        found += [*in_files(editor.documents), *self._framework.implied()]
         if self.rendezvous.launchers == 1:
             return found
         own = (s for s in found if not (s.name in self._launcher.naming_nodes and s.label.startswith("launcher")))
@@ -153,7 +154,7 @@ class Job:
         """Where the job may write: a script takes a relative path from the working folder or from its config's."""
         script = self._open(folder, Facts()).script
         homes = [Path.cwd(), *(path.absolute().parent for path in self.config_paths)]
-        homes += [(folder / name).parent for name in script.draft.finish().files] if folder else []
+        homes += [(folder / name).parent for name in script.editor.finish().files] if folder else []
         values = [os.path.expandvars(os.path.expanduser(s.value)) for s in self.settings() if s.may_be_output]
         return list(dict.fromkeys(Path(os.path.normpath(home / value)) for value in values for home in homes))
 
@@ -161,10 +162,10 @@ class Job:
         """The job's own knobs: as they were in force, or failing that, as it asked for them."""
         framework = self._open(None, facts)
         values: dict[str, Any] = {"micro_batch": 8 if facts.trainer or not facts.model else 1, "accumulation": 1}
-        draft, on_cuda = framework.script.draft, facts.device is None or facts.device.device == "cuda"
+        editor, on_cuda = framework.script.editor, facts.device is None or facts.device.device == "cuda"
         if on_cuda:
             self._claim_allocator(framework, facts.device.world_size if facts.device else 1)
-        values.update(framework.stated(), allocator=allocator.read(draft.environment))
+        values.update(framework.stated(), allocator=allocator.read(editor.environment))
         if (facts.accelerator_accumulation or 1) > 1:
             values["accumulation"] = facts.accelerator_accumulation
         values["accumulation"] = framework.deepspeed.accumulation() or values["accumulation"]
@@ -180,15 +181,15 @@ class Job:
         return Candidate(**{**values, **facts.knobs})
 
     def _claim_allocator(self, framework: Framework, ranks: int) -> None:
-        self._parts.claim_allocator(framework.script.draft, ranks)
+        self._parts.claim_allocator(framework.script.editor, ranks)
         framework.claim_allocator()
 
-    def traits(self, facts: Facts, given: Candidate) -> Traits:
+    def constraints(self, facts: Facts, given: Candidate) -> JobConstraints:
         saves = needs_whole_weights(self.code.and_also(facts.sources))
-        return dataclasses.replace(self._open(None, facts).traits(given), saves_whole_weights_at=saves)
+        return dataclasses.replace(self._open(None, facts).constraints(given), saves_whole_weights_at=saves)
 
-    def as_given(self, port: int | None = None, rendezvous: Rendezvous | None = None) -> Written:
-        return self._finish(self._open(None, Facts()).script.draft, port, rendezvous)
+    def as_given(self, port: int | None = None, rendezvous: Rendezvous | None = None) -> RenderedJob:
+        return self._finish(self._open(None, Facts()).script.editor, port, rendezvous)
 
     def write(
         self,
@@ -198,14 +199,14 @@ class Job:
         port: int | None = None,
         cap: float | None = None,
         rendezvous: Rendezvous | None = None,
-    ) -> Written:
+    ) -> RenderedJob:
         """The job with this candidate's knobs, its files bound for `folder`.
 
         `port` gives it a fresh rendezvous, and `cap` is a share of each card.
         """
         framework = self._open(folder, problem.facts)
-        draft = framework.script.draft
-        draft.variables += [s.label for s in framework.implied() if isinstance(s.place, VariablePlace)]
+        editor = framework.script.editor
+        editor.variables += [s.label for s in framework.implied() if isinstance(s.place, VariableRef)]
         changes = candidate.changes_from(problem.given)
         in_engine = framework.fsdp.own_checkpointing()
         if in_engine and (candidate.engine != "fsdp" or "checkpointing" in changes):
@@ -214,30 +215,30 @@ class Job:
         framework.write(changes, candidate, problem)
         if cap or "allocator" in changes:
             self._claim_allocator(framework, problem.world_size)
-        engines.write(self._launcher, draft, framework.deepspeed, framework.fsdp, candidate, problem, cap)
+        engines.write(self._launcher, editor, framework.deepspeed, framework.fsdp, candidate, problem, cap)
         if problem.on_cuda and not (problem.facts.device and problem.facts.device.uneven):
-            self._launcher.hold_world_size(draft, problem.world_size)
+            self._launcher.hold_world_size(editor, problem.world_size)
         if problem.facts.output_follows_config:
-            for setting in in_files(draft.documents):
-                if setting.is_output and isinstance(setting.place, KeyPlace) and setting.value[0] not in "/~$":
+            for setting in in_files(editor.documents):
+                if setting.is_output and isinstance(setting.place, KeyRef) and setting.value[0] not in "/~$":
                     home = setting.place.document.path.absolute().parent
                     setting.place.set(os.path.normpath(home / setting.value))
         if rendezvous and (job_id := slurm.job_id(self.environment)):
-            self._refer_to_job(draft, job_id)
-        return self._finish(draft, port, rendezvous)
+            self._refer_to_job(editor, job_id)
+        return self._finish(editor, port, rendezvous)
 
-    def _refer_to_job(self, draft: Draft, job_id: str) -> None:
+    def _refer_to_job(self, editor: JobEditor, job_id: str) -> None:
         """As in `--output_dir runs/$SLURM_JOB_ID`. A short id could be any number."""
         named = {s.value for s in self.settings() if s.names_run and len(job_id) > 3}
-        for words in (draft.arguments.words, draft.options.words):
+        for words in (editor.arguments.words, editor.options.words):
             for index, word in enumerate(words):
                 if word in named or word.partition("=")[2] in named:
                     words[index] = re.sub(rf"(?<!\d){job_id}(?!\d)", reference("JOB_ID"), word)
 
-    def _finish(self, draft: Draft, port: int | None, rendezvous: Rendezvous | None) -> Written:
+    def _finish(self, editor: JobEditor, port: int | None, rendezvous: Rendezvous | None) -> RenderedJob:
         rendezvous, several = rendezvous or self.rendezvous, self.rendezvous.launchers > 1
         if self.moves:
-            self._launcher.join(draft, rendezvous.afresh(port) if port and several else rendezvous)
+            self._launcher.join(editor, rendezvous.afresh(port) if port and several else rendezvous)
         if port and not several:
-            self._launcher.bind(draft, port)
-        return draft.finish()
+            self._launcher.bind(editor, port)
+        return editor.finish()

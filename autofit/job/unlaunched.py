@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
+from autofit.analysis.declared import Declared
+from autofit.config.refs import truth
 from autofit.core.facts import Facts, Flag, TrainerFacts
 from autofit.core.knobs import Candidate, Values
 from autofit.core.workload import Workload
-from autofit.job.frameworks.declared import Declared
 from autofit.job.job import Job
-from autofit.job.places import truth
 
 
 @dataclass(frozen=True, kw_only=True)

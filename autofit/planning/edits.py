@@ -7,17 +7,17 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from autofit.config.argv import Argv
+from autofit.config.editor import RenderedJob
 from autofit.core.errors import UsageError
 from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
-from autofit.job.draft import Written
 from autofit.job.job import Job
-from autofit.job.words import Words
 
 _FOLDER = "config"  # nothing is written
 
 
-def _in_files(before: Written, after: Written) -> Iterator[str]:
+def _in_files(before: RenderedJob, after: RenderedJob) -> Iterator[str]:
     for name, text in after.files.items():
         if name not in before.files:
             yield f"a new {name}, which `autofit tune` writes"
@@ -32,8 +32,8 @@ def _in_files(before: Written, after: Written) -> Iterator[str]:
         yield from [f"{Path(name).name}: remove {removed[0]}"] if removed else []
 
 
-def _in_command(before: Written, after: Written) -> Iterator[str]:
-    old, new = ({use.name: use.value for use in Words(w.command).uses()} for w in (before, after))
+def _in_command(before: RenderedJob, after: RenderedJob) -> Iterator[str]:
+    old, new = ({use.name: use.value for use in Argv(w.command).uses()} for w in (before, after))
     yield from (f"remove {name}" for name in old if name not in new)
     for name, value in new.items():
         if name not in old or old[name] != value:

@@ -13,7 +13,7 @@ from autofit.core.errors import UsageError
 from autofit.core.knobs import FREE, KNOBS, Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.splits import splits
-from autofit.planning.subject import Subject
+from autofit.planning.plan_input import PlanInput
 from autofit.predict.predictor import Prediction
 from autofit.predict.sizes import Hardware
 
@@ -27,17 +27,17 @@ _TIE = 0.01  # within this share of the speed, fewer changes win
 
 
 class Explorer:
-    def __init__(self, subject: Subject, pins: Mapping[str, Sequence[Value]]) -> None:
-        self._subject, self._predictor, self._given, self._pins = subject, subject.predictor, subject.given, pins
-        self._options = dataclasses.replace(subject.options, pins=dict(pins))  # type: ignore[arg-type]
-        self._problem = dataclasses.replace(subject.problem(), options=self._options)
+    def __init__(self, inputs: PlanInput, pins: Mapping[str, Sequence[Value]]) -> None:
+        self._inputs, self._predictor, self._given, self._pins = inputs, inputs.predictor, inputs.given, pins
+        self._options = dataclasses.replace(inputs.options, pins=dict(pins))  # type: ignore[arg-type]
+        self._problem = dataclasses.replace(inputs.problem(), options=self._options)
 
     def _values(self, knob: str) -> Sequence[Value]:
         return self._pins.get(knob) or KNOBS[knob].values
 
     def _layouts(self, base: Candidate, problem: Problem) -> Iterator[Candidate]:
         for values in itertools.product(*(self._values(knob) for knob in _LAYOUT)):
-            candidate = base.but(**dict(zip(_LAYOUT, values, strict=True)))
+            candidate = base.replace(**dict(zip(_LAYOUT, values, strict=True)))
             if rules.objection(candidate, problem) is None:
                 yield candidate
 
@@ -47,24 +47,26 @@ class Explorer:
         if self._predictor.least_bytes(candidate, hardware) > hardware.card.capacity_bytes * share:
             return None
         for allocator in self._pins.get("allocator") or dict.fromkeys([candidate.allocator, "expandable"]):
-            prediction = self._predictor.predict(candidate.but(allocator=allocator), hardware)
+            prediction = self._predictor.predict(candidate.replace(allocator=allocator), hardware)
             on_host = prediction.host_bytes <= (hardware.host_bytes or math.inf) * share
             if on_host and prediction.needed_bytes <= hardware.card.capacity_bytes * share:
-                return candidate.but(allocator=allocator), prediction
+                return candidate.replace(allocator=allocator), prediction
         return None
 
     def _splits(self) -> list[tuple[int, int]]:
         found = splits(self._problem.global_batch, self._problem.world_size, self._options)
         own = self._given
-        allowed = [s for s in found if not rules.objection(own.but(micro_batch=s[0], accumulation=s[1]), self._problem)]
+        allowed = [
+            s for s in found if not rules.objection(own.replace(micro_batch=s[0], accumulation=s[1]), self._problem)
+        ]
         return sorted(allowed or found)
 
     def _ranked(self, base: Candidate) -> list[Option]:
         """The fastest for each way of sharding and offloading."""
-        hardware, every = self._subject.hardware, self._splits()
+        hardware, every = self._inputs.hardware, self._splits()
         found: list[Option] = []
         for layout in self._layouts(base, self._problem):
-            options = (self._fitting(layout.but(micro_batch=a, accumulation=b), hardware) for a, b in every)
+            options = (self._fitting(layout.replace(micro_batch=a, accumulation=b), hardware) for a, b in every)
             found += filter(None, options)
 
         def merit(option: Option) -> float:
@@ -79,18 +81,18 @@ class Explorer:
         cutoff = max(map(int, self._pins.get("cutoff", ())), default=given.cutoff)  # type: ignore[arg-type]
         smaller = self._pins.get("quantization") or quantizations[quantizations.index(given.quantization) :]
         optimizers = self._pins.get("optimizer") or dict.fromkeys([given.optimizer, "8bit"])
-        return [given.but(quantization=q, optimizer=o, cutoff=cutoff) for q in smaller for o in optimizers]
+        return [given.replace(quantization=q, optimizer=o, cutoff=cutoff) for q in smaller for o in optimizers]
 
     def options(self) -> list[Option]:
         first, *others = self._tiers()
         if self._pins and not any(self._layouts(first, self._problem)):
-            pinned = first.but(**{knob: values[0] for knob, values in self._pins.items()})
+            pinned = first.replace(**{knob: values[0] for knob, values in self._pins.items()})
             why = rules.objection(pinned, self._problem)
             raise UsageError(f"the pins leave nothing to plan: {why}", "drop or change a --pin.")
         found = self._ranked(first)
         shortened = None if found or "cutoff" in self._pins else self.longest_cutoff()
         worth_it = max((option[1].samples_per_second for option in found), default=0) * _WORTH_HARM
-        for base in [*others, *([first.but(cutoff=shortened)] if shortened else [])]:
+        for base in [*others, *([first.replace(cutoff=shortened)] if shortened else [])]:
             found += [option for option in self._ranked(base)[:1] if option[1].samples_per_second > worth_it]
         return found
 
@@ -110,7 +112,7 @@ class Explorer:
         lengths = [*range(_CUTOFF_STEP, min(top, _LONGEST), _CUTOFF_STEP), top]
 
         def too_long(cutoff: int) -> bool:
-            return self._fitting(candidate.but(cutoff=cutoff), self._subject.hardware) is None
+            return self._fitting(candidate.replace(cutoff=cutoff), self._inputs.hardware) is None
 
         count = 0 if too_long(lengths[0]) else bisect.bisect_left(lengths, True, key=too_long)
         predictor.workload = workload
@@ -120,16 +122,18 @@ class Explorer:
         if not self._predictor.model.shape.has_text:
             return None
         size, count = self._splits()[0]
-        base = self._tiers()[0].but(micro_batch=size, accumulation=count)
+        base = self._tiers()[0].replace(micro_batch=size, accumulation=count)
         return max(map(self.longest_of, self._leanest(base, self._problem)), default=0) or None
 
     def fewest_gpus(self) -> tuple[int | None, int | None]:
         """At micro-batch 1 and with the training as it is: in any way, and without offload."""
         fewest = None
         for count in _GPU_COUNTS:
-            hardware = dataclasses.replace(self._subject.hardware, gpus=count)
-            problem = dataclasses.replace(self._subject.problem(hardware, self._problem.traits), options=self._options)
-            base = self._tiers()[0].but(micro_batch=1, accumulation=math.ceil(self._problem.global_batch / count))
+            hardware = dataclasses.replace(self._inputs.hardware, gpus=count)
+            problem = dataclasses.replace(
+                self._inputs.problem(hardware, self._problem.constraints), options=self._options
+            )
+            base = self._tiers()[0].replace(micro_batch=1, accumulation=math.ceil(self._problem.global_batch / count))
             fitting = [layout for layout in self._leanest(base, problem) if self._fitting(layout, hardware)]
             fewest = fewest or (count if fitting else None)
             if any(layout.offload == "none" and layout.checkpointing != "offload" for layout in fitting):
@@ -137,8 +141,8 @@ class Explorer:
         return fewest, None
 
 
-def explorers(subject: Subject) -> tuple[Explorer, Explorer]:
+def explorers(inputs: PlanInput) -> tuple[Explorer, Explorer]:
     """One that keeps to all pins, and one without those that only describe the job."""
-    pins = subject.options.pins
-    lasting = {knob: values for knob, values in pins.items() if subject.job or len(values) > 1}
-    return Explorer(subject, pins), Explorer(subject, lasting)
+    pins = inputs.options.pins
+    lasting = {knob: values for knob, values in pins.items() if inputs.job or len(values) > 1}
+    return Explorer(inputs, pins), Explorer(inputs, lasting)

@@ -9,14 +9,14 @@ from autofit.core.errors import UsageError
 from autofit.core.knobs import KNOBS, Candidate
 from autofit.core.plan import Forecast, Plan
 from autofit.planning import edits, options
-from autofit.planning.subject import Subject
+from autofit.planning.plan_input import PlanInput
 from autofit.predict.predictor import Prediction
 
 ERROR = 0.10  # most predictions for real GPUs are within it: docs/benchmarks.md
 
 
-def forecast(subject: Subject, candidate: Candidate, prediction: Prediction) -> Forecast:
-    hardware, sizes = subject.hardware, subject.predictor.sizes(candidate, subject.hardware)
+def forecast(inputs: PlanInput, candidate: Candidate, prediction: Prediction) -> Forecast:
+    hardware, sizes = inputs.hardware, inputs.predictor.sizes(candidate, inputs.hardware)
     fullness = max(
         prediction.needed_bytes / hardware.card.capacity_bytes,
         prediction.host_bytes / (hardware.host_bytes or math.inf),
@@ -34,29 +34,29 @@ def forecast(subject: Subject, candidate: Candidate, prediction: Prediction) -> 
         breakdown=prediction.breakdown,
         samples_per_second=prediction.samples_per_second,
         tokens_per_second=tokens if sizes.shape.has_text else None,
-        changes_training=[knob for knob in candidate.changes_from(subject.given) if KNOBS[knob].changes_training],
+        changes_training=[knob for knob in candidate.changes_from(inputs.given) if KNOBS[knob].changes_training],
     )
 
 
-def plan(subject: Subject) -> Plan:
-    hardware, predictor, given, problem = subject.hardware, subject.predictor, subject.given, subject.problem()
-    shape, assumptions = predictor.model.shape, list(subject.assumptions)
-    as_given = forecast(subject, given, predictor.predict(given, hardware))
-    pinned, free = options.explorers(subject)
+def plan(inputs: PlanInput) -> Plan:
+    hardware, predictor, given, problem = inputs.hardware, inputs.predictor, inputs.given, inputs.problem()
+    shape, assumptions = predictor.model.shape, list(inputs.assumptions)
+    as_given = forecast(inputs, given, predictor.predict(given, hardware))
+    pinned, free = options.explorers(inputs)
     try:
         found = pinned.options()
     except UsageError:
-        if subject.job:
+        if inputs.job:
             raise
         found = []
-    if not subject.job and subject.options.pins and not any(c.training == given.training for c, _ in found):
+    if not inputs.job and inputs.options.pins and not any(c.training == given.training for c, _ in found):
         found = free.options()
         assumptions.append("the pins only describe the job: nothing fits within them, so the options go beyond")
-    ranked = [forecast(subject, *option) for option in found]
-    if subject.job:
-        lines = [edits.edits(subject.job, candidate, problem) for candidate, _ in found]
+    ranked = [forecast(inputs, *option) for option in found]
+    if inputs.job:
+        lines = [edits.edits(inputs.job, candidate, problem) for candidate, _ in found]
         ranked = [dataclasses.replace(option, edits=own) for option, own in zip(ranked, lines, strict=True)]
-        missing = {name for candidate, _ in found for name in candidate.packages} - set(subject.job.packages)
+        missing = {name for candidate, _ in found for name in candidate.packages} - set(inputs.job.packages)
         assumptions += [f"{name} can be installed" for name in sorted(missing)]
     fewest, without_offload = free.fewest_gpus()
     longest, longest_as_given = free.longest_cutoff(), free.longest_of(given) if shape.has_text else None
@@ -73,7 +73,7 @@ def plan(subject: Subject) -> Plan:
         nodes=hardware.nodes,
         device_capacity_bytes=hardware.card.capacity_bytes,
         host_capacity_bytes=hardware.host_bytes,
-        headroom=subject.options.headroom,
+        headroom=inputs.options.headroom,
         global_batch=problem.global_batch,
         as_given=as_given,
         options=ranked,

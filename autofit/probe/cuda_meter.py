@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from . import allocator_variable, old_torch, out_of_memory
+from .events import CONFIG_VARIABLE
 from .meters import Usage
-from .records import PLAN_VARIABLE
 from .session import Session
 
 _HOST_RESERVE = 1 / 16  # of memory that the GPU shares with the host: the allocator must run out before the host does
@@ -36,7 +36,7 @@ class CudaMeter:
         self._cache_cap: float | None = None
         self._cached_by_loading: list[dict[str, Any]] | None = None
         self._settle()
-        session.pulse.gauge = lambda: self.strain()[1]
+        session.heartbeat.gauge = lambda: self.strain()[1]
         out_of_memory.watch(session, self.device)
 
     def _fraction(self) -> float:
@@ -164,7 +164,7 @@ def _is_of_trial(pid: int) -> bool:
         variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
     except OSError:
         variables = []
-    return pid == os.getpid() or os.fsencode(f"{PLAN_VARIABLE}={os.environ[PLAN_VARIABLE]}") in variables
+    return pid == os.getpid() or os.fsencode(f"{CONFIG_VARIABLE}={os.environ[CONFIG_VARIABLE]}") in variables
 
 
 def _reclaimable_bytes() -> int:

@@ -57,7 +57,7 @@ class Feed:
         return size // self._world if size and splits else size
 
     def _tick(self) -> None:
-        self._session.pulse.progress += 1
+        self._session.heartbeat.progress += 1
 
     def _read_stream(self) -> list[Any]:
         rows, deadline, self._stream_ended = [], time.monotonic() + scan.SCAN_SECONDS, False

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import allocator_variable, old_torch, parsers, trackers, trainer_hooks
+from .events import CONFIG_VARIABLE, ProbeConfig
 from .patching import after_import, around
-from .records import PLAN_VARIABLE, Plan
 from .session import Session
 
 ENDLESS = 10**9
@@ -20,12 +20,12 @@ UNFED_STEPS = 3  # optimizer steps without a loader of accelerate's before the j
 
 
 def install() -> None:
-    path = os.environ.get(PLAN_VARIABLE)
+    path = os.environ.get(CONFIG_VARIABLE)
     if not path:
         return
-    session = Session(Plan.load(path))
+    session = Session(ProbeConfig.load(path))
     session.emit("hello")
-    session.pulse.report_failures()
+    session.heartbeat.report_failures()
     session.overlay.install()
     session.reads.install()
     trackers.silence(session.plan.scratch)
@@ -124,7 +124,7 @@ def _state(session: Session, module: Any) -> None:
         # accelerate's launcher and logger make a state too. With no backend they are no rank.
         if session.meter is None and (state.backend or "accelerate.commands.launch" not in sys.modules):
             session.emit.rank = state.process_index
-            session.pulse.start()
+            session.heartbeat.start()
             session.meter = _late("meters").start(session, state)
             atexit.register(_ended_by_itself, session, os.getpid())
         elif session.meter is not None and session.meter.device.type != state.device.type:
@@ -174,7 +174,7 @@ def _accelerator(session: Session, module: Any) -> None:
         session.in_backward = True
         original(accelerator, loss, **kwargs)
         session.in_backward, session.trained = False, session.feeding
-        session.pulse.progress += 1
+        session.heartbeat.progress += 1
         if session.after_backward:
             session.after_backward(loss, kwargs)
 
@@ -225,7 +225,7 @@ def _loaders(session: Session, module: Any) -> None:
             if session.trained and session.feeding:
                 session.give_up("it trains from more than one data loader")
         if loader is not session.fed_loader or not session.trained:
-            session.fed_loader, session.batches = loader, _late("program").Program(session, loader).run()
+            session.fed_loader, session.batches = loader, _late("program").TrialDriver(session, loader).run()
         for batch in session.batches:
             yield batch
 
@@ -240,7 +240,7 @@ def _loaders(session: Session, module: Any) -> None:
 
 def _pass_through(session: Session, original: Any, loader: Any) -> Iterator[Any]:
     for batch in original(loader):
-        session.pulse.progress += 1
+        session.heartbeat.progress += 1
         yield batch
 
 

@@ -102,6 +102,6 @@ class Memory:
             cache_held=self._setting in self._caps,
             cap=self.cap,
             projected_bytes=peak.projected_bytes,
-            host_bytes=self._session.pulse.peak_host_bytes(),
+            host_bytes=self._session.heartbeat.peak_host_bytes(),
             **asdict(peak.usage),
         )

@@ -43,4 +43,4 @@ def watch(session: Session, device: Any) -> None:
             session.emit("oom", how="cuDNN found no plan whose workspace fits")
 
     session.before_step = step_begins
-    session.pulse.on_failure = failed
+    session.heartbeat.on_failure = failed

@@ -9,13 +9,13 @@ import shutil
 from typing import Any
 
 from . import readiness
+from .events import CONFIG_VARIABLE, ProbeConfig, Writer
 from .patching import after_import, around
-from .records import PLAN_VARIABLE, Plan, Writer
 from .stand_in import replace
 
 
 class Overlay:
-    def __init__(self, plan: Plan, emit: Writer) -> None:
+    def __init__(self, plan: ProbeConfig, emit: Writer) -> None:
         self._plan, self._emit = plan, emit
         self._outputs = os.path.join(plan.scratch, "outputs")
 
@@ -52,7 +52,7 @@ class Overlay:
 
     def _link_own_files(self, path: str) -> None:
         """What the script has put in the folder so far, it may look for under the new name."""
-        started = os.stat(os.environ[PLAN_VARIABLE]).st_mtime_ns
+        started = os.stat(os.environ[CONFIG_VARIABLE]).st_mtime_ns
         for name in os.listdir(path):
             if os.lstat(os.path.join(path, name)).st_mtime_ns > started and not name.startswith("checkpoint"):
                 os.makedirs(self._outputs + path, exist_ok=True)

@@ -9,12 +9,12 @@ import posix  # the calls as they are without the redirection
 import traceback
 from collections.abc import Iterator
 
-from .records import PLAN_VARIABLE, Plan, Writer
+from .events import CONFIG_VARIABLE, ProbeConfig, Writer
 
-_job: tuple[Plan, Writer] | None = None  # until training begins
+_job: tuple[ProbeConfig, Writer] | None = None  # until training begins
 
 
-def watch(plan: Plan, emit: Writer) -> None:
+def watch(plan: ProbeConfig, emit: Writer) -> None:
     global _job
     _job = plan, emit
 
@@ -51,7 +51,7 @@ def mark_after(error: BaseException) -> None:
 
 def _open_for_writing() -> Iterator[str]:
     """By any process of this trial on this node."""
-    own = os.fsencode(f"{PLAN_VARIABLE}={os.environ.get(PLAN_VARIABLE)}\0")
+    own = os.fsencode(f"{CONFIG_VARIABLE}={os.environ.get(CONFIG_VARIABLE)}\0")
     for pid in filter(str.isdigit, posix.listdir("/proc")):
         with contextlib.suppress(OSError), io.FileIO(f"/proc/{pid}/environ") as environment:
             if int(pid) != os.getpid() and own not in environment.readall():

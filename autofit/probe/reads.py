@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from .records import Plan, Writer
+from .events import ProbeConfig, Writer
 from .stand_in import replace
 
 MOST_PATHS = 50_000  # for each process. Beyond it only folders are recorded, which stand for their files
@@ -73,7 +73,7 @@ def _is_scripts(frame: FrameType | None) -> bool:
 
 
 class Reads:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ProbeConfig) -> None:
         self._plan = plan
         self._ignored = (plan.records, _OWN, _STANDARD, "/proc/", "/sys/")
         self._seen: set[tuple[str, str]] = set()

@@ -9,17 +9,17 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from .events import ProbeConfig, Writer
+from .heartbeat import Heartbeat
 from .overlay import Overlay
-from .pulse import Pulse
 from .reads import Reads
-from .records import Plan, Writer
 
 
 class Session:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ProbeConfig) -> None:
         self.plan, self.started = plan, time.monotonic()
         self.emit = Writer(plan.records)
-        self.pulse = Pulse(self.emit, plan.owner_pid)
+        self.heartbeat = Heartbeat(self.emit, plan.owner_pid)
         self.overlay = Overlay(plan, self.emit)
         self.reads = Reads(plan)
 

@@ -14,7 +14,7 @@ import stat
 import time
 from typing import NamedTuple
 
-from .records import WHITEOUT, Confinement
+from .events import WHITEOUT, Confinement
 
 _MOST_LINKS = 40
 _CHUNK_BYTES = 2**20

@@ -12,10 +12,10 @@ from pathlib import Path
 import jinja2
 
 from autofit import __version__
-from autofit.core.secrets import Secrets, hide_in_config
+from autofit.config.editor import RenderedJob
 from autofit.core.units import size
-from autofit.job.draft import Written
 from autofit.report import charts
+from autofit.secrets.hiding import Secrets, hide_in_config
 
 Row = tuple[str, str]
 
@@ -57,7 +57,7 @@ def by_option(command: list[str], secrets: Secrets) -> list[str]:
     return re.split(r" (?=--?[a-zA-Z])", shlex.join(words))
 
 
-def _changes(given: Written, written: Written, secrets: Secrets) -> Iterator[tuple[str, list[str]]]:
+def _changes(given: RenderedJob, written: RenderedJob, secrets: Secrets) -> Iterator[tuple[str, list[str]]]:
     for name, text in written.files.items():
         own = written.originals.get(name, "")
         yield name + " (new)" * (not own), _diff(own.splitlines(), text.splitlines())
@@ -66,7 +66,7 @@ def _changes(given: Written, written: Written, secrets: Secrets) -> Iterator[tup
     yield "the environment", [f"+{name}={value}" for name, value in differing]
 
 
-def changes(given: Written, written: Written, secrets: Secrets) -> dict[str, list[str]]:
+def changes(given: RenderedJob, written: RenderedJob, secrets: Secrets) -> dict[str, list[str]]:
     found = ((name, lines) for name, lines in _changes(given, written, secrets) if lines)
     return {name: [hide_in_config(secrets.hide(line))[:2000] for line in lines] for name, lines in found}
 

@@ -9,7 +9,7 @@ from autofit.core.result import CHECKS, Result, Status, Vetted
 from autofit.core.serial import build
 from autofit.core.trial import Outcome, Purpose, Trial, Verdict
 from autofit.core.units import size
-from autofit.probe.records import Record
+from autofit.probe.events import Record
 from autofit.report import charts, summary, words
 from autofit.report.page import Other, Page
 
@@ -54,7 +54,7 @@ def _why(outcome: Outcome, winner: Outcome | None, result: Result) -> str:
         return "it was not confirmed"
     if own.cutoff != winner.candidate.cutoff:
         return "its cutoff is shorter"
-    if own.but(allocator=winner.candidate.allocator, eval_batch=winner.candidate.eval_batch) == winner.candidate:
+    if own.replace(allocator=winner.candidate.allocator, eval_batch=winner.candidate.eval_batch) == winner.candidate:
         return "the same, before its allocator or evaluation batch was made safe"
     behind = 1 - _rate(outcome) / _rate(winner)
     if behind < -_TIE:
@@ -100,7 +100,9 @@ def page(
     vetted, outcomes, rows = shown(result), _outcomes(trials), list(summary.rows(result, folder, in_full=True))
     given = result.as_given.candidate if result.as_given else Candidate(micro_batch=1, accumulation=1)
     chosen = build(Candidate, vetted.knobs) if vetted else None
-    winner = next((o for o in outcomes if chosen and o.candidate.but(accumulation=chosen.accumulation) == chosen), None)
+    winner = next(
+        (o for o in outcomes if chosen and o.candidate.replace(accumulation=chosen.accumulation) == chosen), None
+    )
     limit = result.facts.device.capacity_bytes if result.facts and result.facts.device else None
     points = list(_points(outcomes, winner, given, limit))
     data = next((t.facts.data for t in trials if t.facts.data and t.request.launched.cutoff == given.cutoff), None)

@@ -134,7 +134,7 @@ class Arithmetic:
         gradients = count * width * (1 if c.sharding == "zero1" else shards) + model.largest_tensor * width
         # In fp32 the master weights are the weights themselves.
         resident = weights + count * ((master if width < 4 else 0) + state) * shards
-        resident += self._problem.traits.bucket_elements * width
+        resident += self._problem.constraints.bucket_elements * width
         update = 0.0 if c.sharding == "zero3" else (count * 4 + temporary) * shards
         return Parts(resident, gradients, update, self._activations(c))
 

@@ -15,7 +15,7 @@ from typing import Protocol
 from autofit.core.knobs import FREE, KNOBS, Candidate
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Verdict
-from autofit.search.belief import NORMAL, Belief, Features, expected_excess
+from autofit.search.regression import NORMAL, BayesianLinearModel, Features, expected_excess
 
 LIKELY, POSSIBLE = 0.5, 0.03  # chances of fitting
 _GAPS = {"default": 0.12, "expandable": 0.03}  # between the allocator's blocks, as a share of what a step allocates
@@ -48,7 +48,7 @@ class Prior(Protocol):
 
 
 @dataclass(frozen=True)
-class Precedent:
+class WarmStart:
     """What was measured for the same model on the same hardware, in another job."""
 
     outcomes: tuple[Outcome, ...]
@@ -56,22 +56,22 @@ class Precedent:
 
 
 def as_run(outcome: Outcome) -> Candidate:
-    return outcome.candidate.but(accumulation=outcome.window)
+    return outcome.candidate.replace(accumulation=outcome.window)
 
 
 class Estimator:
     def __init__(
-        self, problem: Problem, prior: Prior, outcomes: Sequence[Outcome], precedents: Sequence[Precedent] = ()
+        self, problem: Problem, prior: Prior, outcomes: Sequence[Outcome], precedents: Sequence[WarmStart] = ()
     ) -> None:
         self._problem, self.prior, device = problem, prior, problem.facts.device
         self._context = device.context_bytes if device else 0
         self._capacity = problem.budget_bytes / (1 - problem.options.headroom)
-        self._memory, self._speed = Belief(), Belief()
+        self._memory, self._speed = BayesianLinearModel(), BayesianLinearModel()
         self.resident_bytes = prior.resident_bytes
         self._needs = functools.cache(self._estimate_needs)
         self._speed_features = functools.cache(self._make_speed_features)
         self.speed, self.chance = functools.cache(self._estimate_speed), functools.cache(self._estimate_chance)
-        for job, precedent in [*enumerate(precedents, 1), (0, Precedent(tuple(outcomes)))]:
+        for job, precedent in [*enumerate(precedents, 1), (0, WarmStart(tuple(outcomes)))]:
             # Large batches first: it is plain which moment their peak belongs to.
             for outcome in sorted(precedent.outcomes, key=lambda o: (o.memory is None, -o.candidate.micro_batch)):
                 self._learn_memory(outcome, job, precedent.length_ratio)
@@ -151,7 +151,7 @@ class Estimator:
 
     def _make_speed_features(self, c: Candidate, job: int = 0) -> Features:
         doubt = self.prior.doubt
-        overhead = abs(math.log(self.prior.speed(c.but(sharding="none", offload="none")) / self.prior.speed(c)))
+        overhead = abs(math.log(self.prior.speed(c.replace(sharding="none", offload="none")) / self.prior.speed(c)))
         features: dict[Hashable, float] = {(knob, c[knob]): sd * doubt for knob, sd in _SPEED_DOUBTS.items()}
         features |= {("job", job): 10.0, "larger batches": 0.02 * doubt**2 * math.log2(c.micro_batch)}
         features |= {

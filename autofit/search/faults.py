@@ -15,7 +15,7 @@ def _has_run_before(trial: Trial, earlier: Sequence[Trial]) -> bool:
         return False  # a script may refuse a sweep's shortened update
 
     def is_same(candidate: Candidate) -> bool:
-        return candidate.but(accumulation=launched.accumulation) == launched
+        return candidate.replace(accumulation=launched.accumulation) == launched
 
     return any(o.verdict is Verdict.FITS and is_same(o.candidate) for other in earlier[1:] for o in other.outcomes)
 

@@ -11,7 +11,7 @@ from autofit.core.trial import Trial
 from autofit.core.units import size
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.estimator import Estimator
-from autofit.search.knowledge import Knowledge
+from autofit.search.evidence import Evidence
 from autofit.search.space import Space
 
 NOTICEABLE = 1.03
@@ -22,16 +22,16 @@ def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequ
     if knob in ("cutoff", "eval_batch"):
         return NO_GAIN if winner else "it could be lowered to make the job fit"
     together = SPLIT if knob in SPLIT else (knob,)
-    fixed = {name: why for name, why in problem.traits.fixed.items() if name not in together}
-    freed = dataclasses.replace(problem, traits=dataclasses.replace(problem.traits, fixed=fixed))
-    known, space = Knowledge(freed, trials), Space(freed)
-    estimator = Estimator(freed, Arithmetic(freed), known.outcomes)
+    fixed = {name: why for name, why in problem.constraints.fixed.items() if name not in together}
+    freed = dataclasses.replace(problem, constraints=dataclasses.replace(problem.constraints, fixed=fixed))
+    evidence, space = Evidence(freed, trials), Space(freed)
+    estimator = Estimator(freed, Arithmetic(freed), evidence.outcomes)
     candidates = list(filter(estimator.conceivable, space.candidates(space.tiers[0])))
     if split_held and knob not in SPLIT:
         candidates = [candidate for candidate in candidates if candidate.micro_batch == problem.given.micro_batch]
     new = [candidate for candidate in candidates if candidate[knob] != problem.given[knob]]
     old = [candidate for candidate in candidates if candidate[knob] == problem.given[knob]]
-    partner = next((other for other in together if other != knob and other in problem.traits.fixed), None)
+    partner = next((other for other in together if other != knob and other in problem.constraints.fixed), None)
     also = f", with {partner} freed too" if partner else ""
     if winner:
         ratio = max(map(estimator.speed, filter(estimator.likely, new)), default=0) / estimator.speed(winner)

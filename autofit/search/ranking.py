@@ -6,7 +6,7 @@ import math
 
 from autofit.core.knobs import Candidate
 from autofit.core.trial import Outcome, Speed
-from autofit.search.knowledge import Knowledge
+from autofit.search.evidence import Evidence
 
 TIE_SHARES = (0.015, 0.03)  # a tie is a standard error wide, within these bounds
 NOISE_SHARE = 0.10  # the most by which two standard errors may keep a confirmed winner in place
@@ -35,19 +35,19 @@ def _is_clearly_faster(new: Speed | None, own: Speed | None) -> bool:
 
 
 class Ranking:
-    def __init__(self, known: Knowledge, given: Candidate, fits: dict[Candidate, Outcome]) -> None:
-        self._known, self._given, self.fits = known, given, fits
+    def __init__(self, evidence: Evidence, given: Candidate, fits: dict[Candidate, Outcome]) -> None:
+        self._evidence, self._given, self.fits = evidence, given, fits
         # The fastest of its launches, so that a gain is never owed to one slow start.
-        self._own_speed = max(known.fresh_speeds(given), key=lambda speed: speed.samples_per_second, default=None)
-        self.own = fits.get(known.key(given)) if self._own_speed else None  # if it fits, and no pin excludes it
+        self._own_speed = max(evidence.fresh_speeds(given), key=lambda speed: speed.samples_per_second, default=None)
+        self.own = fits.get(evidence.key(given)) if self._own_speed else None  # if it fits, and no pin excludes it
 
     def _is_own(self, candidate: Candidate) -> bool:
         """The allocator is changed for safety, not for speed."""
-        return self._known.key(candidate).but(allocator=self._given.allocator) == self._known.key(self._given)
+        return self._evidence.key(candidate).replace(allocator=self._given.allocator) == self._evidence.key(self._given)
 
     def _confirmed_speed(self, candidate: Candidate) -> Speed | None:
-        twins = (candidate, candidate.but(allocator="expandable"))
-        return next((speed for twin in twins for speed in self._known.fresh_speeds(twin)), None)
+        twins = (candidate, candidate.replace(allocator="expandable"))
+        return next((speed for twin in twins for speed in self._evidence.fresh_speeds(twin)), None)
 
     def is_worth_changing(self, candidate: Candidate) -> bool:
         if self.own is None or self._is_own(candidate):
@@ -71,7 +71,7 @@ class Ranking:
         tied = [candidate for candidate in contenders if _ties(self.fits[candidate], best)]
         # One that is already confirmed stays the winner, so that a rerun does not change its mind over noise.
         close = (candidate for candidate in contenders if _ties(self.fits[candidate], best, 2, NOISE_SHARE))
-        confirmed = [c for c in close if self._known.confirmation(self._known.with_eval_batch(c))]
+        confirmed = [c for c in close if self._evidence.confirmation(self._evidence.with_eval_batch(c))]
         return min(confirmed or tied, key=lambda candidate: _held(self.fits[candidate]))
 
     def ties(self, winner: Outcome) -> int:

@@ -49,7 +49,7 @@ class Space:
     def _tiers(self) -> list[Tier]:
         given, options, data = self.problem.given, self.problem.options, self.problem.facts.data
         longest = min(filter(None, [data.longest if data else 0, given.cutoff]), default=0)
-        lowerable = "cutoff" not in self.problem.traits.fixed and not (data and not data.longest)
+        lowerable = "cutoff" not in self.problem.constraints.fixed and not (data and not data.longest)
         cutoffs: list[int | None] = [given.cutoff, *(cutoff_ladder(longest) if lowerable else [])]
         if "cutoff" in options.pins:
             cutoffs = [*sorted(map(int, options.pins["cutoff"]), reverse=True)]
@@ -67,11 +67,11 @@ class Space:
     def _enumerate(self, quantizations: tuple[str, ...], optimizer: str, cutoff: int | None) -> list[Candidate]:
         given = self.problem.given
         eval_batch = max(self.problem.options.pins.get("eval_batch") or [0]) or given.eval_batch
-        base = given.but(optimizer=optimizer, cutoff=cutoff, eval_batch=eval_batch)
+        base = given.replace(optimizer=optimizer, cutoff=cutoff, eval_batch=eval_batch)
         every = itertools.product(quantizations, *map(self._values, FREE))
-        layouts = (base.but(**dict(zip(("quantization", *FREE), values, strict=True))) for values in every)
+        layouts = (base.replace(**dict(zip(("quantization", *FREE), values, strict=True))) for values in every)
         usable = (layout for layout in layouts if rules.dead_end(layout, self.problem) is None)
-        candidates = (layout.but(micro_batch=a, accumulation=b) for layout in usable for a, b in self._splits)
+        candidates = (layout.replace(micro_batch=a, accumulation=b) for layout in usable for a, b in self._splits)
         return [candidate for candidate in candidates if rules.barred_by_job(candidate, self.problem) is None]
 
     def family(self, tier: Tier) -> list[Candidate]:
@@ -81,7 +81,7 @@ class Space:
         return self._candidates(tier.quantizations, tier.optimizer, lowered)
 
     def candidates(self, tier: Tier) -> list[Candidate]:
-        return [c if c.cutoff == tier.cutoff else c.but(cutoff=tier.cutoff) for c in self.family(tier)]
+        return [c if c.cutoff == tier.cutoff else c.replace(cutoff=tier.cutoff) for c in self.family(tier)]
 
     def left_out(self) -> dict[str, str]:
         """For each value that no candidate has, the reason."""
@@ -100,18 +100,18 @@ class Space:
                     reasons[f"{knob.name}={value}"] = reason
         others = [pair for pair in self._splits if pair != (problem.given.micro_batch, problem.given.accumulation)]
         if others and (
-            why := rules.objection(problem.given.but(micro_batch=others[0][0], accumulation=others[0][1]), problem)
+            why := rules.objection(problem.given.replace(micro_batch=others[0][0], accumulation=others[0][1]), problem)
         ):
             reasons["micro_batch"] = why
-        if "cutoff" in problem.traits.fixed and problem.facts.data and problem.facts.data.longest:
-            reasons["cutoff"] = problem.traits.fixed["cutoff"]
+        if "cutoff" in problem.constraints.fixed and problem.facts.data and problem.facts.data.longest:
+            reasons["cutoff"] = problem.constraints.fixed["cutoff"]
         return reasons
 
     def _why_not(self, knob: str, value: Value) -> str | None:
-        candidate = self.problem.given.but(**{knob: value})
+        candidate = self.problem.given.replace(**{knob: value})
         if knob == "offload" and value != "none" and "sharding" not in self.problem.options.pins:
-            candidate = candidate.but(sharding="zero3")
+            candidate = candidate.replace(sharding="zero3")
         elif knob == "sharding" and "offload" not in self.problem.options.pins:
-            candidate = candidate.but(offload="none")
+            candidate = candidate.replace(offload="none")
         pinned = {name: values[0] for name, values in self.problem.options.pins.items() if name != knob}
-        return rules.objection(candidate, self.problem) or rules.objection(candidate.but(**pinned), self.problem)
+        return rules.objection(candidate, self.problem) or rules.objection(candidate.replace(**pinned), self.problem)

@@ -81,7 +81,7 @@ class SplitCheck:
         """The winner under another split, unless that has been tried."""
         if any(self._is_twin(trial) and trial.request.launched.micro_batch == micro_batch for trial in self._asked):
             return None
-        twin = self._winner.but(micro_batch=micro_batch, accumulation=self._winner.update // micro_batch)
+        twin = self._winner.replace(micro_batch=micro_batch, accumulation=self._winner.update // micro_batch)
         return Request(purpose=Purpose.SPLIT_CHECK, candidates=(twin,), window=twin.accumulation)
 
     @property

@@ -15,15 +15,15 @@ from autofit.core.checkup import Checkup
 from autofit.core.errors import UsageError
 from autofit.core.serial import build
 from autofit.core.units import GiB, size
-from autofit.planning.doctor import examine
+from autofit.doctor.examine import examine
 from autofit.report.progress import say
+from autofit.run.sandbox.home import Home
 from autofit.selftest import two_gpus
 from autofit.selftest.checks import Check, State, judged
 from autofit.selftest.one_gpu import OneGpu
 from autofit.selftest.project import Project, StageError
 from autofit.selftest.report import JSON_NAME, Findings, Report
 from autofit.selftest.tunings import Tunings
-from autofit.trial.sandbox.home import Home
 
 LIMIT_BYTES = 16 * GiB  # the same on every GPU, so that reports can be compared
 LEAST_GPU_BYTES = 15 * GiB

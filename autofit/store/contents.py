@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
+from autofit.config.settings import Setting
 from autofit.core.units import MiB
-from autofit.job.frameworks.spellings import names_split
-from autofit.job.settings import Setting
+from autofit.frameworks.spellings import names_split
 
 WHOLE_BYTES = 16 * MiB
 _EDGE_BYTES = MiB

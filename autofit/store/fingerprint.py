@@ -10,15 +10,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from autofit.config.editor import mentioned_paths
+from autofit.config.environment import is_carried
+from autofit.config.settings import Setting
 from autofit.core.facts import Facts
-from autofit.core.secrets import Secrets, is_secret_name
 from autofit.core.units import GiB, size
 from autofit.hardware import amd, slurm
 from autofit.hardware.node import Node
-from autofit.job.draft import mentioned_paths
-from autofit.job.environment import is_carried
 from autofit.job.job import Job
-from autofit.job.settings import Setting
+from autofit.secrets.hiding import Secrets, is_secret_name
 from autofit.store import contents
 from autofit.store.contents import digest as digest
 from autofit.store.folder import RUNS

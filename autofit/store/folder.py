@@ -14,13 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from autofit.config.access import Access
+from autofit.config.editor import RenderedJob
 from autofit.core.errors import UsageError
 from autofit.core.knobs import Values
 from autofit.core.result import FORMAT, Result
 from autofit.core.serial import build
 from autofit.core.trial import Trial
-from autofit.job.access import Access
-from autofit.job.draft import Written
 
 RUNS = Path("autofit-runs")
 _OWN_NAMES = ("result.json", "run.sh", "proposal.sh", "config", "trials", "cache", "state.json", "started")
@@ -169,7 +169,7 @@ class ResultFolder:
 
     # config/
 
-    def place_config(self, write: Callable[[Path], Written]) -> Written:
+    def place_config(self, write: Callable[[Path], RenderedJob]) -> RenderedJob:
         """Writes config/, or config-2/ and so on while a training that was handed other files is still running."""
         for count in itertools.count(1):
             written = write(self.path / ("config" if count == 1 else f"config-{count}"))
@@ -183,7 +183,7 @@ class ResultFolder:
                     return written
         raise AssertionError
 
-    def _restrict_copies(self, written: Written) -> None:
+    def _restrict_copies(self, written: RenderedJob) -> None:
         """When an original has been made more private, so are the copies that earlier launches left."""
         for home in (*self.path.glob("config*"), *self.path.glob("trials/*/config*")):
             for name, access in written.access.items():
@@ -194,7 +194,7 @@ class ResultFolder:
                     if stat.S_ISREG(status.st_mode) and mode & ~allowed:
                         (home / name).chmod(mode & allowed)
 
-    def hold_config(self, written: Written) -> None:
+    def hold_config(self, written: RenderedJob) -> None:
         """For as long as this process and what it becomes by exec are alive."""
         assert written.folder
         fd = os.open(self._use_marker(written.folder), os.O_RDWR | os.O_CREAT, 0o666)
@@ -215,7 +215,7 @@ def _try_lock(fd: int, kind: int) -> bool:
     return True
 
 
-def is_on_disk(written: Written) -> bool:
+def is_on_disk(written: RenderedJob) -> bool:
     assert written.folder
     home = written.folder
     with contextlib.suppress(OSError):
@@ -227,7 +227,7 @@ def is_on_disk(written: Written) -> bool:
     return False
 
 
-def _is_written(written: Written, name: str, path: Path) -> bool:
+def _is_written(written: RenderedJob, name: str, path: Path) -> bool:
     status = path.stat()
     wanted_mode = written.access.get(name, Access()).mode_in(status.st_gid)
     return stat.S_IMODE(status.st_mode) == wanted_mode and path.read_bytes() == written.files[name].encode()
@@ -244,7 +244,7 @@ def _config_files(home: Path) -> set[str]:
     return {str(path.relative_to(home)) for path in paths if not path.is_symlink()}
 
 
-def put_on_disk(written: Written) -> None:
+def put_on_disk(written: RenderedJob) -> None:
     assert written.folder
     fresh = written.folder.with_name(f".{written.folder.name}.partial")
     shutil.rmtree(fresh, ignore_errors=True)

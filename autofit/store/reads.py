@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from autofit.config.environment import matters
 from autofit.core.knobs import Values
 from autofit.core.paths import portable
-from autofit.job.environment import matters
 from autofit.job.job import Job
 from autofit.store import contents
 from autofit.store.contents import digest

@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from autofit.config.editor import mentioned_paths
+from autofit.config.environment import matters
+from autofit.config.settings import Setting
 from autofit.core.paths import portable
 from autofit.core.units import MiB
-from autofit.job.draft import mentioned_paths
-from autofit.job.environment import matters
 from autofit.job.job import Job
-from autofit.job.settings import Setting
-from autofit.probe.records import Record
+from autofit.probe.events import Record
 from autofit.store import contents, reads
 from autofit.store.contents import digest
 from autofit.store.folder import RUNS

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autofit.core.secrets import Secrets
+from autofit.config.editor import RenderedJob
+from autofit.config.environment import is_carried
 from autofit.hardware import slurm
-from autofit.job.draft import Written
-from autofit.job.environment import is_carried
-from autofit.job.rendezvous import MARK, reference
+from autofit.launchers.rendezvous import MARK, reference
+from autofit.secrets.hiding import Secrets
 
 # The same test as slurm.is_in_step, which gives the reasons.
 _OUTSIDE_STEP = f"""\
@@ -46,7 +46,7 @@ class Tasks:
     srun: Sequence[str] = ()
 
 
-def variables(written: Written, original: Mapping[str, str]) -> dict[str, str]:
+def variables(written: RenderedJob, original: Mapping[str, str]) -> dict[str, str]:
     """Those that belong to the job, and those that autofit set."""
     return {
         name: value
@@ -93,7 +93,12 @@ def _container(original: Mapping[str, str]) -> Iterator[str]:
 
 
 def render(
-    written: Written, original: Mapping[str, str], home: Path, secrets: Secrets, title: str, tasks: Tasks | None = None
+    written: RenderedJob,
+    original: Mapping[str, str],
+    home: Path,
+    secrets: Secrets,
+    title: str,
+    tasks: Tasks | None = None,
 ) -> str:
     # Relative, so that a project can be moved with its results.
     inside = Path(os.path.realpath(home)).is_relative_to(Path.cwd())

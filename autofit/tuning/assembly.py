@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autofit.cluster import seat
-from autofit.cluster.team import Team
+from autofit.cluster import identity
+from autofit.cluster.leader import Leader
 from autofit.core.errors import OutOfScopeError, UsageError
-from autofit.core.secrets import Secrets
 from autofit.hardware.node import Node
 from autofit.job.job import Job
+from autofit.secrets.hiding import Secrets
 from autofit.store.fingerprint import digest
 
 _OF_THE_NODE = ("machine_rank", "node_rank", "local_addr", "main_process_ip", "master_addr", "rdzv_endpoint")
@@ -29,14 +29,14 @@ def hello(job: Job | Exception, environment: Mapping[str, str]) -> dict[str, Any
         "node": node,
         "rank": rendezvous.rank,
         "local_rank": rendezvous.local_rank,
-        "is_main": bool(rendezvous.address and seat.is_here(rendezvous.address)),
+        "is_main": bool(rendezvous.address and identity.is_here(rendezvous.address)),
         "knobs": job.stated(),
         "settings": digest(job.secrets.hide_within(alike)),  # a weak password can be found from its hash
         "packages": job.packages,
     }
 
 
-def check(job: Job, team: Team) -> Iterator[str]:
+def check(job: Job, team: Leader) -> Iterator[str]:
     """Gives warnings, and refuses what could only hang."""
     if not team.members:
         return

@@ -46,13 +46,13 @@ def written_by(checkpoint: Path, given: Candidate, recorded: Candidate | None, u
     size, sharding = _micro_batch(checkpoint), _sharding(checkpoint)
 
     def agrees(candidate: Candidate) -> bool:
-        found = candidate.but(sharding=sharding or candidate.sharding)
+        found = candidate.replace(sharding=sharding or candidate.sharding)
         return (found.engine, found.sharding == "zero3") == (candidate.engine, candidate.sharding == "zero3")
 
     known = [candidate for candidate in (recorded, given) if candidate and agrees(candidate)]
     writer = next((c for c in known if size in (None, c.micro_batch)), next(iter(known), None))
-    writer = writer or given.but(sharding=sharding, offload="none")
+    writer = writer or given.replace(sharding=sharding, offload="none")
     size = size or writer.micro_batch
     # A user who has since changed the global batch has chosen a new split.
     size = size if update % size == 0 else given.micro_batch
-    return writer.but(micro_batch=size, accumulation=max(update // size, 1))
+    return writer.replace(micro_batch=size, accumulation=max(update // size, 1))

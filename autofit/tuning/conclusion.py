@@ -71,7 +71,7 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
     winner = answer.confirmed.request.launched if answer.confirmed and answer.permitted else None
     common["fixed_in_code"] = [
         dataclasses.replace(fixed, gain=freed_knobs.expected(fixed.knob, winner, problem, trials, answer.split_held))
-        for fixed in problem.traits.in_code
+        for fixed in problem.constraints.in_code
     ]
     if answer.confirmed is None and answer.unfinished:
         return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
@@ -95,7 +95,7 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
     if answer.confirmed is None:
         return Result(status=Status.NOTHING_FITS, reason=reason, advice=advice, **common)
     vetted = _vetted(answer, answer.confirmed, problem, trials)
-    if "accumulation" in problem.traits.fixed:  # only now may it have been seen
+    if "accumulation" in problem.constraints.fixed:  # only now may it have been seen
         common["global_batch"] = vetted["knobs"]["micro_batch"] * vetted["knobs"]["accumulation"] * problem.world_size
     if answer.permitted:
         return Result(status=Status.VETTED, **vetted, **common)
@@ -137,7 +137,7 @@ def confirmed_again(stored: Result, answer: Answer, problem: Problem, trials: Se
 
 def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> dict[str, Any]:
     outcome = confirmed.outcomes[0]
-    memory, candidate = outcome.memory, outcome.candidate.but(accumulation=outcome.window)
+    memory, candidate = outcome.memory, outcome.candidate.replace(accumulation=outcome.window)
     earlier = (o.speed for trial in trials for o in trial.outcomes if o.candidate == candidate and o.speed)
     speed = outcome.speed or next(earlier, None)
     steps = problem.total_steps or (confirmed.loop.stop if confirmed.loop else None)
@@ -181,7 +181,7 @@ def _why_no_gradients(answer: Answer, confirmed: Trial, problem: Problem, trials
         if answer.split_objection.is_shown:
             return "they depend on the micro-batch, which was allowed to change"
         return f"the split was allowed to change, and {answer.split_objection.cause}"
-    if winner.but(allocator=given.allocator, eval_batch=given.eval_batch) == given:
+    if winner.replace(allocator=given.allocator, eval_batch=given.eval_batch) == given:
         return "nothing that computes them was changed, so there is nothing to compare"
     if any(trial.loop and trial.loop.blank for trial in trials):
         return "the model gave only zeros and got no gradient, so there is nothing to compare"

@@ -8,7 +8,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from autofit.cluster.team import Team
+from autofit.cluster.leader import Leader
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate
@@ -20,13 +20,13 @@ from autofit.hardware import slurm
 from autofit.hardware.host import HostMemory
 from autofit.hardware.node import Node
 from autofit.job.job import Job
+from autofit.run.sandbox import scratch
 from autofit.store import arrays, fingerprint
 from autofit.store.archive import Archive
 from autofit.store.folder import RUNS, ResultFolder
 from autofit.store.reads import Change, Reads
 from autofit.store.recording import outputs_of
 from autofit.store.run_script import Tasks
-from autofit.trial.sandbox import scratch
 from autofit.tuning import checkpoints
 
 
@@ -36,9 +36,9 @@ def scratch_for(options: Options) -> Path:
 
 
 class Context:
-    def __init__(self, job: Job, options: Options, team: Team | None = None, srun: list[str] | None = None) -> None:
+    def __init__(self, job: Job, options: Options, team: Leader | None = None, srun: list[str] | None = None) -> None:
         """`srun` is the options with which autofit itself had the tasks started."""
-        self.job, self.options, self.team = job, options, team or Team()
+        self.job, self.options, self.team = job, options, team or Leader()
         self.secrets = job.secrets
         self.host, self.scratch = HostMemory(job.environment), scratch_for(options)
         self.nodes = [Node.here(job.environment), *(member.node for member in self.team.members)]
@@ -99,7 +99,7 @@ class Context:
             given=given,
             facts=facts,
             options=self.options,
-            traits=self.job.traits(facts, given),
+            constraints=self.job.constraints(facts, given),
             packages=self.job.packages,
             host_bytes=min(node.host_bytes for node in self.nodes),
             resumed=self.resumed(facts, given),

@@ -97,8 +97,8 @@ def measurement_notes(answer: Answer, confirmed: Trial, trials: Sequence[Trial])
     """Where the figures that the search printed on its way differ from the result's."""
     outcome, loop = confirmed.outcomes[0], confirmed.loop
     swept = (o for t in trials if t.request.purpose is Purpose.SWEEP for o in t.outcomes if o.memory)
-    twin = outcome.candidate.but(allocator="default", eval_batch=None)
-    if sweep := next((o for o in swept if o.candidate.but(allocator="default", eval_batch=None) == twin), None):
+    twin = outcome.candidate.replace(allocator="default", eval_batch=None)
+    if sweep := next((o for o in swept if o.candidate.replace(allocator="default", eval_batch=None) == twin), None):
         yield from _memory_gap(sweep, outcome)
     if (lost := answer.unconfirmed_gain) is not None:
         name = ", ".join(filter(None, [words.split(lost.candidate), words.layout(lost.candidate, outcome.candidate)]))

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from autofit.cluster.channel import Message
 from autofit.cluster.follower import Follower
+from autofit.config.editor import RenderedJob
 from autofit.core.errors import NodeError, UsageError
 from autofit.core.options import Options
 from autofit.core.serial import build
 from autofit.hardware import gpus
 from autofit.hardware.host import HostMemory
-from autofit.job.draft import Written
 from autofit.job.job import Job
-from autofit.probe.records import Plan
+from autofit.probe.events import ProbeConfig
+from autofit.run.launch import RECORDS, Machine
 from autofit.store.folder import task_folder
-from autofit.trial.launch import RECORDS, Machine
 from autofit.tuning.context import scratch_for
 from autofit.tuning.handover import become
 from autofit.tuning.recipe import Recipe
@@ -27,14 +27,14 @@ from autofit.tuning.sandboxing import for_follower
 
 def follow(follower: Follower, job: Job | None, options: Options, machine: Machine | None = None) -> int:
     """Gives the leader's exit status. A task without a job has said so in its hello, and is only dismissed."""
-    training: Written | None = None
+    training: RenderedJob | None = None
     hide = job.secrets.hide if job else str
     while (order := follower.order())["kind"] != "leave":
         try:
             if job and order["kind"] == "trial":
                 _trial(follower, job, options, order, machine)
             elif job and order["kind"] == "prepare":
-                own = Written(command=job.command, environment=job.environment)
+                own = RenderedJob(command=job.command, environment=job.environment)
                 training = _written(follower, job, options, order) if order["recipe"] else own
                 follower.send("ready")
             elif training and order["kind"] == "go":
@@ -49,7 +49,7 @@ def follow(follower: Follower, job: Job | None, options: Options, machine: Machi
     return int(order["status"])
 
 
-def _written(follower: Follower, job: Job, options: Options, order: Message) -> Written:
+def _written(follower: Follower, job: Job, options: Options, order: Message) -> RenderedJob:
     if order["recipe"] is None:
         return job.as_given(order["port"])
     return build(Recipe, order["recipe"]).write(job, options, follower.index, order.get("port"))
@@ -59,7 +59,7 @@ def _trial(follower: Follower, job: Job, options: Options, order: Message, machi
     written, folder = _written(follower, job, options, order), task_folder(Path(order["folder"]), follower.index)
     shutil.rmtree(folder, ignore_errors=True)  # of an earlier attempt, on a node that does not share the folder
     folder.mkdir(parents=True, exist_ok=True)
-    asked = build(Plan, order["plan"])
+    asked = build(ProbeConfig, order["plan"])
     plan = dataclasses.replace(
         asked,
         records=str(folder / RECORDS),

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import NoReturn
 
-from autofit.cluster.team import Team
+from autofit.cluster.leader import Leader
 from autofit.core.errors import UsageError
 from autofit.core.knobs import Candidate
 from autofit.core.result import Result, Status
@@ -36,7 +36,7 @@ def train(context: Context, result: Result) -> NoReturn:
     become(written.command, written.environment)
 
 
-def as_given(command: list[str], team: Team) -> NoReturn:
+def as_given(command: list[str], team: Leader) -> NoReturn:
     team.hand_over(recipe=None)
     say("starting the job as given, UNVETTED")
     become(command, os.environ)

@@ -9,29 +9,29 @@ import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from autofit.config.editor import RenderedJob
 from autofit.core.guards import Fault
 from autofit.core.problem import Problem
 from autofit.core.trial import Purpose, Request, Trial, Verdict
 from autofit.diagnose.failures import Failure
 from autofit.hardware import gpus
-from autofit.job.draft import Written
-from autofit.probe.records import Plan, Setting
+from autofit.probe.events import ProbeConfig, SweepPoint
 from autofit.report import progress
+from autofit.run import judge
+from autofit.run.launch import RECORDS, Machine
+from autofit.run.runner import Observation, Runner, free_port
+from autofit.run.trial_events import TrialEvents
 from autofit.store import fingerprint, run_script
 from autofit.store.folder import put_on_disk, write_whole
 from autofit.store.reads import Reads
 from autofit.store.recording import Recorder
-from autofit.trial import judge
-from autofit.trial.launch import RECORDS, Machine
-from autofit.trial.reading import Reading
-from autofit.trial.runner import Observation, Runner, free_port
 from autofit.tuning import recipe
 from autofit.tuning.budget import Budget
 from autofit.tuning.context import Context
 from autofit.tuning.sandboxing import Sandboxing
 
 MOST_ATTEMPTS = 5  # at one launch, where autofit's own doing or the machine made it fail
-Attempt = tuple[int, Plan, Observation]  # with the trial's number
+Attempt = tuple[int, ProbeConfig, Observation]  # with the trial's number
 
 
 class Launches:
@@ -107,7 +107,7 @@ class Launches:
         put_on_disk(written)
         if purpose is Purpose.CONFIRM:
             written = context.folder.place_config(lambda home: context.job.write(launched, problem, home, port))
-        settings = [Setting(c.micro_batch, c.checkpointing != "off", c.accumulation) for c in request.candidates]
+        settings = [SweepPoint(c.micro_batch, c.checkpointing != "off", c.accumulation) for c in request.candidates]
         outputs = [*context.job.outputs(written.folder), *context.outputs(problem.facts)]
         plan = dataclasses.replace(
             self._plan(folder, outputs, launched.cutoff, earlier),
@@ -122,15 +122,15 @@ class Launches:
         how = recipe.of(written, launched, problem)
         context.team.tell("trial", folder=str(folder), plan=dataclasses.asdict(plan), port=port, recipe=how)
 
-        def guard(reading: Reading) -> Fault | None:
+        def guard(reading: TrialEvents) -> Fault | None:
             return judge.fault(reading, request, problem, same_variant)
 
         return number, plan, self._observe(number, request, problem, written, plan, guard)
 
-    def _plan(self, folder: Path, outputs: list[Path], cutoff: int | None, earlier: Sequence[Trial]) -> Plan:
+    def _plan(self, folder: Path, outputs: list[Path], cutoff: int | None, earlier: Sequence[Trial]) -> ProbeConfig:
         context = self._context
         own_cutoff = not earlier or cutoff == earlier[0].request.launched.cutoff
-        return Plan(
+        return ProbeConfig(
             records=str(folder / RECORDS),
             scratch=str(context.scratch / f"autofit-{uuid.uuid4().hex[:12]}"),
             scan_cache=str(context.folder.scan_cache(self.reads.name, None if own_cutoff else cutoff)),
@@ -150,9 +150,9 @@ class Launches:
         number: int,
         request: Request | None,
         problem: Problem | None,
-        written: Written,
-        plan: Plan,
-        guard: Callable[[Reading], Fault | None],
+        written: RenderedJob,
+        plan: ProbeConfig,
+        guard: Callable[[TrialEvents], Fault | None],
     ) -> Observation:
         context, started = self._context, time.time()
         folder = context.folder.trial_folder(number)
@@ -163,7 +163,7 @@ class Launches:
         before = gpus.visible(context.job.environment) or []
         with progress.running(number, request, problem.given if problem else None) as show:
 
-            def watch(reading: Reading) -> Fault | None:
+            def watch(reading: TrialEvents) -> Fault | None:
                 if show is not None:
                     show(self._moment(reading, request, time.time() - started))
                 return guard(reading)
@@ -180,7 +180,7 @@ class Launches:
             progress.say("warning: more GPU memory is in use than before this trial; another process may have taken it")
         return observation
 
-    def _moment(self, reading: Reading, request: Request | None, seconds: float) -> progress.Moment:
+    def _moment(self, reading: TrialEvents, request: Request | None, seconds: float) -> progress.Moment:
         candidate = request.candidates[reading.setting] if request else None
         memory = reading.memory(reading.setting)
         return progress.Moment(

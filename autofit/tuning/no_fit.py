@@ -19,7 +19,7 @@ def may_help(left_out: str, problem: Problem) -> bool:
     knob, _, value = left_out.partition("=")
     package = KNOBS[knob].packages.get(value) if knob in KNOBS else None
     is_missing = problem.on_cuda and package is not None and package not in problem.packages
-    return is_missing or problem.resumed is not None or (knob in problem.traits.fixed and knob in _ANY_DEVICE)
+    return is_missing or problem.resumed is not None or (knob in problem.constraints.fixed and knob in _ANY_DEVICE)
 
 
 def why_unmeasured(problem: Problem, trials: Sequence[Trial]) -> str | None:
@@ -62,17 +62,17 @@ def advice(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
     if not (model and failures):
         return
     arithmetic = Arithmetic(problem)
-    floor = arithmetic.parts(problem.given.but(sharding="none", offload="none")).floor
+    floor = arithmetic.parts(problem.given.replace(sharding="none", offload="none")).floor
     if not model.adapters and model.trainable > model.parameters / 2:
         yield f"LoRA would drop most of the {size(floor)} (predicted) that weights, gradients and optimizer state take."
     if problem.on_cuda:
         yield "more GPUs would shard the weights and optimizer state further; larger ones also hold more activations."
     if problem.on_cuda and problem.host_bytes:
-        offloaded = arithmetic.host_bytes(problem.given.but(sharding="zero3", offload="full", micro_batch=1))
+        offloaded = arithmetic.host_bytes(problem.given.replace(sharding="zero3", offload="full", micro_batch=1))
         if offloaded > problem.host_bytes:
             has = size(problem.host_bytes)
             yield f"offload needs about {size(offloaded)} (predicted) of host memory, and the job has {has}."
-    if (buckets := problem.traits.bucket_elements * problem.facts.compute_bits // 8) > 0.02 * problem.budget_bytes:
+    if (buckets := problem.constraints.bucket_elements * problem.facts.compute_bits // 8) > 0.02 * problem.budget_bytes:
         yield f"the buckets in the DeepSpeed config take {size(buckets)} (predicted); lower reduce_bucket_size."
     if options.memory_limit_bytes:
         yield f"--memory-limit holds each device to {size(options.memory_limit_bytes)}."

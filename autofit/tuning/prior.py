@@ -13,9 +13,9 @@ from autofit.core.errors import UsageError
 from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
 from autofit.core.workload import Workload
+from autofit.engines.fsdp import version_for
 from autofit.hardware import catalog
 from autofit.job import unlaunched
-from autofit.job.engines.fsdp import version_for
 from autofit.predict import model
 from autofit.predict.predictor import Predictor
 from autofit.predict.sizes import Hardware
@@ -41,15 +41,15 @@ class Traced:
         return self._by_version[version_for(candidate, self._problem) if candidate.engine == "fsdp" else 1]
 
     def _predict_moments(self, candidate: Candidate) -> list[Moment]:
-        at_worst = candidate.but(cutoff=int(self._rough.tokens(candidate)))
+        at_worst = candidate.replace(cutoff=int(self._rough.tokens(candidate)))
         return self._predictor(candidate).moments(at_worst, self._hardware)
 
     def _predict_speed(self, candidate: Candidate) -> float:
-        typical = candidate.but(cutoff=max(int(self._rough.typical_tokens(candidate)), 1))
+        typical = candidate.replace(cutoff=max(int(self._rough.typical_tokens(candidate)), 1))
         return self._predictor(candidate).samples_per_second(typical, self._hardware)
 
     def moments(self, candidate: Candidate) -> Sequence[Moment]:
-        return self._moments(candidate.but(allocator="default"))
+        return self._moments(candidate.replace(allocator="default"))
 
     def resident_bytes(self, candidate: Candidate) -> float:
         return self._rough.resident_bytes(candidate)
@@ -61,7 +61,9 @@ class Traced:
         return self._rough.host_bytes(candidate)
 
     def speed(self, candidate: Candidate) -> float:
-        return self._speed(candidate.but(allocator="default")) * (0.995 if candidate.allocator == "expandable" else 1)
+        return self._speed(candidate.replace(allocator="default")) * (
+            0.995 if candidate.allocator == "expandable" else 1
+        )
 
 
 def _workload(context: Context, problem: Problem, config: Path) -> Workload:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autofit.config.editor import RenderedJob
 from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate
 from autofit.core.options import Options
-from autofit.core.problem import Problem, Traits
-from autofit.job.draft import Written
+from autofit.core.problem import JobConstraints, Problem
 from autofit.job.job import Job
 from autofit.store.fingerprint import digest
 from autofit.store.folder import is_on_disk, put_on_disk
@@ -25,18 +25,18 @@ class Recipe:
     candidate: Candidate
     given: Candidate
     facts: Facts
-    traits: Traits
+    constraints: JobConstraints
     host_bytes: int | None
     folder: str
     files: str  # digest
     cap: float | None
 
-    def write(self, job: Job, options: Options, task: int, port: int | None) -> Written:
+    def write(self, job: Job, options: Options, task: int, port: int | None) -> RenderedJob:
         problem = Problem(
             given=self.given,
             facts=self.facts,
             options=options,
-            traits=self.traits,
+            constraints=self.constraints,
             packages=job.packages,
             host_bytes=self.host_bytes,
         )
@@ -53,12 +53,12 @@ class Recipe:
         return written
 
 
-def of(written: Written, candidate: Candidate, problem: Problem, cap: float | None = None) -> dict[str, Any]:
+def of(written: RenderedJob, candidate: Candidate, problem: Problem, cap: float | None = None) -> dict[str, Any]:
     recipe = Recipe(
         candidate=candidate,
         given=problem.given,
         facts=problem.facts.without_lengths(),
-        traits=problem.traits,
+        constraints=problem.constraints,
         host_bytes=problem.host_bytes,
         folder=str(written.folder),
         files=digest(written.files),

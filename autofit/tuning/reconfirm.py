@@ -80,7 +80,7 @@ class _Reconfirmation:
         for knob in sorted(knob for knob in {*before, *now} if before.get(knob) != now.get(knob)):
             if knob not in _FOLLOWED or knob not in now or self._winner[knob] != self._given[knob]:
                 raise OutdatedError(f"the job asks for another {knob}")
-            self._given, self._winner = (config.but(**{knob: now[knob]}) for config in (self._given, self._winner))
+            self._given, self._winner = (config.replace(**{knob: now[knob]}) for config in (self._given, self._winner))
 
     def _check_same_job(self, confirmed: Trial) -> None:
         before, now, memory = self._facts, confirmed.facts, confirmed.outcomes[0].memory
@@ -123,7 +123,7 @@ class _Reconfirmation:
             self._launch(found.request, problem)
         if found.objection:
             raise OutdatedError(found.objection.cause)
-        only_split = winner.but(micro_batch=self._given.micro_batch, accumulation=self._given.accumulation)
+        only_split = winner.replace(micro_batch=self._given.micro_batch, accumulation=self._given.accumulation)
         return Answer(confirmed=confirmed, gradients_agree=found.gradients_agree and only_split == self._given)
 
     def _loop_holds(self, confirmed: Trial) -> bool:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 
+from autofit.config.editor import RenderedJob
 from autofit.core.knobs import Candidate
 from autofit.core.result import Result
 from autofit.core.trial import Memory, Trial
-from autofit.job.draft import Written
-from autofit.probe.records import Reader, Record
+from autofit.probe.events import Reader, Record
 from autofit.report import page, result_page
+from autofit.run.launch import RECORDS
 from autofit.search.arithmetic import Arithmetic
 from autofit.store.folder import write_whole
-from autofit.trial.launch import RECORDS
 from autofit.tuning.context import Context
 
 
@@ -44,7 +44,7 @@ def _trials(context: Context, result: Result) -> list[Trial]:
     return [trial for trial in stored if trial.reads == result.reads]
 
 
-def write(context: Context, result: Result, written: Written | None) -> None:
+def write(context: Context, result: Result, written: RenderedJob | None) -> None:
     folder, job, vetted = context.folder, context.job, result_page.shown(result)
     trials = _trials(context, result)
     last = next((t for t in trials if t.number == (vetted.confirmed_in_trial if vetted else trials[-1].number)), None)

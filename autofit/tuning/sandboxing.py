@@ -14,12 +14,12 @@ from autofit.core.sandbox import SandboxFacts
 from autofit.core.units import MiB
 from autofit.hardware.node import node_name
 from autofit.job.job import Job
-from autofit.probe.records import Confinement, Plan
-from autofit.trial.runner import Observation
-from autofit.trial.sandbox import blame, prepared, rules, tiers
-from autofit.trial.sandbox.files import free_bytes, nearest_folder, new_root, remove
-from autofit.trial.sandbox.home import Home
-from autofit.trial.sandbox.prepared import Mark, Prepared
+from autofit.probe.events import Confinement, ProbeConfig
+from autofit.run.runner import Observation
+from autofit.run.sandbox import blame, prepared, rules, tiers
+from autofit.run.sandbox.files import free_bytes, nearest_folder, new_root, remove
+from autofit.run.sandbox.home import Home
+from autofit.run.sandbox.prepared import Mark, Prepared
 from autofit.tuning.context import Context
 
 _NEARLY_FULL_BYTES = 256 * MiB  # a writer that fails may take its file away before anyone looks
@@ -57,7 +57,7 @@ class Sandboxing:
     def facts(self) -> SandboxFacts:
         return self._facts
 
-    def enclose(self, plan: Plan) -> Plan:
+    def enclose(self, plan: ProbeConfig) -> ProbeConfig:
         """Before each launch."""
         if self._home is None:
             if len(self._context.nodes) > 1:
@@ -87,7 +87,7 @@ class Sandboxing:
             self._trouble = str(error)
         return dataclasses.replace(plan, sandbox=sandbox)
 
-    def review(self, plan: Plan, observation: Observation) -> Interference | None:
+    def review(self, plan: ProbeConfig, observation: Observation) -> Interference | None:
         """After each launch."""
         for log in observation.reading.all("log"):
             if log["sandbox"]["tier"] == "python" != self._facts.tier:
@@ -121,12 +121,12 @@ class Sandboxing:
     def _choose(self) -> SandboxFacts:
         return tiers.choose(self._context.job.environment, str(self._context.scratch), self._protected, self._barred)
 
-    def _data_of(self, plan: Plan) -> Prepared:
+    def _data_of(self, plan: ProbeConfig) -> Prepared:
         """Trials share prepared data if they share sample lengths, since another cutoff makes other data."""
         tree = os.path.join(self._home_path, f"prepared-{len(self._prepared)}")
         return self._prepared.setdefault(plan.scan_cache, Prepared(tree))
 
-    def _keep(self, plan: Plan, observation: Observation, files: dict[str, str], broke: bool) -> None:
+    def _keep(self, plan: ProbeConfig, observation: Observation, files: dict[str, str], broke: bool) -> None:
         prepared.keep_bytecode(files, plan.sandbox.kept[0])
         data, reading = self._data_of(plan), observation.reading
         changed = data.changed()
@@ -155,7 +155,7 @@ class Sandboxing:
                 return Interference(reason, retry=False)
         return None
 
-    def _refusal(self, plan: Plan, observation: Observation, lines: list[str]) -> Interference | None:
+    def _refusal(self, plan: ProbeConfig, observation: Observation, lines: list[str]) -> Interference | None:
         tier = plan.sandbox.tier
         errors = [self._trouble, *(log["sandbox"]["error"] for log in observation.reading.all("log"))]
         line = next(filter(None, errors), None)
@@ -183,7 +183,7 @@ class Sandboxing:
         self._facts = weaker
         return Interference(reason, retry=True)
 
-    def _stale_data(self, plan: Plan, observation: Observation, lines: list[str]) -> Interference | None:
+    def _stale_data(self, plan: ProbeConfig, observation: Observation, lines: list[str]) -> Interference | None:
         data = self._data_of(plan)
         if named := blame.offenders(lines, data.paths):
             self._never_kept += named
@@ -194,7 +194,7 @@ class Sandboxing:
         return None
 
 
-def for_follower(plan: Plan, job: Job) -> Plan:
+def for_follower(plan: ProbeConfig, job: Job) -> ProbeConfig:
     """The leader's plan, with what this node's command names and the tier that its kernel has."""
     protected = list(dict.fromkeys([*plan.sandbox.protected, *_protected(job, plan.outputs)]))
     tier = plan.sandbox.tier

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 from typing import TYPE_CHECKING, TypeVar
 
+from autofit.config.editor import RenderedJob
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate
@@ -14,7 +15,6 @@ from autofit.core.serial import build
 from autofit.core.splits import splits
 from autofit.core.units import duration
 from autofit.hardware import slurm
-from autofit.job.draft import Written
 from autofit.report.progress import say
 from autofit.store import archive, fingerprint, run_script
 from autofit.store.folder import write_whole
@@ -68,7 +68,7 @@ def tune(context: Context) -> Tuned:
     return Tuned(result, reused is not None, _runs_as_given(context, result))
 
 
-def _report(context: Context, result: Result, written: Written | None) -> None:
+def _report(context: Context, result: Result, written: RenderedJob | None) -> None:
     try:
         from autofit.tuning import reporting  # it takes as long as a whole reuse
 
@@ -144,7 +144,7 @@ def _with_variables_noted(result: Result, reads: Reads, context: Context) -> Res
 
 def _search(context: Context, budget: Budget, launches: Launches, retunes: bool) -> Result:
     from autofit.search.search import search
-    from autofit.tuning import conclusion, precedents
+    from autofit.tuning import conclusion, warm_start
     from autofit.tuning.prior import Priors
     from autofit.tuning.trials import Trials
 
@@ -164,7 +164,7 @@ def _search(context: Context, budget: Budget, launches: Launches, retunes: bool)
     own = trials.all[0] if trials.all else trials.run_as_given()
     result = conclusion.without_search(trials.problem(), own)
     if result is None:
-        _check_pins(trials.problem().traits.fixed, own.request.launched, context)
+        _check_pins(trials.problem().constraints.fixed, own.request.launched, context)
         with contextlib.ExitStack() as exits:
             priors = Priors(context, exits)
             answer = search(
@@ -172,7 +172,7 @@ def _search(context: Context, budget: Budget, launches: Launches, retunes: bool)
                 trials.run,
                 lambda: budget.is_short(trials.all),
                 lambda problem, layouts: priors.prior(problem, trials.model_config(), layouts),
-                lambda problem: [] if retunes else precedents.find(folder, problem, trials.all),
+                lambda problem: [] if retunes else warm_start.find(folder, problem, trials.all),
             )
         result = conclusion.conclude(answer, trials.problem(), trials.all)
         if answer.not_worth_more:
@@ -195,7 +195,7 @@ def _for_reuse(facts: Facts | None, own: Facts) -> Facts | None:
     return dataclasses.replace(facts.without_lengths(), sources=own.sources)
 
 
-def _write_out(context: Context, vetted: V, result: Result) -> tuple[V, Written]:
+def _write_out(context: Context, vetted: V, result: Result) -> tuple[V, RenderedJob]:
     """The stored knobs, applied to today's files."""
     assert result.facts and result.as_given
     job, folder, secrets = context.job, context.folder, context.secrets

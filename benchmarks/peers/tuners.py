@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from autofit.core.units import GiB, MiB
-from autofit.trial.runner import free_port
+from autofit.run.runner import free_port
 from benchmarks.peers import runs, tpe
 from benchmarks.peers.jobs import GLOBAL_BATCH, Job
 from benchmarks.peers.runs import Figures

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from autofit.hardware.host import HostMemory
-from autofit.trial.reading import Reading
-from autofit.trial.vitals import Vitals
-from autofit.trial.watchdog import Patience, Watchdog
+from autofit.run.trial_events import TrialEvents
+from autofit.run.vitals import Vitals
+from autofit.run.watchdog import Patience, Watchdog
 from tests.project import QUIET, GiB, wait_until
 
 AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin cutoff=64 --pin optimizer=own"
@@ -90,7 +90,7 @@ def test_a_slow_load_is_no_hang(tmp_path, loading, verdict):
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {'import time' + chr(10) + loading!r}])"
     with subprocess.Popen([sys.executable, "-c", parent], start_new_session=True) as process:
         try:
-            vitals, reading = Vitals(process.pid, tmp_path / "log", HostMemory({})), Reading()
+            vitals, reading = Vitals(process.pid, tmp_path / "log", HostMemory({})), TrialEvents()
             watchdog = Watchdog(Patience(loading=3))
             end, failure = time.monotonic() + (30 if verdict else 7), None
             while time.monotonic() < end and not (failure := watchdog.check(reading)):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from autofit.trial.reading import Reading
-from autofit.trial.watchdog import Patience, Watchdog
+from autofit.run.trial_events import TrialEvents
+from autofit.run.watchdog import Patience, Watchdog
 from tests.project import Project, cpu_environment
 
 # On a clock of its own: a batch of 8 takes 0.1 s, and 1 s more if its shape is new.
@@ -83,7 +83,7 @@ def test_building_kernels_is_told_from_running_them():
 def test_a_recompile_is_no_hang_and_a_hang_after_it_is_one(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    reading, watchdog = Reading(), Watchdog(Patience())
+    reading, watchdog = TrialEvents(), Watchdog(Patience())
     rank = {"pid": 1, "rank": 0}
     reading.add(
         [{**rank, "kind": "phase", "phase": "timing"}, {**rank, "kind": "pace", "seconds": 1, "micro_batch": 1}]

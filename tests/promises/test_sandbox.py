@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from autofit.trial.sandbox import landlock
-from autofit.trial.sandbox.files import free_bytes
+from autofit.run.sandbox import landlock
+from autofit.run.sandbox.files import free_bytes
 from tests.project import MiB, wait_until
 
 TIERS = ("overlay", "landlock", "python")

@@ -43,7 +43,7 @@ def in_memory():
 
 def test_a_disk_is_preferred_unless_a_folder_is_named(in_memory, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(in_memory))
-    monkeypatch.setattr("autofit.trial.sandbox.scratch._OTHER_TEMPORARY", ("/dev/shm", "/missing"))
+    monkeypatch.setattr("autofit.run.sandbox.scratch._OTHER_TEMPORARY", ("/dev/shm", "/missing"))
     assert scratch_for(Options(out=tmp_path / "result")) == tmp_path / "result"
     assert scratch_for(Options(out=in_memory / "result")) == in_memory
     assert scratch_for(Options(out=tmp_path / "result", scratch=in_memory)) == in_memory

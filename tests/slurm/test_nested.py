@@ -3,9 +3,9 @@
 import shlex
 import sys
 
-from autofit.core.secrets import Secrets
-from autofit.job.draft import Written
-from autofit.job.rendezvous import reference
+from autofit.config.editor import RenderedJob
+from autofit.launchers.rendezvous import reference
+from autofit.secrets.hiding import Secrets
 from autofit.store import run_script
 from tests.project import ROOT
 from tests.slurm.cluster import NODES, two_nodes
@@ -18,7 +18,7 @@ def test_a_script_that_a_step_submitted_is_no_step_itself(tmp_path, monkeypatch)
     count = f"PYTHONPATH={shlex.quote(str(ROOT))} {shlex.join([sys.executable, '-c', TASKS])}"
     command = ["sh", "-c", f'echo "rank $0 on $SLURMD_NODENAME, $({count})"', reference("NODE_RANK")]
     tasks = run_script.Tasks(count=2, srun=["--nodes=2", "--ntasks=2"])
-    written = Written(command=command, environment={})
+    written = RenderedJob(command=command, environment={})
     (tmp_path / "run.sh").write_text(run_script.render(written, {}, tmp_path, Secrets([], {}), "", tasks))
     (tmp_path / "job.sh").write_text(f'#!/bin/sh\necho "step $SLURM_STEP_ID, $({count})"\nexec sh run.sh\n')
     submit = '[ "$SLURM_PROCID" != 1 ] || sbatch --parsable --nodes=2 --mem=1G --output=out job.sh'

@@ -45,8 +45,8 @@ class Desk:
         )
         given = job.given(facts)
         packages = {"torch": "2.14.1", "accelerate": "1.16.0"}
-        self.problem = Problem(given=given, facts=facts, traits=job.traits(facts, given), packages=packages)
-        written = job.write(given.but(**knobs), self.problem, self.path / "out")
+        self.problem = Problem(given=given, facts=facts, constraints=job.constraints(facts, given), packages=packages)
+        written = job.write(given.replace(**knobs), self.problem, self.path / "out")
         put_on_disk(written)
         return written
 

@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 
 import autofit
-from autofit.core.secrets import hide_in_config
-from autofit.planning import doctor
+from autofit.doctor import examine
+from autofit.secrets.hiding import hide_in_config
 from scripts import write_schema
 from tests.project import ROOT
 
@@ -63,14 +63,14 @@ def test_importing_autofit_loads_nothing_else():
     ],
 )
 def test_the_doctor_knows_bad_versions(versions, told):
-    found = [trouble.cause for trouble in doctor.bad_versions({"torch": "2.10.0", "accelerate": "1.0.1", **versions})]
+    found = [trouble.cause for trouble in examine.bad_versions({"torch": "2.10.0", "accelerate": "1.0.1", **versions})]
     assert len(found) == bool(told) and all(told in cause for cause in found)
 
 
 def test_the_doctor_reads_the_allocation_and_what_packages_ask_of_each_other(tmp_path):
     (tmp_path / "torch-1.13.0.dist-info").mkdir()
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_END_TIME": "0", "SLURM_MEM_PER_NODE": "512", "SLURM_JOB_NUM_NODES": "2"}
-    found = doctor.examine(job | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""})
+    found = examine.examine(job | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""})
     assert (found.slurm_job, found.nodes, found.host_limit_bytes, found.gpus) == ("7", 2, 512 * 2**20, [])
     assert any(trouble.cause.startswith("accelerate") and "1.13.0" in trouble.cause for trouble in found.troubles)
     flash = next(own for own in found.knobs if own.value == "flash")

@@ -8,24 +8,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from autofit.cluster import seat
+from autofit.cluster import identity
 from autofit.cluster.channel import Channel
+from autofit.cluster.discovery import LeaderDiscovery
 from autofit.cluster.follower import Follower
-from autofit.cluster.meeting import Meeting
-from autofit.cluster.team import Team
+from autofit.cluster.leader import Leader
 from autofit.core.errors import NodeError, OutOfScopeError, UsageError
 from autofit.hardware.node import Node
-from autofit.job.rendezvous import Rendezvous
-from autofit.trial.reading import Reading
-from autofit.trial.runner import free_port
+from autofit.launchers.rendezvous import Rendezvous
+from autofit.run.runner import free_port
+from autofit.run.trial_events import TrialEvents
 from tests.project import GiB, wait_until
 
 NODE = {"name": "second", "gpus": None, "host_bytes": GiB}
 
 
 def meeting(folder, index, count=2, wait="20s"):
-    place = seat.Seat(index=index, count=count, job="job", address="127.0.0.1")
-    return Meeting(place, folder, {"AUTOFIT_JOIN_TIMEOUT": wait})
+    place = identity.TaskIdentity(index=index, count=count, job="job", address="127.0.0.1")
+    return LeaderDiscovery(place, folder, {"AUTOFIT_JOIN_TIMEOUT": wait})
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def pool():
 @pytest.fixture
 def pair(tmp_path, pool):
     joining = pool.submit(meeting(tmp_path, 1).join, node=NODE)
-    team = Team(meeting(tmp_path, 0).host(print), silence=0.3)
+    team = Leader(meeting(tmp_path, 0).host(print), silence=0.3)
     return team, Follower(*joining.result())
 
 
@@ -93,31 +93,31 @@ def test_followers_without_a_rank_are_numbered_and_a_rank_given_twice_is_refused
 
 def test_sruns_word_on_who_leads_counts_before_the_commands():
     step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
-    assert seat.take(Rendezvous(launchers=2, rank="0", ranks_itself=True), step).index == 1
+    assert identity.take(Rendezvous(launchers=2, rank="0", ranks_itself=True), step).index == 1
     with pytest.raises(OutOfScopeError, match="srun started 2 tasks, and the command of each is for 1 node"):
-        seat.take(Rendezvous(), step)
+        identity.take(Rendezvous(), step)
     del step["SLURM_STEP_ID"]  # the batch shell
-    assert seat.take(Rendezvous(launchers=4, rank="3"), step).index == 3
+    assert identity.take(Rendezvous(launchers=4, rank="3"), step).index == 3
     with pytest.raises(UsageError, match="rank is '4'"):
-        seat.take(Rendezvous(launchers=4, rank="4"), step)
+        identity.take(Rendezvous(launchers=4, rank="4"), step)
 
 
 def test_without_ranks_the_node_that_takes_the_endpoint_leads():
     rendezvous = Rendezvous(launchers=2, address="127.0.0.1", port=str(free_port()), ranks_itself=True)
-    first, second = seat.take(rendezvous, {}), seat.take(rendezvous, {})
+    first, second = identity.take(rendezvous, {}), identity.take(rendezvous, {})
     first.claim.close()
     assert (first.index, second.index, first.job) == (0, None, second.job)
 
 
 def test_host_memory_is_summed_by_node_and_held_against_that_nodes_limit():
     large, small = Node(name="large", gpus=None, host_bytes=100), Node(name="small", gpus=None, host_bytes=10)
-    reading = Reading(nodes=[large, small, small])
+    reading = TrialEvents(nodes=[large, small, small])
     reading.add({"kind": "beat", "task": task, "pid": 1, "host_bytes": size} for task, size in enumerate([60, 4, 3]))
     assert reading.fullest_host() == (small, 7)
 
 
 def test_a_slow_nodes_news_does_not_turn_the_phase_back():
-    reading = Reading()
+    reading = TrialEvents()
     steps = [(0, 0), (0, 1), (1, 0)]
     reading.add({"kind": "phase", "task": task, "pid": 1, "phase": "worst_step", "setting": at} for task, at in steps)
     assert reading.setting == 1

@@ -9,7 +9,7 @@ from autofit.core import rules
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import DeviceFacts, Facts, TrainerFacts
 from autofit.core.problem import Problem
-from autofit.planning import doctor
+from autofit.doctor import examine
 from tests.unit.conftest import MODEL, TRAINER_FIELDS
 
 SHORTHAND = "accelerate launch --use_deepspeed --zero_stage 2 t.py"
@@ -39,15 +39,15 @@ def problem_of(job, experts=("Experts",), ranks=2, own="none"):
         model=dataclasses.replace(MODEL, expert_classes=experts),
     )
     given = job.given(facts)
-    return Problem(given=given, facts=facts, traits=job.traits(facts, given), packages=job.packages)
+    return Problem(given=given, facts=facts, constraints=job.constraints(facts, given), packages=job.packages)
 
 
 def objection(problem, **knobs):
-    return rules.objection(problem.given.but(**knobs), problem)
+    return rules.objection(problem.given.replace(**knobs), problem)
 
 
 def written_zero3(desk, job, problem):
-    written = job.write(problem.given.but(sharding="zero3", offload="full"), problem, desk.path / "out")
+    written = job.write(problem.given.replace(sharding="zero3", offload="full"), problem, desk.path / "out")
     return json.loads(written.files["deepspeed.json"])["zero_optimization"]
 
 
@@ -113,5 +113,5 @@ def test_before_0_14_5_one_node_gets_neither_flag(desk):
     ],
 )
 def test_the_doctor_has_a_lower_bound_for_an_installed_deepspeed(more, causes):
-    found = doctor.bad_versions({"torch": "2.4.0", "accelerate": "1.0.0", **more})
+    found = examine.bad_versions({"torch": "2.4.0", "accelerate": "1.0.0", **more})
     assert [trouble.cause for trouble in found] == causes

@@ -7,10 +7,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autofit.config.diagnostics import refuse_faults
+from autofit.config.document import Document
+from autofit.config.reading import parse, read_text
 from autofit.core.errors import UsageError
-from autofit.job.document import Document
-from autofit.job.reading import parse, read_text
-from autofit.job.remarks import refuse_faults
 
 
 def edited(text, keys, value, name="x.yaml"):

@@ -107,5 +107,5 @@ def test_a_loops_accumulation_and_clipping_may_live_in_its_deepspeed_json(desk):
     assert job.given(facts).accumulation == 8
     problem = Problem(given=job.given(facts), facts=facts)
     unclipped = Facts(training=TrainingFacts(master_bits=32))
-    fault = trains_differently(problem.given.but(sharding="fsdp_full"), unclipped, problem, same_variant=True)
+    fault = trains_differently(problem.given.replace(sharding="fsdp_full"), unclipped, problem, same_variant=True)
     assert fault.reason == "gradients are clipped at 0, not 0.5"

@@ -12,7 +12,7 @@ import pytest
 
 from autofit.core.units import GiB, MiB
 from autofit.diagnose import log, text
-from autofit.planning.explain import explain
+from autofit.explain.explain import explain
 from autofit.report.explanation import render
 
 NEW = (

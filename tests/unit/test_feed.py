@@ -6,8 +6,8 @@ import pytest
 import torch
 from accelerate.data_loader import DataLoaderShard
 
+from autofit.probe.events import CONFIG_VARIABLE, ProbeConfig, SweepPoint
 from autofit.probe.feed import Feed
-from autofit.probe.records import PLAN_VARIABLE, Plan, Setting
 from autofit.probe.session import Session
 
 DICE = random.Random(0)
@@ -27,8 +27,10 @@ def pad_to_64(samples):
 def feed(tmp_path, monkeypatch, request):
     lengths, collate = getattr(request, "param", (LENGTHS, pad))
     folder = str(tmp_path)
-    monkeypatch.setenv(PLAN_VARIABLE, folder)
-    plan = Plan(records=folder, scratch=folder, scan_cache=f"{folder}/sizes", owner_pid=0, settings=[Setting()] * 2)
+    monkeypatch.setenv(CONFIG_VARIABLE, folder)
+    plan = ProbeConfig(
+        records=folder, scratch=folder, scan_cache=f"{folder}/sizes", owner_pid=0, settings=[SweepPoint()] * 2
+    )
     rows = [{"input_ids": torch.ones(length, dtype=torch.long)} for length in lengths]
     return Feed(Session(plan), DataLoaderShard(rows, batch_size=8, collate_fn=collate), plan.scan_cache)
 

@@ -92,7 +92,7 @@ def settings(written):
 def test_what_is_written_reads_back_as_that_knob(desk, line, changes):
     own = {"checkpointing": "on" if changes.get("checkpointing") == "off" else "off"}
     written = write(desk, line, own=own, **changes)
-    assert not set(changes) & {name.partition("=")[0] for name in desk.problem.traits.fixed}
+    assert not set(changes) & {name.partition("=")[0] for name in desk.problem.constraints.fixed}
     assert written.command[:2] == line.split()[:2]
     assert written.files["x.yaml"].startswith("learning_rate: 1e-4  # as typed\n")
     again = desk.job(" ".join(written.command))
@@ -159,7 +159,7 @@ def test_llamafactory_has_checkpointing_off_only_when_both_of_its_switches_are(d
 )
 def test_what_a_framework_refuses_gets_no_trial(desk, line, more, changes, told):
     write(desk, line, CONFIGS[COMMANDS[line]] + more)
-    assert told in objection(desk.problem.given.but(**changes), desk.problem)
+    assert told in objection(desk.problem.given.replace(**changes), desk.problem)
 
 
 def test_axolotls_keys_that_go_together(desk):
@@ -388,4 +388,4 @@ def test_an_8_bit_optimizer_that_offload_had_replaced_does_not_come_back(desk):
     own["optimizer"] = "own"
     assert write(desk, "axolotl train x.yaml", text, own=own, sharding="zero3").files["x.yaml"].endswith("8bit\n")
     assert settings(write(desk, "axolotl train x.yaml", text, own=own, offload="none"))["optimizer"] == "adamw_torch"
-    assert desk.problem.traits.bucket_elements == 10**9
+    assert desk.problem.constraints.bucket_elements == 10**9

@@ -102,7 +102,7 @@ def test_mapped_places(desk, place, expected):
 
 def test_a_knob_with_no_place_is_fixed_and_says_how_to_map_it(desk):
     desk.write(desk.job("python t.py"), trainer=False)
-    assert "--map micro_batch=" in desk.problem.traits.fixed["micro_batch"]
+    assert "--map micro_batch=" in desk.problem.constraints.fixed["micro_batch"]
 
 
 def test_paths_taken_from_the_configs_folder_still_resolve(desk):
@@ -207,5 +207,5 @@ def test_a_rank_count_that_was_left_to_the_machine_is_written_down(desk, line):
 def test_saving_code_that_needs_whole_weights_bars_sharding_them(desk, code, line):
     desk.file("t.py", code)
     desk.write(desk.job("torchrun t.py"))
-    reason = objection(desk.problem.given.but(sharding="fsdp_full"), desk.problem)
+    reason = objection(desk.problem.given.replace(sharding="fsdp_full"), desk.problem)
     assert (reason and reason.split()[0]) == line

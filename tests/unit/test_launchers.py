@@ -6,9 +6,9 @@ import json
 import pytest
 import yaml
 
-from autofit.job.launchers.accelerate import Accelerate
-from autofit.job.launchers.torchrun import Torchrun
-from autofit.job.words import canonical
+from autofit.config.argv import canonical
+from autofit.launchers.accelerate import Accelerate
+from autofit.launchers.torchrun import Torchrun
 
 # Command, and its ranks on a machine of four GPUs.
 LAUNCHES = {

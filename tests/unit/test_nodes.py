@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from autofit.cluster import wrappers
 from autofit.core.errors import UsageError
 from autofit.core.options import Options
-from autofit.core.secrets import Secrets
-from autofit.job import hostfile
+from autofit.launchers import hostfile
+from autofit.secrets.hiding import Secrets
 from autofit.store import arrays, run_script
 from autofit.tuning.context import Context
 

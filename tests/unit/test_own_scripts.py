@@ -57,7 +57,7 @@ def test_keys_that_hydra_composes_are_set_by_overrides(desk):
 def test_a_setting_that_only_holds_the_number_is_suggested(desk, arguments, line):
     desk.file("my x.yaml", "a:\n  n: 8\n  m: 3\n")
     desk.write(desk.job(f"python t.py {arguments}"), trainer=False)
-    assert desk.problem.traits.fixed["micro_batch"].endswith(line)
+    assert desk.problem.constraints.fixed["micro_batch"].endswith(line)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_a_setting_that_only_holds_the_number_is_suggested(desk, arguments, line
 def test_a_knob_in_the_code_comes_with_the_line_that_frees_it(desk, code, knob, line, change):
     desk.file("t.py", code)
     desk.write(desk.job("python t.py"), trainer=False)
-    (fixed,) = [fixed for fixed in desk.problem.traits.in_code if fixed.knob == knob]
+    (fixed,) = [fixed for fixed in desk.problem.constraints.in_code if fixed.knob == knob]
     assert (fixed.where, fixed.change) == (f"t.py:{line}", change)
 
 
@@ -127,5 +127,5 @@ def test_of_several_keys_of_one_name_the_one_in_force_for_training(desk):
 def test_accumulation_that_the_script_derives_from_a_total(desk, accumulation, total):
     job = desk.job("python t.py --batch_size 128 --micro_batch_size 8")
     written = desk.write(job, trainer=False, own={"accumulation": 8}, micro_batch=2, accumulation=accumulation)
-    assert "accumulation" not in desk.problem.traits.fixed
+    assert "accumulation" not in desk.problem.constraints.fixed
     assert written.command[2:] == ["--batch_size", total, "--micro_batch_size", "2"]

@@ -16,9 +16,9 @@ from autofit.core.units import GiB
 from autofit.probe import contest
 from autofit.report import summary, words
 from autofit.search.arithmetic import Arithmetic
-from autofit.search.belief import Belief
-from autofit.search.estimator import Precedent
-from autofit.search.knowledge import dominated
+from autofit.search.estimator import WarmStart
+from autofit.search.evidence import dominated
+from autofit.search.regression import BayesianLinearModel
 from autofit.search.search import search
 from autofit.search.space import Space
 from autofit.search.study import Study
@@ -87,14 +87,14 @@ class World:
         """Short samples fit wherever the weights and gradients do."""
         if launched.update != self.problem.given.update:
             return None
-        fits = self.need(launched.but(cutoff=32)) < self.capacity
+        fits = self.need(launched.replace(cutoff=32)) < self.capacity
         gradient = Gradient(loss=1.0, norm=self.norm(launched), weights=()) if fits else None
         return LoopFacts(rates={"0": 1e-3}, stop=10**6, stop_understood=True, gradient=gradient)
 
     def run(self, request):
         outcomes = []
         for candidate in request.candidates:
-            need = self.need(candidate.but(accumulation=request.window))
+            need = self.need(candidate.replace(accumulation=request.window))
             base = Outcome(candidate=candidate, verdict=Verdict.FITS, window=request.window)
             if fault := self.fault(candidate) or (need > self.capacity and {"verdict": Verdict.DEVICE_OOM}):
                 outcomes.append(dataclasses.replace(base, **fault))
@@ -224,14 +224,14 @@ def test_a_job_that_fits_gets_no_other_engine_whose_gradients_cannot_be_compared
     world.run = from_other_weights
     given = world.problem.given
     for purpose, sharding in ((Purpose.AS_GIVEN, "none"), (Purpose.CONFIRM, "zero2")):
-        world.run(Request(purpose=purpose, candidates=(given.but(sharding=sharding),), window=given.accumulation))
+        world.run(Request(purpose=purpose, candidates=(given.replace(sharding=sharding),), window=given.accumulation))
     assert world.tune() == world.problem.given
     assert "could not be compared" in world.answer.left_out["other engines and kernels"]
 
 
 def test_a_jobs_expandable_segments_are_left_on():
     world = roomy()
-    world.problem = dataclasses.replace(world.problem, given=world.problem.given.but(allocator="expandable"))
+    world.problem = dataclasses.replace(world.problem, given=world.problem.given.replace(allocator="expandable"))
     world.tune()
     assert {trial.request.launched.allocator for trial in world.trials} == {"expandable"}
     assert "fragments" in world.answer.left_out["allocator=default"]
@@ -367,7 +367,7 @@ def test_a_layout_whose_gradients_differ_is_rejected():
 
 def test_the_eval_batch_is_lowered_when_evaluation_does_not_fit():
     world = roomy(device="cpu")
-    world.problem = dataclasses.replace(world.problem, given=world.problem.given.but(eval_batch=8))
+    world.problem = dataclasses.replace(world.problem, given=world.problem.given.replace(eval_batch=8))
     too_large = {"verdict": Verdict.DEVICE_OOM, "phase": "eval"}
     run = world.run
 
@@ -401,9 +401,9 @@ def test_the_study_leans_to_what_was_fast_and_fitted():
     base = Candidate(micro_batch=1, accumulation=1)
     fast = Speed(samples_per_second=10, tokens_per_second=None, uncertainty=0)
     for good, bad in (("zero2", "fsdp_grad"), ("fsdp_grad", "zero2")):
-        seen = [Outcome(candidate=base.but(sharding=good), verdict=Verdict.FITS, speed=fast)] * 3
-        seen += [Outcome(candidate=base.but(sharding=bad), verdict=Verdict.DEVICE_OOM)] * 3
-        assert Study(seen).ask([base.but(sharding=bad), base.but(sharding=good)]).sharding == good
+        seen = [Outcome(candidate=base.replace(sharding=good), verdict=Verdict.FITS, speed=fast)] * 3
+        seen += [Outcome(candidate=base.replace(sharding=bad), verdict=Verdict.DEVICE_OOM)] * 3
+        assert Study(seen).ask([base.replace(sharding=bad), base.replace(sharding=good)]).sharding == good
 
 
 def test_no_launch_is_repeated_when_even_the_jobs_own_layout_is_refused():
@@ -428,7 +428,7 @@ def test_a_loss_that_depends_on_the_split_still_gets_the_other_knobs():
     given = world.problem.given
     world.need = lambda c: (20 if (c.micro_batch, c.checkpointing) == (given.micro_batch, "off") else 1) * GiB
     world.norm = lambda candidate: float(candidate.micro_batch)
-    assert world.tune() == given.but(checkpointing="on")
+    assert world.tune() == given.replace(checkpointing="on")
     assert "--allow micro_batch" in world.answer.left_out["micro_batch"]
 
 
@@ -496,11 +496,11 @@ def test_an_earlier_result_leads_to_a_layout_that_the_prediction_would_not_try_f
 
     earlier = world()
     for sharding in ("none", "zero3"):
-        candidate = earlier.problem.given.but(sharding=sharding)
+        candidate = earlier.problem.given.replace(sharding=sharding)
         earlier.run(Request(purpose=Purpose.CONFIRM, candidates=(candidate,), window=candidate.accumulation))
     cold, warm = world(), world()
     cold.tune()
-    warm.tune(precedents=lambda _: [Precedent(tuple(trial.outcomes[0] for trial in earlier.trials))])
+    warm.tune(precedents=lambda _: [WarmStart(tuple(trial.outcomes[0] for trial in earlier.trials))])
     assert (cold.trials[1].request.launched.sharding, warm.trials[1].request.launched.sharding) != ("zero3", "zero3")
     assert warm.trials[1].request.launched.sharding == warm.answer.confirmed.request.launched.sharding == "zero3"
 
@@ -517,7 +517,7 @@ def test_a_wrong_prediction_never_costs_the_answer(seed, error):
 
 
 def test_a_belief_learns_a_line_and_a_bound():
-    belief = Belief()
+    belief = BayesianLinearModel()
     for size in (1, 2):
         belief.learn({"base": 10, "slope": 10 * size}, 3 + 2 * size, 0.01)
     mean, deviation = belief.at({"base": 10, "slope": 80})

@@ -13,10 +13,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autofit.cli.main import main
+from autofit.config.access import Access
+from autofit.config.editor import RenderedJob
 from autofit.core.errors import UsageError
-from autofit.core.secrets import Secrets, hide_in_config, is_secret_name
-from autofit.job.access import Access
-from autofit.job.draft import Written
+from autofit.secrets.hiding import Secrets, hide_in_config, is_secret_name
 from autofit.store import run_script
 from autofit.store.folder import ResultFolder, is_on_disk
 
@@ -129,7 +129,7 @@ def test_any_secret_stays_out_of_scripts_and_logs_and_the_same_command_runs(desk
     secret = f"Left1{odd}2Right"
     words = ["--lr", "1", *(word.format(secret) for word in form), "--out", "a b"]
     secrets = Secrets(words, {})
-    script = run_script.render(Written(command=SHOW + words, environment={}), {}, desk.path, secrets, "Title")
+    script = run_script.render(RenderedJob(command=SHOW + words, environment={}), {}, desk.path, secrets, "Title")
     record = secrets.hide(json.dumps({"error": f"{secret} {secret!r} {json.dumps(secret)}"}))
     assert "Left1" not in script + record and "2Right" not in script + record
     assert json.loads(record)["error"].count("${AUTOFIT_SECRET_SLACK_TOKEN}") == 3
@@ -141,7 +141,7 @@ def test_any_secret_stays_out_of_scripts_and_logs_and_the_same_command_runs(desk
 
 def test_sruns_options_hold_no_secret(desk):
     tasks = run_script.Tasks(count=2, srun=[f"--export=ALL,HF_TOKEN={KEY}"])
-    script = run_script.render(Written(command=["true"], environment={}), {}, desk.path, Secrets([], {}), "", tasks)
+    script = run_script.render(RenderedJob(command=["true"], environment={}), {}, desk.path, Secrets([], {}), "", tasks)
     assert "--export=ALL,HF_TOKEN=" in script and KEY not in script
 
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from autofit.core.secrets import Secrets
 from autofit.hardware import slurm
+from autofit.secrets.hiding import Secrets
 from autofit.store import run_script
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "first,second"}

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from autofit.config.editor import RenderedJob
 from autofit.core.facts import Facts
 from autofit.core.knobs import Candidate
 from autofit.core.options import Options
-from autofit.core.secrets import Secrets
-from autofit.job.draft import Written
+from autofit.secrets.hiding import Secrets
 from autofit.store import fingerprint, run_script
 from autofit.store.folder import ResultFolder, State
-from autofit.tuning import precedents
+from autofit.tuning import warm_start
 from autofit.tuning.context import Context
 from tests.unit.test_search import World
 
@@ -60,7 +60,7 @@ def test_a_change_is_told_in_words(desk, before, name, text, told):
 @given(st.lists(st.text("a $`'\"\\\n;*#!é-", max_size=8), min_size=1, max_size=4))
 def test_users_text_stays_text_in_run_sh(desk, words):
     show = [sys.executable, "-Sc", "import os, sys; print(ascii([os.environ['X'], *sys.argv[1:]]))"]
-    written = Written(command=show + words, environment={"X": words[0]})
+    written = RenderedJob(command=show + words, environment={"X": words[0]})
     desk.file("a b/run.sh", run_script.render(written, {}, desk.path / "a b", Secrets([], {}), "Title"))
     shown = subprocess.run(["sh", desk.path / "a b/run.sh"], cwd="/", capture_output=True, text=True).stdout
     assert shown.strip() == ascii([words[0], *words])
@@ -70,7 +70,7 @@ def test_secrets_become_references_that_run_sh_fills_in(desk):
     command = ["echo", "--hf_token", "from-the-env", "--api-key=typed-here", "--eos_token", "<|end|>"]
     secrets = Secrets(command, {"HF_TOKEN": "from-the-env", "TOKENIZERS_PARALLELISM": "falsely"})
     assert secrets.hide("from-the-env falsely") == "${HF_TOKEN} falsely"
-    script = run_script.render(Written(command=command, environment={}), {}, desk.path, secrets, "Title")
+    script = run_script.render(RenderedJob(command=command, environment={}), {}, desk.path, secrets, "Title")
     assert "from-the-env" not in script
     assert "typed-here" not in script
     desk.file("run.sh", script)
@@ -85,7 +85,7 @@ def test_files_that_a_training_uses_are_not_overwritten(desk):
 
     def place(text):
         return folder.place_config(
-            lambda home: Written(command=[], environment={}, folder=home, files={"x.yaml": text})
+            lambda home: RenderedJob(command=[], environment={}, folder=home, files={"x.yaml": text})
         )
 
     assert place("unused").folder == place("lr: 1").folder == folder.path / "config"
@@ -133,9 +133,9 @@ def test_trials_of_the_same_model_beside_the_folder_warm_the_start_and_damaged_f
             folder.start_trial()
             folder.write_trial(dataclasses.replace(trial, facts=facts))
     (tmp_path / "damaged/state.json").write_text("null")
-    (found,) = precedents.find(ResultFolder(tmp_path / "new"), world.problem, [])
+    (found,) = warm_start.find(ResultFolder(tmp_path / "new"), world.problem, [])
     assert {o.memory for o in found.outcomes} == {o.memory for trial in world.trials for o in trial.outcomes} - {None}
-    assert precedents.find(ResultFolder(tmp_path / "same"), world.problem, world.trials) == []
+    assert warm_start.find(ResultFolder(tmp_path / "same"), world.problem, world.trials) == []
 
 
 def test_one_script_with_two_models_has_two_folders_and_an_older_result_keeps_its_own(desk):

@@ -11,18 +11,18 @@ import psutil
 import pytest
 
 from autofit.hardware.host import HostMemory
-from autofit.probe.pulse import host_bytes
-from autofit.probe.records import Plan
-from autofit.trial.reading import Reading
-from autofit.trial.sandbox.in_memory import FilesInMemory
-from autofit.trial.vitals import Vitals
+from autofit.probe.events import ProbeConfig
+from autofit.probe.heartbeat import host_bytes
+from autofit.run.sandbox.in_memory import FilesInMemory
+from autofit.run.trial_events import TrialEvents
+from autofit.run.vitals import Vitals
 from tests.project import MiB
 
 
 @pytest.mark.parametrize("statm", ["9 9 0 0 0 0 0", ""], ids=["gVisor", "no memory figures"])
 def test_reading_counts_as_work_where_proc_has_other_fields(tmp_path, monkeypatch, statm):
     (tmp_path / "log").touch()
-    reading = Reading()
+    reading = TrialEvents()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         reading.ranks[0, child.pid] = {}
         shutil.copy("/proc/stat", tmp_path)
@@ -44,7 +44,7 @@ def scratch():
 
 
 def files_in(scratch):
-    return FilesInMemory(Plan(records="", scratch=str(scratch), scan_cache="", owner_pid=0))
+    return FilesInMemory(ProbeConfig(records="", scratch=str(scratch), scan_cache="", owner_pid=0))
 
 
 @pytest.mark.parametrize(("own_mib", "is_short"), [(140, False), (195, True)])
@@ -57,8 +57,8 @@ def test_files_in_memory_are_not_held_against_the_job(desk, scratch, own_mib, is
     desk.file("sys/fs/cgroup/job/memory.max", str(200 * MiB))
     desk.file("sys/fs/cgroup/job/memory.stat", f"anon {own_mib * MiB}\nshmem {55 * MiB}")
     vitals = Vitals(os.getpid(), desk.path / "log", HostMemory({}, desk.path), files_in(scratch))
-    assert bool(vitals.short_of_host(Reading())) == is_short
-    assert vitals.is_crowded_by_files(Reading())
+    assert bool(vitals.short_of_host(TrialEvents())) == is_short
+    assert vitals.is_crowded_by_files(TrialEvents())
 
 
 def test_growing_files_are_stopped_a_look_before_they_reach_the_limit(tmp_path, scratch):
@@ -67,7 +67,7 @@ def test_growing_files_are_stopped_a_look_before_they_reach_the_limit(tmp_path, 
     for piece in range(3):
         (scratch / str(piece)).write_bytes(bytes(14 * MiB))
         files.count(now=True)
-        crowded.append(vitals.is_crowded_by_files(Reading()))
+        crowded.append(vitals.is_crowded_by_files(TrialEvents()))
     assert crowded == [False, False, True]
 
 

@@ -1,0 +1,74 @@
+"""A list of command-line words that is edited in place. Dashes and underscores in a flag's name are alike."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+
+def canonical(name: str) -> str:
+    return name.lstrip("-").replace("-", "_")
+
+
+def is_flag(word: str) -> bool:
+    return bool(re.match(r"--?[A-Za-z][\w.-]*(=|$)", word))
+
+
+@dataclass(frozen=True)
+class Use:
+    """One appearance of a flag."""
+
+    index: int
+    name: str  # as typed
+    value: str | None
+    joined: bool  # --name=value
+
+    @property
+    def length(self) -> int:
+        return 1 if self.joined or self.value is None else 2
+
+
+class Argv:
+    def __init__(self, words: Iterable[str], valueless: Iterable[str] = ()) -> None:
+        self.words = list(words)
+        self.valueless = {canonical(name) for name in valueless}
+
+    def uses(self) -> Iterator[Use]:
+        for index, word in enumerate(self.words):
+            if word == "--":
+                return
+            if is_flag(word):
+                name, equals, value = word.partition("=")
+                after = self.words[index + 1] if index + 1 < len(self.words) else "--"
+                bare = canonical(name) in self.valueless or after == "--" or is_flag(after)
+                yield Use(index, name, value if equals else None if bare else after, bool(equals))
+
+    def positionals(self) -> list[int]:
+        taken = {
+            at for use in self.uses() for at in (use.index, use.index + (use.value is not None and not use.joined))
+        }
+        return [index for index in range(len(self.words)) if index not in taken]
+
+    def find(self, name: str) -> Use | None:
+        """The last use, which is the one that counts."""
+        return next((use for use in reversed(list(self.uses())) if canonical(use.name) == canonical(name)), None)
+
+    def get(self, name: str) -> str | None:
+        use = self.find(name)
+        return use.value if use else None
+
+    def set(self, name: str, value: str | None) -> None:
+        """None gives the flag alone."""
+        use = self.find(name)
+        if use is None:
+            end = self.words.index("--") if "--" in self.words else len(self.words)
+            self.words[end:end] = [name] if value is None else [name, value]
+        elif value is not None and use.joined:
+            self.words[use.index] = f"{use.name}={value}"
+        else:
+            self.words[use.index : use.index + use.length] = [use.name] if value is None else [use.name, value]
+
+    def remove(self, name: str) -> None:
+        while use := self.find(name):
+            del self.words[use.index : use.index + use.length]

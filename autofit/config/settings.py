@@ -1,0 +1,126 @@
+"""A job's settings, sorted by their usual names into outputs, inputs and what cannot change memory or speed."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from autofit.config.argv import canonical
+from autofit.config.document import Document
+from autofit.config.refs import KeyRef, SettingRef
+
+_OUTPUT = re.compile(
+    r"o|out|outdir|output|logdir|save_to|(out|output|save|log|logging|results?|exp|experiment|run|work|project)"
+    r"(_\w+)?_(dir|folder|path|file)"
+)
+# People use these for the model to load and for the one to save alike.
+_MAYBE_OUTPUT = re.compile(r"(model|checkpoints?|ckpt)_(dir|folder|path)")
+# What the job fills by itself as it runs.
+_DERIVED = re.compile(r"cache|tmp|temp_|^(dataset_prepared|tokenized)_path$|^(checkpoints?|ckpt)_(dir|folder)$")
+# They shape the updates, and neither memory nor speed.
+_OF_UPDATES = re.compile(
+    r"(\w+_)?seed|(\w+_)?lr|(\w+_)?learning_rate|lr_(scheduler|schedule|decay|warmup)\w*|warmup\w*|num_warmup_steps|"
+    r"(max|max_train|num_train|num|train|total)_(steps|iters)|steps|(num_|num_train_|max_|n_)?epochs|weight_decay|"
+    r"adam_(beta\d|epsilon)"
+)
+_INTERVAL = r"(log|logging|print|report|save|saving|eval|validate|validation|ckpt|checkpoint(ing)?)"
+_BOOKKEEPING = re.compile(
+    r"(run|exp|experiment|project|job|trial|save|log)_(name|id|tags?|group|notes?)|project|tags?|notes?|"
+    r"comment|description|(auto_)?resume\w*|overwrite_output_dir|report_to|logging_\w+|log_level|disable_tqdm|"
+    rf"{_INTERVAL}(_model|_ckpt|_checkpoint)?_(every|interval|freq|frequency|period|steps|iters)\w*|"
+    r"save_total_limit|(saves|evals)_per_epoch|(hf_)?(cache|tmp|temp|tensorboard|tb)_dir|"
+    r"plot_loss|(hub|wandb|mlflow|swanlab|comet)_\w+|push_to_hub|main_process_ip|master_addr|(\w+_)?port|host(name)?|"
+    r"rdzv_(id|endpoint)|dist_url"
+)
+# A bare `name` is the run's at the top or in one of these sections. In `model` or `dataset` it is not.
+_RUN_NAME = re.compile(r"(--|.*: )?((run|exp|experiment|job|wandb|logg(ing|er)|tracking)\.)?name")
+_MODEL = re.compile(
+    r"(pretrained_|base_)?model(_name|_id|_type|_size)?(_or_path)?|model_path|arch|architecture|backbone|init_from"
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    label: str
+    value: Any
+    place: SettingRef | None = None
+
+    @property
+    def name(self) -> str:
+        return canonical(re.split(r"[.: ]", self.label)[-1])
+
+    @property
+    def _is_text(self) -> bool:
+        return isinstance(self.value, str) and bool(self.value)
+
+    @property
+    def is_output(self) -> bool:
+        return bool(_OUTPUT.fullmatch(self.name)) and self._is_text
+
+    @property
+    def is_output_folder(self) -> bool:
+        """Beyond doubt, so that it can be refused if it cannot be written."""
+        return self.name == "output_dir" and self._is_text
+
+    @property
+    def may_be_output(self) -> bool:
+        return self.is_output or (bool(_MAYBE_OUTPUT.fullmatch(self.name)) and self._is_text)
+
+    @property
+    def names_run(self) -> bool:
+        return self.is_output or (self.is_volatile and self.name.endswith("name") and self._is_text)
+
+    @property
+    def names_checkpoint(self) -> bool:
+        return self.name.startswith("resume") and self._is_text
+
+    @property
+    def is_input(self) -> bool:
+        """Whether what it names on disk is part of the job."""
+        return not self.is_volatile and not self.is_derived
+
+    @property
+    def is_derived(self) -> bool:
+        return bool(_DERIVED.search(self.name))
+
+    @property
+    def names_model(self) -> bool:
+        return self._is_text and (bool(_MODEL.fullmatch(self.name)) or self.label.endswith("model.name"))
+
+    @property
+    def clipping(self) -> float | None:
+        with contextlib.suppress(TypeError, ValueError):
+            return float(self.value) if self.name == "max_grad_norm" else None
+        return None
+
+    @property
+    def shapes_updates(self) -> bool:
+        # As in `accumulation.steps`, where the section says what is counted.
+        return bool(_OF_UPDATES.fullmatch(self.name)) and "accum" not in self.label.rpartition(": ")[2]
+
+    @property
+    def is_schedule(self) -> bool:
+        """A length or a warm-up, which a loop may count in batches."""
+        return self.shapes_updates and bool(re.search("steps|iters|epochs|warmup|schedule|lr_decay", self.name))
+
+    @property
+    def is_harmless(self) -> bool:
+        """Also where it is not known how the loop takes it: in a variable, or in a file that the script opens."""
+        return self.is_volatile and not self.is_schedule
+
+    @property
+    def is_volatile(self) -> bool:
+        is_bookkeeping = _BOOKKEEPING.fullmatch(self.name) or _RUN_NAME.fullmatch(self.label)
+        return self.shapes_updates or bool(is_bookkeeping or _OUTPUT.fullmatch(self.name))
+
+
+def in_files(documents: Iterable[Document]) -> Iterator[Setting]:
+    for document in documents:
+        for keys, mapping in list(document.mappings()):
+            for key, value in list(mapping.items()):
+                if not isinstance(value, dict) or not isinstance(key, str):
+                    path = (*keys, str(key))
+                    yield Setting(f"{document.path.name}: {'.'.join(path)}", value, KeyRef(document, path))

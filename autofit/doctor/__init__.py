@@ -1,0 +1,1 @@
+"""`autofit doctor`: what this machine and this environment can do."""

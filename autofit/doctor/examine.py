@@ -1,0 +1,145 @@
+"""What this machine and this environment can do. Nothing is imported from them, so it is quick and cannot crash."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from autofit.config.installed import Installed, at_least
+from autofit.core import rules
+from autofit.core.checkup import Checkup, GpuState, KnobValue, Trouble
+from autofit.core.facts import DeviceFacts, Facts, ModelFacts, TrainerFacts
+from autofit.core.knobs import KNOBS, Candidate
+from autofit.core.problem import JobConstraints, Problem
+from autofit.core.sandbox import SandboxFacts
+from autofit.core.units import GiB, size
+from autofit.hardware import gpus, slurm
+from autofit.hardware.host import HostMemory
+from autofit.run.sandbox import rules as folders
+from autofit.run.sandbox import tiers
+
+_OLDEST = {"torch": (2, 4), "transformers": (4, 46), "accelerate": (1, 0), "deepspeed": (0, 14, 5)}
+_REQUIRED = ("torch", "accelerate")
+_INSTALL_OPTIONS = {"flash-attn": " --no-build-isolation"}
+# A job that offers every knob, so that only the machine can object.
+_ANY_MODEL = ModelFacts(parameters=10**10, trainable=10**9, quantizable=10**9, logits=1, attentions=("sdpa", "flash"))
+
+
+def _unmet(versions: Mapping[str, str]) -> Iterator[Trouble]:
+    """By what the packages themselves ask for."""
+    for name in versions:
+        try:
+            needs = [Requirement(text) for text in importlib.metadata.requires(name) or ()]
+        except (importlib.metadata.PackageNotFoundError, InvalidRequirement):
+            continue
+        for need in needs:
+            has, applies = versions.get(need.name.lower()), not need.marker or need.marker.evaluate({"extra": ""})
+            if has and applies and not need.specifier.contains(has, prereleases=True):
+                wanted = f"{need.name}{need.specifier}"
+                yield Trouble(
+                    f"{name} {versions[name]} asks for {wanted}, and {has} is installed", f'pip install "{wanted}"'
+                )
+
+
+def bad_versions(versions: Mapping[str, str]) -> Iterator[Trouble]:
+    for name, oldest in _OLDEST.items():
+        if (name in versions or name in _REQUIRED) and not at_least(versions.get(name), *oldest):
+            wanted = f"{name}>={'.'.join(map(str, oldest))}"
+            yield Trouble(f"autofit needs {wanted}, and finds {versions.get(name, 'none')}", f'pip install "{wanted}"')
+    if at_least(versions.get("deepspeed"), 0, 17, 6) and not at_least(versions.get("deepspeed"), 0, 18, 3):
+        yield Trouble(
+            f"deepspeed {versions['deepspeed']} has given wrong gradients under ZeRO-2",
+            'pip install "deepspeed>=0.18.3"',
+        )
+    if at_least(versions.get("transformers"), 5) and "bitsandbytes" in versions:
+        cause = "under transformers 5, bitsandbytes leaves the experts of a mixture in 16 bits"
+        yield Trouble(cause, 'for QLoRA on such a model, pip install "transformers<5"')
+
+
+def _about_cuda(installed: Installed, environment: Mapping[str, str], driver: int | None) -> Iterator[Trouble]:
+    built = re.search(r"^cuda\b.*= '(\d+)\.", installed.source("torch/version.py"), re.M)
+    if "torch" in installed.versions and not built:
+        yield Trouble("this torch is built without CUDA, and cannot use the GPUs", "install a CUDA build of torch")
+    elif built and driver and int(built[1]) > driver // 1000:
+        cause = f"torch is built for CUDA {built[1]}, and the driver goes up to {driver // 1000}"
+        yield Trouble(cause, "update the driver, or install a torch for that CUDA")
+    homes = (environment.get("CUDA_HOME"), environment.get("CUDA_PATH"), "/usr/local/cuda")
+    compilers = [shutil.which("nvcc", path=environment.get("PATH")), *(f"{home}/bin/nvcc" for home in homes if home)]
+    if "deepspeed" in installed.versions and not any(path and os.path.exists(path) for path in compilers):
+        yield Trouble(
+            "deepspeed looks for nvcc, to build its kernels, and there is none", "set CUDA_HOME to a CUDA toolkit"
+        )
+
+
+def _knobs(versions: dict[str, str], device: DeviceFacts) -> Iterator[KnobValue]:
+    given = Candidate(micro_batch=1, accumulation=1, attention="eager")
+    facts = Facts(device=device, model=_ANY_MODEL, trainer=TrainerFacts(bf16=True), mixed_precision="bf16")
+    problem = Problem(given=given, facts=facts, constraints=JobConstraints(sets_quantized_storage=True))
+    for knob in KNOBS.values():
+        for value in knob.values:
+            candidate = given.replace(**{knob.name: value})
+            if candidate.offload != "none":
+                candidate = candidate.replace(
+                    sharding="fsdp_full" if value == "full" and device.world_size > 1 else "zero3"
+                )
+            elif candidate.engine == "deepspeed" and device.world_size == 1 and value != "zero1":
+                candidate = candidate.replace(offload="optimizer")
+            missing = sorted(candidate.packages - set(versions))
+            whole = dataclasses.replace(problem, packages=versions | dict.fromkeys(missing, ""))
+            install = "; ".join(f"pip install {name}{_INSTALL_OPTIONS.get(name, '')}" for name in missing)
+            barred = rules.dead_end(candidate, whole)
+            yield KnobValue(
+                knob=knob.name, value=value, offered=not (barred or install), reason=barred, install=install or None
+            )
+
+
+def _sandbox(environment: Mapping[str, str], nodes: int) -> SandboxFacts:
+    scratch = folders.temporary_folder(environment)
+    protected = [os.getcwd(), folders.home_folder(environment), scratch]
+    return tiers.choose(environment, scratch, protected, tiers.BARRED_FOR_TASKS if nodes > 1 else None)
+
+
+def examine(environment: Mapping[str, str]) -> Checkup:
+    installed, host, cards = Installed(sys.executable, environment), HostMemory(environment), gpus.visible(environment)
+    details = [gpus.details(card) for card in cards or ()]
+    troubles = [*bad_versions(installed.versions), *_unmet(installed.versions)]
+    troubles += _about_cuda(installed, environment, details[0].driver) if details else []
+    for card in cards or ():
+        if card.used_bytes > GiB:
+            troubles.append(
+                Trouble(f"{size(card.used_bytes)} of {card.uuid[:12]} is in use", "trials will get only the rest")
+            )
+    nodes = environment.get("SLURM_JOB_NUM_NODES", "")
+    nodes_count = int(nodes) if nodes.isdecimal() else 1
+    device = DeviceFacts(
+        device="cuda" if cards else "cpu",
+        world_size=max(len(cards or ()), 1) * nodes_count,
+        nodes=nodes_count,
+        capability=min((own.capability for own in details if own.capability), default=8),
+    )
+    return Checkup(
+        python=sys.executable,
+        gpus=None
+        if cards is None
+        else [
+            GpuState(card.name, card.uuid, card.total_bytes, card.total_bytes - card.used_bytes, own.holders)
+            for card, own in zip(cards, details, strict=True)
+        ],
+        host_limit_bytes=host.limit_bytes,
+        host_free_bytes=min(host.available_bytes(), host.limit_bytes),
+        has_slurm=shutil.which("sbatch", path=environment.get("PATH")) is not None,
+        slurm_job=slurm.job_id(environment),
+        nodes=nodes_count,
+        seconds_left=slurm.remaining_seconds(environment),
+        versions=installed.versions,
+        troubles=troubles,
+        knobs=list(_knobs(installed.versions, device)),
+        sandbox=_sandbox(environment, nodes_count),
+    )

@@ -1,0 +1,111 @@
+"""Knobs that a script fixes in its code, and the one line that would free each.
+
+The line reads a variable, so the script's parser and its behaviour without autofit stay as they are.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from autofit.analysis.code import Code, Source, text_of
+from autofit.core.knobs import KNOBS, Value
+from autofit.core.problem import FixedKnob
+from autofit.frameworks.spellings import LIKELY, SPELLINGS
+
+# Each is one of its knob's usual names, so autofit finds it with no --map.
+_VARIABLES = {
+    "micro_batch": "MICRO_BATCH",
+    "accumulation": "ACCUMULATION",
+    "checkpointing": "GRADIENT_CHECKPOINTING",
+    "attention": "ATTN_IMPLEMENTATION",
+    "fused_loss": "USE_LIGER_KERNEL",
+    "eval_batch": "EVAL_BATCH_SIZE",
+    "cutoff": "CUTOFF",
+}
+_TRAINERS = {
+    "micro_batch": "per_device_train_batch_size",
+    "accumulation": "gradient_accumulation_steps",
+    "checkpointing": "gradient_checkpointing",
+}
+_ARGUMENTS = re.compile(r"(TrainingArguments|(SFT|DPO|KTO|Reward)Config)$")
+_ENABLE = ("gradient_checkpointing_enable", "activation_checkpointing_enable")
+
+
+def _literal(knob: str, value: Value) -> object:
+    values = SPELLINGS[knob][0].values
+    return value if values is None else values.get(str(value))
+
+
+def _expression(knob: str, value: Value) -> str:
+    literal, name = _literal(knob, value), _VARIABLES[knob]
+    if isinstance(literal, bool):
+        return f'os.environ.get("{name}", "{str(literal).lower()}") == "true"'
+    return f'os.environ.get("{name}", "{literal}")' if KNOBS[knob].values else f'int(os.environ.get("{name}", {value}))'
+
+
+def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    """Keyword arguments and plain assignments."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.keyword) and node.arg:
+            yield node.arg, node.value
+        elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            yield text_of(target).rpartition(".")[2], node.value
+
+
+def _for_other_work(tree: ast.AST) -> set[ast.AST]:
+    """The parts of calls that prepare data, and of statements that make an evaluation loader."""
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    found: list[ast.AST] = [call for call in calls if text_of(call.func).endswith((".map", ".filter"))]
+    assigned = (node for node in ast.walk(tree) if isinstance(node, ast.Assign))
+    found += [node for node in assigned if re.search(r"eval|val|test|dev_", text_of(node.targets[0]), re.I)]
+    return {part for node in found for part in ast.walk(node)}
+
+
+def _constant(source: Source, knob: str, value: Value) -> tuple[int, str] | None:
+    bindings = sorted(_bindings(source.tree), key=lambda pair: pair[1].lineno)
+    elsewhere = _for_other_work(source.tree) if knob == "micro_batch" else set()
+    for name, node in (pair for pair in bindings if pair[1] not in elsewhere):
+        usual = name.lower() in SPELLINGS[knob][0].names
+        if not (usual or (knob in LIKELY and LIKELY[knob].match(name.lower()))):
+            continue
+        if isinstance(node, ast.Name):  # batch_size=B, with B = 8 above
+            name, node = next(((other, bound) for other, bound in bindings if other == node.id), (name, node))
+        if isinstance(node, ast.Constant) and repr(node.value) == repr(_literal(knob, value)):
+            return node.lineno, f"set {name} there to {_expression(knob, value)}"
+    return None
+
+
+def _missing(source: Source, knob: str, value: Value) -> tuple[int, str] | None:
+    """Where the script leaves the knob at a default, or turns checkpointing on by a call."""
+    calls = sorted((n for n in ast.walk(source.tree) if isinstance(n, ast.Call)), key=lambda call: call.lineno)
+    named = [(text_of(call.func), call) for call in calls]
+    if knob == "checkpointing" and (call := next((call for name, call in named if name.endswith(_ENABLE)), None)):
+        return call.lineno, f"make that call only if {_expression(knob, value)}"
+    for name, call in named:
+        if knob in _TRAINERS and _ARGUMENTS.search(name) and _TRAINERS[knob] not in text_of(call):
+            return call.lineno, f"add {_TRAINERS[knob]}={_expression(knob, value)}"
+    loads = (
+        (name, node)
+        for name, node in _bindings(source.tree)
+        if isinstance(node, ast.Call) and re.search(r"Model|For[A-Z]", text_of(node.func)) and "model" in name
+    )
+    if knob == "checkpointing" and (load := next(loads, None)):
+        line = f"if {_expression(knob, value)}: {load[0]}.gradient_checkpointing_enable()"
+        return load[1].end_lineno or load[1].lineno, f"after it, add: {line}"
+    return None
+
+
+def freeing(code: Code, knob: str, value: Value) -> FixedKnob | None:
+    if knob not in _VARIABLES or _literal(knob, value) is None:
+        return None
+    for finder in (_constant, _missing):
+        for source in code.sources:
+            if found := finder(source, knob, value):
+                has_os = re.search(r"^import (\w+, *)*os\b", source.text, re.M)
+                return FixedKnob(
+                    knob=knob, where=source.where(found[0]), change=found[1] + " (import os)" * (not has_os)
+                )
+    return None

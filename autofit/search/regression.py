@@ -1,0 +1,59 @@
+"""Bayesian linear regression on named features, whose weights all start as standard normal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from statistics import NormalDist
+from typing import Any
+
+import numpy
+
+Features = Mapping[Hashable, float]
+NORMAL = NormalDist()
+
+
+class BayesianLinearModel:
+    def __init__(self) -> None:
+        self._places: dict[Hashable, int] = {}
+        self._mean: Any = numpy.zeros(0)
+        self._covariance: Any = numpy.zeros((0, 0))
+
+    def _vector(self, features: Features) -> tuple[Any, float]:
+        """And the variance from features that nothing has been learned about."""
+        vector, unseen = numpy.zeros(len(self._places)), 0.0
+        for name, value in features.items():
+            if (place := self._places.get(name)) is None:
+                unseen += value * value
+            else:
+                vector[place] = value
+        return vector, unseen
+
+    def at(self, features: Features) -> tuple[float, float]:
+        """The mean and the standard deviation."""
+        vector, unseen = self._vector(features)
+        return float(vector @ self._mean), math.sqrt(max(float(vector @ self._covariance @ vector), 0) + unseen)
+
+    def learn(self, features: Features, value: float, noise: float, side: int = 0) -> None:
+        """With `side` 1 the truth is only known to be above `value`, and with -1 below it."""
+        known = len(self._places)
+        for name in features:
+            self._places.setdefault(name, len(self._places))
+        covariance = numpy.eye(len(self._places))
+        covariance[:known, :known] = self._covariance
+        mean, (vector, _) = numpy.pad(self._mean, (0, len(self._places) - known)), self._vector(features)
+        along = covariance @ vector
+        spread = math.sqrt(max(float(vector @ along), 0) + noise**2) or 1.0
+        shift, shrink = (value - float(vector @ mean)) / spread, 1.0
+        if side:  # the moments of a truncated normal
+            inside = max(-side * shift, -30.0)
+            pull = NORMAL.pdf(inside) / (math.erfc(-inside / math.sqrt(2)) / 2)
+            shift, shrink = side * pull, pull * (pull + inside)
+        self._mean = mean + along * shift / spread
+        self._covariance = covariance - numpy.outer(along, along) * shrink / spread**2
+
+
+def expected_excess(mean: float, deviation: float) -> float:
+    """Of a normal variable over zero."""
+    z = mean / max(deviation, 1e-9)
+    return mean * NORMAL.cdf(z) + deviation * NORMAL.pdf(z)

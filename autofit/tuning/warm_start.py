@@ -1,0 +1,57 @@
+"""Earlier trials of the same model on the same kind of hardware: in this result folder, and in those beside it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+
+from autofit.core.facts import Facts
+from autofit.core.problem import Problem
+from autofit.core.trial import Outcome, Trial, Verdict
+from autofit.search.estimator import WarmStart
+from autofit.store.folder import ResultFolder
+
+_MOST_FOLDERS, _MOST_JOBS = 20, 3
+
+
+def _kind(facts: Facts) -> tuple[object, ...] | None:
+    model, device = facts.model, facts.device
+    if not (model and device and facts.data):
+        return None
+    hardware = (device.device, device.world_size, device.nodes, device.capability, device.card_bytes)
+    return model.name, model.parameters, model.trainable, facts.compute_bits, facts.data.sequences, *hardware
+
+
+def _folders(own: ResultFolder) -> list[ResultFolder]:
+    """The latest first."""
+    beside = [path for path in own.path.parent.glob("*/state.json") if os.path.isfile(path.with_name(".lock"))]
+    beside.sort(key=lambda path: os.path.getmtime(path.parent), reverse=True)
+    return [ResultFolder(path.parent) for path in beside[:_MOST_FOLDERS]]
+
+
+def _in_folder(folder: ResultFolder, problem: Problem, used: set[int]) -> Iterator[WarmStart]:
+    given, kind, data = problem.given, _kind(problem.facts), problem.facts.data
+    jobs: dict[tuple[str, int], list[Outcome]] = collections.defaultdict(list)
+    for trial in reversed(folder.read_trials(folder.read_state().first_trial)):
+        if kind and trial.number not in used and _kind(trial.facts) == kind and trial.facts.data:
+            jobs[trial.fingerprint, trial.facts.data.longest] += trial.outcomes
+    for (_, longest), outcomes in jobs.items():
+        ours = (
+            dataclasses.replace(o, candidate=o.candidate.replace(cutoff=given.cutoff, eval_batch=given.eval_batch))
+            for o in outcomes
+            if o.verdict in (Verdict.FITS, Verdict.OVER_LIMIT)
+        )
+        yield WarmStart(tuple(ours), longest / data.longest if data and data.longest else 1.0)
+
+
+def find(own: ResultFolder, problem: Problem, current: Sequence[Trial]) -> list[WarmStart]:
+    """They only correct the prediction: nothing is vetted or ruled out by them."""
+    found: list[WarmStart] = []
+    with contextlib.suppress(OSError):
+        for folder in _folders(own):
+            with contextlib.suppress(Exception):  # another job's folder may be in any state
+                found += _in_folder(folder, problem, {trial.number for trial in current if folder.path == own.path})
+    return found[:_MOST_JOBS]
