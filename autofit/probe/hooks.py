@@ -225,7 +225,7 @@ def _loaders(session: Session, module: Any) -> None:
             if session.trained and session.feeding:
                 session.give_up("it trains from more than one data loader")
         if loader is not session.fed_loader or not session.trained:
-            session.fed_loader, session.batches = loader, _late("program").TrialDriver(session, loader).run()
+            session.fed_loader, session.batches = loader, _late("driver").TrialDriver(session, loader).run()
         for batch in session.batches:
             yield batch
 

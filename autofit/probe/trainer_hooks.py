@@ -122,5 +122,5 @@ def _trainer(session: Session, module: Any) -> None:
     def evaluate(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if session.evaluating or session.feeding:
             return original(trainer, *args, **kwargs)
-        with _late("rehearsal").short_evaluation(session):  # one before training would cost every trial its full length
+        with _late("eval_and_save").short_evaluation(session):  # or it would cost every trial its full length
             return original(trainer, *args, **kwargs)
