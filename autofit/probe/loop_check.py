@@ -76,7 +76,8 @@ class LoopCheck:
             if len(self._own) >= LEAD_UPDATES:
                 self._report_plain(window)
         else:
-            session.fact("loop", rates=self._rates, settings=self._settings, batches=window)
+            stop = {"stop": self._stop, "stop_understood": True}
+            session.fact("loop", rates=self._rates, settings=self._settings, batches=window, **stop)
         return update
 
     @contextlib.contextmanager
@@ -118,6 +119,7 @@ class LoopCheck:
             stop = in_epoch and math.ceil(asked["num_train_epochs"] * in_epoch)
         for name in ("learning_rate", "warmup_steps", "warmup_ratio"):
             self._settings[name] = float(getattr(arguments, name, None) or 0)
+        self._stop = stop
         rates: dict[int, float] = {}
         for scheduler in session.schedulers[-1:]:
             rates = schedule.preview(scheduler, 0, 1)

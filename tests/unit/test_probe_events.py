@@ -1,0 +1,28 @@
+import json
+
+from autofit.probe import events
+
+
+def test_events_come_back_as_they_were_written(tmp_path):
+    step = events.StepTiming(seconds=1.0, batch_seconds=0.5, batches=2, tokens=9, retries=0, allocated_bytes=7)
+    write = events.EventWriter(str(tmp_path))
+    write.rank = 3
+    write(events.Timing(setting=1, micro_batch=4, steps=[step]))
+    write(events.Training(stepped=False))
+    reader = events.EventReader(str(tmp_path))
+    timing, training = reader.new()
+    assert (timing.rank, timing.setting, timing.steps) == (3, 1, [step])
+    assert timing.pid > 0 and training.optimizer is None
+    assert events.parse(json.loads(json.dumps(events.to_json(timing)))) == timing
+    assert reader.new() == []
+
+
+def test_unknown_kinds_unknown_keys_and_torn_lines_are_passed_over(tmp_path):
+    lines = [
+        '{"format": 1, "kind": "stray", "time": 1, "pid": 5, "rank": 0, "path": "x"}',
+        '{"format": 1, "kind": "beat", "ti',
+        '{"format": 1, "kind": "oom", "time": 2, "pid": 5, "rank": 1, "wanted_bytes": 8}',
+        '{"format": 1, "kind": "done", "time": 3',
+    ]
+    (tmp_path / "5.jsonl").write_text("\n".join(lines))
+    assert events.EventReader(str(tmp_path)).new() == [events.OutOfMemory(time=2, pid=5, rank=1)]
