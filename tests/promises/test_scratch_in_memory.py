@@ -62,7 +62,7 @@ def test_a_trial_is_stopped_before_its_files_fill_the_host_and_the_job_is_not_bl
 
 def test_with_tmp_in_memory_a_trial_writes_to_the_result_folder_and_leaves_nothing(in_memory, project):
     project.write("job.py", WRITES.replace("60", "30").replace("0.03", "0.02"))
-    no_other_disk = "from autofit.trial.sandbox import scratch; scratch._OTHER_TEMPORARY = (); import autofit.__main__"
+    no_other_disk = "from autofit.run.sandbox import scratch; scratch._OTHER_TEMPORARY = (); import autofit.__main__"
     before = project.files()
     command = [sys.executable, "-c", no_other_disk, "tune", "--out", "result", "--", "python", "job.py"]
     ran = project.run(command, 2, TMPDIR=str(in_memory), SLURM_MEM_PER_NODE="100")
@@ -70,10 +70,13 @@ def test_with_tmp_in_memory_a_trial_writes_to_the_result_folder_and_leaves_nothi
     assert project.files() == before and not list(project.path.glob("result/*autofit-*"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("host_mib", "reason"),
-    [(600, "it may take 0.7 GiB"), (1500, "the model was saved, but no checkpoint"), (4000, None)],
+    [
+        (600, "it may take 0.7 GiB"),
+        pytest.param(1500, "the model was saved, but no checkpoint", marks=pytest.mark.slow),
+        pytest.param(4000, None, marks=pytest.mark.slow),
+    ],
 )
 def test_a_save_that_memory_has_no_room_for_is_listed_as_not_checked(in_memory, project, host_mib, reason):
     project.scratch = in_memory
