@@ -19,13 +19,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.units import GiB
 from autofit.core.workload import Workload
+from autofit.engines.cost import Hardware
 from autofit.hardware import catalog
 from autofit.predict import model
 from autofit.predict.predictor import Prediction, Predictor
-from autofit.predict.sizes import Hardware
 
 CALIBRATION = "Mistral-7B"
 NEAR = 0.15  # of the card, by the predicted need

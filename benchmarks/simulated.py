@@ -20,16 +20,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, ModelFacts, TrainerFacts
-from autofit.core.knobs import Candidate
-from autofit.core.loop import LoopFacts
+from autofit.core.candidate import Candidate
+from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, LoopFacts, ModelFacts, TrainerFacts
 from autofit.core.problem import Problem
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
 from autofit.core.workload import Workload
+from autofit.engines.cost import Hardware
 from autofit.hardware import catalog
+from autofit.knobs import layout_of, training_of
 from autofit.predict import model
-from autofit.predict.sizes import Hardware
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.estimator import WarmStart
 from autofit.search.search import search
@@ -120,7 +120,10 @@ class Cluster:
         return min(max(true, predicted * (1 - MOST_ERROR)), predicted * (1 + MOST_ERROR))
 
     def held(self, c: Candidate) -> float:
-        gaps = (0.03 if c.allocator == "expandable" else 0.12) * (1 + 0.8 * self._error("gaps", c.layout))
+        # Spelled out, so that a new knob does not draw other errors for every case.
+        layout = (c.sharding, c.offload, c.attention, c.fused_loss, c.allocator, c.checkpointing == "offload")
+        layout += (c.quantization, c.cutoff, c.optimizer)
+        gaps = (0.03 if c.allocator == "expandable" else 0.12) * (1 + 0.8 * self._error("gaps", layout))
         return GiB + self.allocated(c) + gaps * max(self.allocated(c) - self.prior.resident_bytes(c), 0)
 
     def fits(self, c: Candidate) -> bool:
@@ -137,7 +140,7 @@ class Cluster:
 
     def loop(self, launched: Candidate) -> LoopFacts | None:
         """The first updates have short samples, and fit if the weights, gradients and optimizer state do."""
-        if launched.update != self.problem.given.update:
+        if launched.samples_per_rank != self.problem.given.samples_per_rank:
             return None
         fits = self.prior.floor_bytes(launched) < self.capacity or self.fits(launched)
         gradient = Gradient(loss=1.0, norm=1.0, weights=()) if fits else None
@@ -203,13 +206,13 @@ def _results(cluster: Cluster, candidates: list[Candidate]) -> Iterator[tuple[st
     if "-v" in sys.argv:
         for trial in cluster.trials:
             told = [f"{o.candidate.micro_batch}{o.candidate.checkpointing}:{o.verdict.value}" for o in trial.outcomes]
-            print("   ", trial.request.purpose.value, *trial.request.launched.layout, *told)
+            print("   ", trial.request.purpose.value, *layout_of(trial.request.launched), *told)
     measured = tuple(o for trial in cluster.trials for o in trial.outcomes if o.memory)
     yield "autofit, warm", cluster.tune(earlier=(WarmStart(measured),)), len(cluster.trials)
     yield "autofit, untraced", cluster.tune(traced=False), len(cluster.trials)
     for launches in (4, 8):
         found = tpe.search(
-            [c.as_dict() for c in candidates],
+            [dict(c) for c in candidates],
             lambda at: cluster.fits(candidates[at]) and cluster.speed(candidates[at]),
             launches,
         )
@@ -240,13 +243,19 @@ def main() -> None:
                 proposals.append(len(cluster.trials))
                 continue
             for name, chosen, launches in _results(cluster, candidates):
-                works = chosen is not None and cluster.fits(chosen) and chosen.training == best.training
+                works = chosen is not None and cluster.fits(chosen) and training_of(chosen) == training_of(best)
                 rows.setdefault(name, []).append(
                     (1 - cluster.speed(chosen) / cluster.speed(best) if chosen and works else None, launches)
                 )
                 if "-v" in sys.argv and name == "autofit":
                     print(
-                        seed, cluster.label, rows[name][-1], "best:", *best.layout, best.micro_batch, best.checkpointing
+                        seed,
+                        cluster.label,
+                        rows[name][-1],
+                        "best:",
+                        *layout_of(best),
+                        best.micro_batch,
+                        best.checkpointing,
                     )
     print("simulated          found   behind the best: median, 90th percentile, worst   launches: median, mean, most")
     for name, own in rows.items():

@@ -10,6 +10,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
+from autofit.core.candidate import Candidate
 from autofit.core.result import CHECKS, FORMAT, Result
 
 PATH = Path(__file__).resolve().parents[1] / "autofit/result.schema.json"
@@ -32,8 +33,8 @@ def _of(kind: Any) -> dict[str, Any]:
         return {"type": "array", "items": _of(arguments[0])}
     if origin is dict:
         return {"type": "object", "additionalProperties": _of(arguments[1])}
-    if dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
+    if dataclasses.is_dataclass(kind) or kind is Candidate:
+        hints = {name: hint for name, hint in typing.get_type_hints(kind).items() if not name.startswith("_")}
         own = {name: {"type": ["object", "null"]} if name in _FOR_REUSE else _of(hint) for name, hint in hints.items()}
         if "checked" in own:
             own["checked"]["items"] = {"enum": list(CHECKS)}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from autofit.core.errors import UsageError
-from autofit.core.knobs import KNOBS
+from autofit.knobs import KNOBS
 
 Valued = dict[str, tuple[str, str]]  # options with their value's name and their help
 
@@ -44,7 +44,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser(name: str, more: Valued, usage: str) -> argparse.ArgumentParser:
-    knobs = "\n".join(f"  {knob.name:<14} {', '.join(knob.values) or 'a number'}" for knob in KNOBS.values())
+    knobs = "\n".join(f"  {knob.name:<14} {', '.join(knob.choices) or 'a number'}" for knob in KNOBS.values())
     parser = _Parser(
         prog=f"autofit {name}",
         usage=usage,

@@ -10,9 +10,11 @@ import yaml
 from autofit.config.diagnostics import refuse_faults
 from autofit.config.reading import parse, read_text
 from autofit.core.errors import UsageError, choices_hint
-from autofit.core.knobs import Knob, knob_named
 from autofit.core.options import Options
 from autofit.core.units import parse_duration, parse_size
+from autofit.knobs import knob_named
+from autofit.knobs.base import Knob
+from autofit.knobs.domains import Numbers
 
 FILE = Path("autofit.yaml")
 _KEYS = ("out", "pin", "allow", "map", "global_batch", "memory_limit", "headroom", "time_budget", "scratch")
@@ -80,7 +82,7 @@ def _build(texts: Texts) -> Options:
         pins={knob.name: tuple(dict.fromkeys(map(knob.parse, values.split(",")))) for knob, values in pins.items()},
         allowed=tuple(dict.fromkeys(allowed)),
         places={knob.name: place for knob, place in (_pair("map", text) for text in texts.get("map", []))},
-        global_batch=None if batch is None else int(Knob("the global batch").parse(batch)),
+        global_batch=None if batch is None else int(Numbers().parse("the global batch", batch)),
         memory_limit_bytes=None if limit is None else parse_size(limit),
         headroom=Options.headroom if headroom is None else _percent(headroom),
         time_budget_seconds=None if budget is None else parse_duration(budget),

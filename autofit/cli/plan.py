@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from autofit.cli import arguments
 from autofit.core.errors import Exit, OutOfScopeError, UsageError, choices_hint
-from autofit.core.knobs import Knob
+from autofit.knobs.domains import Numbers
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -55,7 +55,7 @@ def asked(own: dict[str, list[str]]) -> Asked:
 
     def number(name: str) -> int | None:
         word = text(name)
-        return None if word is None else int(Knob(f"--{name.replace('_', '-')}").parse(word))
+        return None if word is None else int(Numbers().parse(f"--{name.replace('_', '-')}", word))
 
     method, targets, dropout = choice("method", "full", "lora", "qlora"), text("lora_targets"), text("lora_dropout")
     if dropout is not None and not re.fullmatch(r"0|0?\.\d+", dropout):

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from autofit.core.knobs import OPTIONAL_PACKAGES
+from autofit.knobs import OPTIONAL_PACKAGES
 
 # Those that can change memory or speed.
 WATCHED = (

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, field
 
-from autofit.core.knobs import Values
+from autofit.core.candidate import Values
+from autofit.core.topology import Topology
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +140,25 @@ class Gradient:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoopFacts:
+    """What a training loop was seen to do under one split of its batch."""
+
+    rates: dict[str, float] = field(default_factory=dict)  # the learning rate, by the number of updates before
+    settings: dict[str, float] = field(default_factory=dict)  # of the optimizer, and the clipping
+    batches: int | None = None  # in an update
+    stop: int | None = None  # updates in all; None where epochs, time or the end of a stream decide
+    stop_where: str = ""  # file and line
+    stop_understood: bool = False
+    # Of one update on distinct samples:
+    gradient: Gradient | None = None
+    samples: str = ""  # digest
+    shortened: bool = False
+    unevenness: float = 0.0  # by which a mean over each micro-batch may weigh one above another
+    random: bool = False
+    blank: bool = False  # the model gave only zeros and got no gradient, so it learns nothing under any split
+
+
+@dataclass(frozen=True, kw_only=True)
 class Facts:
     knobs: Values = field(default_factory=dict)  # in force
     flags: tuple[Flag, ...] = ()
@@ -157,6 +177,10 @@ class Facts:
     sources: tuple[str, ...] = ()  # the project's own modules that it imports
     output_follows_config: bool = False  # it takes a relative output path from its config's folder
     length_is_stale: bool = False  # the job has since been given another number of steps
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(ranks=self.device.world_size, nodes=self.device.nodes) if self.device else Topology()
 
     def without_lengths(self) -> Facts:
         return dataclasses.replace(self, data=self.data and dataclasses.replace(self.data, lengths=()))

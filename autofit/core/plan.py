@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from autofit.core.knobs import Values
+from autofit.core.candidate import Values
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from autofit.core.facts import Facts
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
+from autofit.core.facts import Facts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
+from autofit.core.topology import Topology
 
 NO_GAIN = "no gain"
+_UNKNOWN_MODEL = ModelFacts(parameters=0, trainable=0)
+_NO_TRAINER = TrainerFacts()
 
 
 @dataclass(frozen=True)
@@ -55,16 +58,23 @@ class Problem:
     resumed: Candidate | None = None  # what wrote the checkpoints that the output folder holds
 
     @property
-    def world_size(self) -> int:
-        return self.facts.device.world_size if self.facts.device else 1
+    def topology(self) -> Topology:
+        return self.facts.topology
 
     @property
-    def nodes(self) -> int:
-        return self.facts.device.nodes if self.facts.device else 1
+    def model(self) -> ModelFacts:
+        """An empty one until a launch has seen the model."""
+        return self.facts.model or _UNKNOWN_MODEL
 
     @property
-    def ranks_on_node(self) -> int:
-        return math.ceil(self.world_size / self.nodes)
+    def trainer(self) -> TrainerFacts:
+        """Trainer's defaults, for a job that has none."""
+        return self.facts.trainer or _NO_TRAINER
+
+    @property
+    def uses_adam(self) -> bool:
+        optimizer = self.facts.own_optimizer
+        return optimizer.rule in ("adam", "adamw") if optimizer else "adam" in self.trainer.optim
 
     @property
     def on_cuda(self) -> bool:
@@ -72,7 +82,7 @@ class Problem:
 
     @property
     def global_batch(self) -> int:
-        return self.options.global_batch or self.given.micro_batch * self.given.accumulation * self.world_size
+        return self.options.global_batch or self.topology.global_batch(self.given.samples_per_rank)
 
     @property
     def budget_bytes(self) -> float:
@@ -92,13 +102,6 @@ class Problem:
         if trainer and data and data.rows:
             return math.ceil(trainer.num_train_epochs * math.ceil(data.rows / self.global_batch))
         return None
-
-    def master_bits(self, candidate: Candidate) -> int:
-        """The width of the weights that the optimizer updates."""
-        mixed = self.facts.mixed_precision not in (None, "no")
-        if candidate.engine == "deepspeed" or (candidate.engine == "fsdp" and mixed):
-            return 32
-        return self.facts.model.trainable_bits if self.facts.model else 32
 
     def split_matters(self) -> str | None:
         """Why the micro-batch is part of what this job learns, if it is known to be."""

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from autofit.core.candidate import Values
 from autofit.core.errors import Exit
-from autofit.core.facts import Facts
-from autofit.core.knobs import Values
-from autofit.core.loop import LoopFacts
+from autofit.core.facts import Facts, LoopFacts
 from autofit.core.problem import FixedKnob
 from autofit.core.sandbox import SandboxFacts
 from autofit.core.trial import Outcome

@@ -9,6 +9,8 @@ import types
 import typing
 from typing import Any, TypeVar
 
+from autofit.core.candidate import Candidate
+
 T = TypeVar("T")
 
 _hints = functools.cache(typing.get_type_hints)
@@ -31,6 +33,8 @@ def _convert(kind: Any, data: Any) -> Any:
         return origin(_convert(arguments[0], item) for item in data)
     if origin is dict:
         return {key: _convert(arguments[1], item) for key, item in data.items()}
+    if kind is Candidate:
+        return Candidate(data)
     if dataclasses.is_dataclass(kind):
         hints = _hints(typing.cast(Any, kind))
         names = [field.name for field in dataclasses.fields(kind) if field.name in data]

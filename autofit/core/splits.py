@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from autofit.core.errors import UsageError
 from autofit.core.options import Options
+from autofit.core.topology import Topology
 
 
-def splits(global_batch: int, world_size: int, options: Options) -> list[tuple[int, int]]:
+def splits(global_batch: int, topology: Topology, options: Options) -> list[tuple[int, int]]:
     """Every (micro-batch, accumulation) that gives exactly this global batch and suits the pins."""
+    world_size = topology.data_ranks
     share, remainder = divmod(global_batch, world_size)
     if remainder or not share:
         below = share * world_size

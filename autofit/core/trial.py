@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
-from autofit.core.facts import Facts, Gradient
-from autofit.core.knobs import Candidate
-from autofit.core.loop import LoopFacts
+from autofit.core.candidate import Candidate
+from autofit.core.facts import Facts, Gradient, LoopFacts
 
 
 class Purpose(str, Enum):
@@ -44,6 +43,15 @@ class Verdict(str, Enum):
     @property
     def is_breakdown(self) -> bool:
         return self in (Verdict.CRASHED, Verdict.HANG, Verdict.DISK_FULL)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What a guard has found wrong with a launch."""
+
+    verdict: Verdict
+    reason: str
+    blame: tuple[str, ...]  # knobs, or "engine" for all the shardings that one library does
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,3 +44,37 @@ class Workload:
     def sequences(self) -> int:
         """For each sample."""
         return 2 if self.task == "dpo" else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """Counts are of weights. A dimension that the model does not have is 0."""
+
+    name: str
+    dtype: str
+    parameters: int
+    active: int  # that each token is multiplied with
+    adapters: int
+    unmatched: tuple[str, ...]  # LoRA targets that name no linear layer
+    linear: int
+    fused_experts: int  # in 3-D tensors, as transformers 5 has them
+    outside_layers: int
+    head: int
+    largest_layer: int
+    largest_linear: int
+    largest_tensor: int
+    layer_classes: tuple[str, ...]
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    vocabulary: int
+    positions: int
+    window: int
+    has_text: bool
+    has_sdpa: bool
+    is_quantized: bool
+    tower: int
+    tower_tokens: int
+    tower_hidden: int
+    tower_layers: int

@@ -13,17 +13,19 @@ from collections.abc import Iterator, Mapping
 from packaging.requirements import InvalidRequirement, Requirement
 
 from autofit.config.installed import Installed, at_least
-from autofit.core import rules
+from autofit.core.candidate import Candidate
 from autofit.core.checkup import Checkup, GpuState, KnobValue, Trouble
 from autofit.core.facts import DeviceFacts, Facts, ModelFacts, TrainerFacts
-from autofit.core.knobs import KNOBS, Candidate
 from autofit.core.problem import JobConstraints, Problem
 from autofit.core.sandbox import SandboxFacts
 from autofit.core.units import GiB, size
+from autofit.engines import engine_of
 from autofit.hardware import gpus, slurm
 from autofit.hardware.host import HostMemory
+from autofit.knobs import KNOBS, packages_for
 from autofit.run.sandbox import rules as folders
 from autofit.run.sandbox import tiers
+from autofit.search import rules
 
 _OLDEST = {"torch": (2, 4), "transformers": (4, 46), "accelerate": (1, 0), "deepspeed": (0, 14, 5)}
 _REQUIRED = ("torch", "accelerate")
@@ -83,15 +85,15 @@ def _knobs(versions: dict[str, str], device: DeviceFacts) -> Iterator[KnobValue]
     facts = Facts(device=device, model=_ANY_MODEL, trainer=TrainerFacts(bf16=True), mixed_precision="bf16")
     problem = Problem(given=given, facts=facts, constraints=JobConstraints(sets_quantized_storage=True))
     for knob in KNOBS.values():
-        for value in knob.values:
+        for value in knob.choices:
             candidate = given.replace(**{knob.name: value})
             if candidate.offload != "none":
                 candidate = candidate.replace(
                     sharding="fsdp_full" if value == "full" and device.world_size > 1 else "zero3"
                 )
-            elif candidate.engine == "deepspeed" and device.world_size == 1 and value != "zero1":
+            elif engine_of(candidate).name == "deepspeed" and device.world_size == 1 and value != "zero1":
                 candidate = candidate.replace(offload="optimizer")
-            missing = sorted(candidate.packages - set(versions))
+            missing = sorted(packages_for(candidate) - set(versions))
             whole = dataclasses.replace(problem, packages=versions | dict.fromkeys(missing, ""))
             install = "; ".join(f"pip install {name}{_INSTALL_OPTIONS.get(name, '')}" for name in missing)
             barred = rules.dead_end(candidate, whole)

@@ -1,46 +1,45 @@
-"""DeepSpeed's, FSDP's and the allocator's settings, spelled once for every launcher and framework.
+"""The libraries that spread a model over the ranks: plain DDP, DeepSpeed's ZeRO and FSDP.
 
-An engine may be turned on in the script's settings (Trainer's `deepspeed` and `fsdp`) or in the launcher's. A job that
-stays with its engine is edited where it stands. One that moves has the old engine cleared from both places.
-Imports the rest of `job` but `frameworks`, and `core`.
+Each has a folder with all that is known of it: its `Engine` with the rules, its `settings` and its `cost`. No other
+package compares an engine's name; it asks the `Engine` that `engine_of` gives.
 """
 
 from __future__ import annotations
 
-from autofit.config.editor import JobEditor
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
-from autofit.engines import allocator
+from autofit.engines.base import Engine
+from autofit.engines.ddp import Ddp
 from autofit.engines.deepspeed import DeepSpeed
 from autofit.engines.fsdp import Fsdp
-from autofit.launchers.base import Launcher
+from autofit.knobs import KNOBS, SPLIT
+
+DDP, DEEPSPEED, FSDP = Ddp(), DeepSpeed(), Fsdp()
+ENGINES = (DEEPSPEED, FSDP, DDP)  # DDP is last, since a sharded checkpoint may also have the files of a plain one
+_BY_SHARDING = {sharding: engine for engine in ENGINES for sharding in engine.shardings}
 
 
-def write(
-    launcher: Launcher,
-    editor: JobEditor,
-    deepspeed: DeepSpeed,
-    fsdp: Fsdp,
-    candidate: Candidate,
-    problem: Problem,
-    cap: float | None,
-) -> None:
-    """`cap` is a share of each card."""
-    given = problem.given
-    if (candidate.sharding, candidate.offload) != (given.sharding, given.offload):
-        own = "deepspeed" if deepspeed.in_use() else "fsdp" if fsdp.in_use() else "ddp"
-        if candidate.engine != own:
-            deepspeed.clear()
-            fsdp.clear()
-            if launcher.engine(editor):
-                launcher.switch_engine(editor, None, problem.world_size)
-        if candidate.engine == "deepspeed":
-            deepspeed.write(candidate, problem)
-        elif candidate.engine == "fsdp":
-            fsdp.write(candidate, problem)
-    if deepspeed.in_use():
-        deepspeed.match_batch(candidate, problem.world_size)
-    if candidate.allocator != given.allocator:
-        allocator.set_option(editor.environment, "expandable_segments", str(candidate.allocator == "expandable"))
-    if cap:
-        allocator.cap(editor.environment, cap)
+def engine_of(candidate: Candidate) -> Engine:
+    return _BY_SHARDING[candidate.sharding]
+
+
+def value_of(candidate: Candidate, name: str) -> Value:
+    """A knob's value. Where a failure is blamed, "engine" stands for all the shardings that one library does."""
+    return engine_of(candidate).name if name == "engine" else candidate[name]
+
+
+def shards_weights(candidate: Candidate) -> bool:
+    return candidate.sharding in engine_of(candidate).weight_shardings
+
+
+def master_bits(candidate: Candidate, problem: Problem) -> int:
+    """The width of the weights that the optimizer updates."""
+    is_mixed = problem.facts.mixed_precision not in (None, "no")
+    return 32 if engine_of(candidate).widens_weights(is_mixed) else problem.model.trainable_bits
+
+
+def can_resume(written_by: Candidate, candidate: Candidate) -> bool:
+    """Whether a candidate goes on with the same training from another's checkpoint."""
+    kept = [knob.name for knob in KNOBS.values() if knob.changes_training or knob.name in SPLIT]
+    is_same_training = all(candidate[knob] == written_by[knob] for knob in kept)
+    return is_same_training and engine_of(written_by).can_resume(written_by, candidate)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from autofit.core.explanation import Figures
 from autofit.core.units import GiB, MiB, size
-from autofit.predict.sizes import Sizes
+from autofit.engines.cost import EngineCost
 
 _CONTEXT_BYTES = 1.5 * GiB  # at most, with NCCL's buffers
 _EVAL_BATCH = 8  # Trainer's default
@@ -40,7 +40,7 @@ def _is_about(request: int, exact: float) -> bool:
     return -0.005 * GiB * (request >= GiB) <= request - exact <= 2 * MiB + 0.005 * GiB * (request >= GiB)
 
 
-def _of_model(request: int, sizes: Sizes, phase: str | None) -> Iterator[tuple[str, str]]:
+def _of_model(request: int, sizes: EngineCost, phase: str | None) -> Iterator[tuple[str, str]]:
     shape, length = sizes.shape, sizes.length
     rows = {"logits": shape.vocabulary, "hidden": shape.hidden, "mlp": shape.intermediate}
     in_evaluation = [_EVAL_BATCH * sizes.workload.sequences] * (phase in (None, "eval"))
@@ -58,7 +58,7 @@ def _of_model(request: int, sizes: Sizes, phase: str | None) -> Iterator[tuple[s
         yield from (("weights", f"{name}, in {w * 8} bits") for w in (2, 4) if _is_about(request, count * w))
 
 
-def _at_another_length(request: int, sizes: Sizes) -> Iterator[tuple[str, str]]:
+def _at_another_length(request: int, sizes: EngineCost) -> Iterator[tuple[str, str]]:
     """Longest first, since it is the long samples that fail."""
     shape, batch, width = sizes.shape, sizes.sequences, sizes.width
     tokens = {
@@ -85,7 +85,7 @@ def _of_any_model(request: int) -> Iterator[tuple[str, str]]:
             yield "attention", f"such as {heads} heads × {length:,}² tokens × 2 bytes"
 
 
-def tensor(figures: Figures, place: str | None, phase: str | None, sizes: Sizes | None) -> tuple[str, str] | None:
+def tensor(figures: Figures, place: str | None, phase: str | None, sizes: EngineCost | None) -> tuple[str, str] | None:
     """The kind that the request probably was, and why. `place` is what the traceback suggests."""
     request = figures.request_bytes
     if sizes:

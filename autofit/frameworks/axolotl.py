@@ -14,12 +14,14 @@ from autofit.config.refs import KeyRef, SettingRef, truth, where, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.settings import Setting
 from autofit.config.unknown_keys import unknown_keys
-from autofit.core.knobs import Candidate, Values
+from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import Constraint, JobConstraints, Problem
-from autofit.engines.fsdp import Fsdp, generated, version_for
+from autofit.engines.fsdp.settings import Fsdp, generated, version_for
 from autofit.frameworks.base import Framework
 from autofit.frameworks.describing import Describer
-from autofit.frameworks.spellings import ATTENTION, EIGHT_BIT_DEFAULT, SWITCH, Spelling
+from autofit.knobs.attention import IMPLEMENTATIONS
+from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
+from autofit.knobs.spelling import SWITCH, Spelling
 
 _SCHEMA = "axolotl/utils/schemas/*.py"
 _LIGER = "axolotl.integrations.liger.LigerPlugin"
@@ -125,7 +127,7 @@ class Axolotl(Framework):
         "accumulation": (Spelling(("gradient_accumulation_steps",)),),
         "checkpointing": (Spelling(("gradient_checkpointing",), SWITCH),),
         "attention": (
-            Spelling(("attn_implementation",), ATTENTION),
+            Spelling(("attn_implementation",), IMPLEMENTATIONS),
             *(Spelling((name,), {value: True}, False) for name, value in _OLD_ATTENTION.items()),
             *(Spelling((name,), {}, False) for name in _OTHER_ATTENTION),
         ),

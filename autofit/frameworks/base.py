@@ -16,14 +16,18 @@ from autofit.config.installed import at_least
 from autofit.config.refs import KeyRef, SettingRef, inside, truth, where, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.settings import Setting
+from autofit.core.candidate import Candidate, Value, Values
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts
-from autofit.core.knobs import KNOBS, Candidate, Value, Values
 from autofit.core.problem import Constraint, JobConstraints, Problem
-from autofit.engines.deepspeed import DeepSpeed
-from autofit.engines.fsdp import Fsdp
+from autofit.engines import engine_of
+from autofit.engines.deepspeed.settings import DeepSpeed
+from autofit.engines.fsdp.settings import Fsdp
 from autofit.frameworks.describing import Describer
-from autofit.frameworks.spellings import EIGHT_BIT, FULL_WIDTH, SPELLINGS, Spelling, for_mapped
+from autofit.frameworks.spellings import SPELLINGS, for_mapped
+from autofit.knobs import KNOBS
+from autofit.knobs.optimizer import EIGHT_BIT, FULL_WIDTH
+from autofit.knobs.spelling import Spelling
 from autofit.launchers.base import Launcher
 
 _STORAGE = ("bnb_4bit_quant_storage", "bnb_4bit_quant_storage_dtype")
@@ -162,7 +166,7 @@ class Framework:
             for spelling, place in self._present(knob):
                 if (value := _decode(spelling, place)) is not None and values.get(knob) in (None, "none"):
                     values[knob] = value
-            if knob not in values and not KNOBS[knob].values:
+            if knob not in values and not KNOBS[knob].choices:
                 defaults = (self.script.default(name) for name in self._spellings(knob)[0].names)
                 values[knob] = next((default for default in defaults if default and default > 0), None)
         offload = self._offload_place()
@@ -219,7 +223,7 @@ class Framework:
         """Which values cannot be written, and why."""
         fixed = self.deepspeed.fixed(self._facts)
         for knob in SPELLINGS:
-            values: list[Value] = [value for value in KNOBS[knob].values or [1] if value != given[knob]] or [1]
+            values: list[Value] = [value for value in KNOBS[knob].choices or [1] if value != given[knob]] or [1]
             unwritable = [value for value in values if not self._can_write(knob, value)]
             if unwritable == values:
                 fixed[knob] = self._why_fixed(knob, given)
@@ -251,7 +255,9 @@ class Framework:
         return self._place_for(knob, value) is not None
 
     def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
-        if candidate.optimizer == "own" and not (candidate.engine == "deepspeed" and candidate.offload != "none"):
+        if candidate.optimizer == "own" and not (
+            engine_of(candidate).name == "deepspeed" and candidate.offload != "none"
+        ):
             # ZeRO's offload had replaced the 8-bit optimizer that the job names, so it has trained with a full one.
             for _, place in list(self._present("optimizer")):
                 if re.fullmatch(r"\w*adamw\w*8bit", str(place.get())):
@@ -271,7 +277,7 @@ class Framework:
                 self._set(*chosen, value)
         if (
             candidate.quantization == "4bit"
-            and candidate.engine == "fsdp"
+            and engine_of(candidate).name == "fsdp"
             and {"quantization", "sharding"} & set(changes)
         ):
             # FSDP flattens only floating-point tensors, all of one type.

@@ -8,7 +8,7 @@ from typing import Any
 
 from autofit.analysis.declared import Declared
 from autofit.config.refs import truth, whole_number
-from autofit.core.knobs import Values
+from autofit.core.candidate import Values
 from autofit.frameworks.spellings import SPELLINGS
 
 _MODEL = (

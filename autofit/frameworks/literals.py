@@ -10,20 +10,11 @@ import re
 from collections.abc import Iterator
 
 from autofit.analysis.code import Code, Source, text_of
-from autofit.core.knobs import KNOBS, Value
+from autofit.core.candidate import Value
 from autofit.core.problem import FixedKnob
 from autofit.frameworks.spellings import LIKELY, SPELLINGS
+from autofit.knobs import KNOBS
 
-# Each is one of its knob's usual names, so autofit finds it with no --map.
-_VARIABLES = {
-    "micro_batch": "MICRO_BATCH",
-    "accumulation": "ACCUMULATION",
-    "checkpointing": "GRADIENT_CHECKPOINTING",
-    "attention": "ATTN_IMPLEMENTATION",
-    "fused_loss": "USE_LIGER_KERNEL",
-    "eval_batch": "EVAL_BATCH_SIZE",
-    "cutoff": "CUTOFF",
-}
 _TRAINERS = {
     "micro_batch": "per_device_train_batch_size",
     "accumulation": "gradient_accumulation_steps",
@@ -39,10 +30,12 @@ def _literal(knob: str, value: Value) -> object:
 
 
 def _expression(knob: str, value: Value) -> str:
-    literal, name = _literal(knob, value), _VARIABLES[knob]
+    literal, name = _literal(knob, value), KNOBS[knob].variable
     if isinstance(literal, bool):
         return f'os.environ.get("{name}", "{str(literal).lower()}") == "true"'
-    return f'os.environ.get("{name}", "{literal}")' if KNOBS[knob].values else f'int(os.environ.get("{name}", {value}))'
+    return (
+        f'os.environ.get("{name}", "{literal}")' if KNOBS[knob].choices else f'int(os.environ.get("{name}", {value}))'
+    )
 
 
 def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
@@ -99,7 +92,7 @@ def _missing(source: Source, knob: str, value: Value) -> tuple[int, str] | None:
 
 
 def freeing(code: Code, knob: str, value: Value) -> FixedKnob | None:
-    if knob not in _VARIABLES or _literal(knob, value) is None:
+    if KNOBS[knob].variable is None or _literal(knob, value) is None:
         return None
     for finder in (_constant, _missing):
         for source in code.sources:

@@ -14,12 +14,13 @@ from autofit.config.refs import FlagRef, KeyRef, SettingRef, truth
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.settings import Setting
 from autofit.config.unknown_keys import unknown_keys, unknown_value
-from autofit.core.knobs import Candidate, Values
+from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import Constraint, JobConstraints, Problem
 from autofit.frameworks.base import Framework
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES
-from autofit.frameworks.spellings import EIGHT_BIT_DEFAULT, SWITCH, Spelling
+from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
+from autofit.knobs.spelling import SWITCH, Spelling
 from autofit.launchers.llamafactory import is_enabled
 
 _SCHEMAS = ("llamafactory/hparams/*_args.py", *TRAINER_SOURCES)

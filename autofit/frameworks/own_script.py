@@ -14,11 +14,13 @@ from autofit.config.diagnostics import Diagnostic
 from autofit.config.refs import SettingRef, VariableRef, as_mapped, whole_number
 from autofit.config.settings import Setting
 from autofit.config.unknown_keys import name_here, unknown_keys
-from autofit.core.knobs import KNOBS, SPLIT, Candidate, Value, Values
+from autofit.core.candidate import Candidate, Value, Values
 from autofit.core.problem import FixedKnob, JobConstraints, Problem
 from autofit.frameworks import literals
 from autofit.frameworks.base import Framework
-from autofit.frameworks.spellings import LIKELY, UPDATE, Spelling
+from autofit.frameworks.spellings import LIKELY, UPDATE
+from autofit.knobs import KNOBS, SPLIT
+from autofit.knobs.spelling import Spelling
 
 TRAINER_SOURCES = ("transformers/training_args*.py",)
 _LENIENT = ("return_remaining_strings", "allow_extra_keys", "parse_known_args", "add_argument", "yaml.", "json.load")
@@ -46,7 +48,7 @@ class OwnScript(Framework):
 
     def _suits(self, knob: str, name: str) -> bool:
         number, data = self._number(name), self._facts.data
-        if KNOBS[knob].values:
+        if KNOBS[knob].choices:
             place = self.script.find(name)
             return str(place.get() if place else None).lower() in ("none", "true", "false", "yes", "no", "0", "1")
         too_short = knob == "cutoff" and data is not None and (number or 0) + 8 < data.longest

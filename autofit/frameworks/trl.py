@@ -12,11 +12,11 @@ from autofit.config.diagnostics import Diagnostic
 from autofit.config.refs import FlagRef, KeyRef, SettingRef, truth
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.unknown_keys import name_here, unknown_keys
-from autofit.core.knobs import Candidate, Values
+from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import JobConstraints
-from autofit.engines import allocator
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES, OwnScript
+from autofit.knobs import allocator
 
 _GENERATING = re.compile(r"\b(GRPO|RLOO|PPO|OnlineDPO|GKD|NashMD|XPO|Distillation)Trainer\(")
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from autofit import engines, frameworks, launchers
+from autofit import frameworks, launchers
 from autofit.analysis.code import Code
 from autofit.analysis.saving import needs_whole_weights
 from autofit.config import included
@@ -20,13 +20,15 @@ from autofit.config.environment import locate
 from autofit.config.installed import Installed
 from autofit.config.refs import KeyRef, VariableRef
 from autofit.config.settings import Setting, in_files
+from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts
-from autofit.core.knobs import Candidate, Values
 from autofit.core.problem import JobConstraints, Problem
-from autofit.engines import allocator
+from autofit.engines import engine_of
+from autofit.engines import settings as engine_settings
 from autofit.frameworks.base import Framework
 from autofit.hardware import slurm
+from autofit.knobs import allocator
 from autofit.launchers.base import is_python
 from autofit.launchers.rendezvous import Rendezvous, reference
 from autofit.secrets.hiding import Secrets
@@ -209,15 +211,15 @@ class Job:
         editor.variables += [s.label for s in framework.implied() if isinstance(s.place, VariableRef)]
         changes = candidate.changes_from(problem.given)
         in_engine = framework.fsdp.own_checkpointing()
-        if in_engine and (candidate.engine != "fsdp" or "checkpointing" in changes):
+        if in_engine and (engine_of(candidate).name != "fsdp" or "checkpointing" in changes):
             in_engine.set(False)
             changes["checkpointing"] = candidate.checkpointing
         framework.write(changes, candidate, problem)
         if cap or "allocator" in changes:
-            self._claim_allocator(framework, problem.world_size)
-        engines.write(self._launcher, editor, framework.deepspeed, framework.fsdp, candidate, problem, cap)
+            self._claim_allocator(framework, problem.topology.ranks)
+        engine_settings.write(self._launcher, editor, framework.deepspeed, framework.fsdp, candidate, problem, cap)
         if problem.on_cuda and not (problem.facts.device and problem.facts.device.uneven):
-            self._launcher.hold_world_size(editor, problem.world_size)
+            self._launcher.hold_world_size(editor, problem.topology.ranks)
         if problem.facts.output_follows_config:
             for setting in in_files(editor.documents):
                 if setting.is_output and isinstance(setting.place, KeyRef) and setting.value[0] not in "/~$":

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from autofit.analysis.declared import Declared
 from autofit.config.refs import truth
+from autofit.core.candidate import Candidate, Values
 from autofit.core.facts import Facts, Flag, TrainerFacts
-from autofit.core.knobs import Candidate, Values
 from autofit.core.workload import Workload
 from autofit.job.job import Job
 

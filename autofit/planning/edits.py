@@ -9,8 +9,8 @@ from pathlib import Path
 
 from autofit.config.argv import Argv
 from autofit.config.editor import RenderedJob
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
-from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
 from autofit.job.job import Job
 

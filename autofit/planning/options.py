@@ -8,14 +8,15 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from autofit.core import rules
+from autofit.core.candidate import Candidate, Value
 from autofit.core.errors import UsageError
-from autofit.core.knobs import FREE, KNOBS, Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.splits import splits
+from autofit.engines.cost import Hardware
+from autofit.knobs import FREE, KNOBS
 from autofit.planning.plan_input import PlanInput
 from autofit.predict.predictor import Prediction
-from autofit.predict.sizes import Hardware
+from autofit.search import rules
 
 Option = tuple[Candidate, Prediction]
 
@@ -33,7 +34,7 @@ class Explorer:
         self._problem = dataclasses.replace(inputs.problem(), options=self._options)
 
     def _values(self, knob: str) -> Sequence[Value]:
-        return self._pins.get(knob) or KNOBS[knob].values
+        return self._pins.get(knob) or KNOBS[knob].choices
 
     def _layouts(self, base: Candidate, problem: Problem) -> Iterator[Candidate]:
         for values in itertools.product(*(self._values(knob) for knob in _LAYOUT)):
@@ -54,7 +55,7 @@ class Explorer:
         return None
 
     def _splits(self) -> list[tuple[int, int]]:
-        found = splits(self._problem.global_batch, self._problem.world_size, self._options)
+        found = splits(self._problem.global_batch, self._problem.topology, self._options)
         own = self._given
         allowed = [
             s for s in found if not rules.objection(own.replace(micro_batch=s[0], accumulation=s[1]), self._problem)
@@ -77,7 +78,7 @@ class Explorer:
 
     def _tiers(self) -> list[Candidate]:
         """From the least harm to the most, as the search has them."""
-        given, quantizations = self._given, KNOBS["quantization"].values
+        given, quantizations = self._given, KNOBS["quantization"].choices
         cutoff = max(map(int, self._pins.get("cutoff", ())), default=given.cutoff)  # type: ignore[arg-type]
         smaller = self._pins.get("quantization") or quantizations[quantizations.index(given.quantization) :]
         optimizers = self._pins.get("optimizer") or dict.fromkeys([given.optimizer, "8bit"])

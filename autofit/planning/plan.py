@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
-from autofit.core.knobs import KNOBS, Candidate
 from autofit.core.plan import Forecast, Plan
+from autofit.knobs import KNOBS, packages_for, training_of
 from autofit.planning import edits, options
 from autofit.planning.plan_input import PlanInput
 from autofit.predict.predictor import Prediction
@@ -23,7 +24,7 @@ def forecast(inputs: PlanInput, candidate: Candidate, prediction: Prediction) ->
     )
     tokens = prediction.samples_per_second * sizes.length * sizes.workload.sequences
     return Forecast(
-        knobs=candidate.as_dict(),
+        knobs=dict(candidate),
         fits=fullness <= 1,
         near_limit=abs(fullness - 1) <= ERROR,
         peak_allocated_bytes=prediction.allocated_bytes,
@@ -49,14 +50,14 @@ def plan(inputs: PlanInput) -> Plan:
         if inputs.job:
             raise
         found = []
-    if not inputs.job and inputs.options.pins and not any(c.training == given.training for c, _ in found):
+    if not inputs.job and inputs.options.pins and not any(training_of(c) == training_of(given) for c, _ in found):
         found = free.options()
         assumptions.append("the pins only describe the job: nothing fits within them, so the options go beyond")
     ranked = [forecast(inputs, *option) for option in found]
     if inputs.job:
         lines = [edits.edits(inputs.job, candidate, problem) for candidate, _ in found]
         ranked = [dataclasses.replace(option, edits=own) for option, own in zip(ranked, lines, strict=True)]
-        missing = {name for candidate, _ in found for name in candidate.packages} - set(inputs.job.packages)
+        missing = {name for candidate, _ in found for name in packages_for(candidate)} - set(inputs.job.packages)
         assumptions += [f"{name} can be installed" for name in sorted(missing)]
     fewest, without_offload = free.fewest_gpus()
     longest, longest_as_given = free.longest_cutoff(), free.longest_of(given) if shape.has_text else None

@@ -11,19 +11,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autofit.config.installed import WATCHED
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, ModelFacts, TrainerFacts
-from autofit.core.knobs import OPTIONAL_PACKAGES, Candidate
 from autofit.core.options import Options
 from autofit.core.problem import JobConstraints, Problem
 from autofit.core.workload import Workload
+from autofit.engines import engine_of, shards_weights
+from autofit.engines.cost import STATES, Hardware, weight_bits
 from autofit.hardware import catalog, gpus
 from autofit.hardware.catalog import Card
 from autofit.job import unlaunched
 from autofit.job.job import Job
+from autofit.knobs import OPTIONAL_PACKAGES
 from autofit.predict import model
 from autofit.predict.predictor import Predictor
-from autofit.predict.sizes import STATES, Hardware, weight_bits
 
 USUAL_CUTOFF = 2048
 _PER_NODE = 8
@@ -113,7 +115,9 @@ def _described(asked: Asked, options: Options, ranks: int, assumed: list[str]) -
     if missing := [f"{knob}={value}" for knob, value in usual.items() if knob not in knobs]:
         assumed.append(f"the job has {', '.join(missing)} (--pin)")
     given, workload = Candidate(**{"accumulation": 1, **usual, **knobs}), Workload(**asked.workload)
-    if given.offload != "none" and (given.sharding == "none" or (given.offload == "full" and not given.shards_weights)):
+    if given.offload != "none" and (
+        given.sharding == "none" or (given.offload == "full" and not shards_weights(given))
+    ):
         raise UsageError(f"sharding={given.sharding} has no offload={given.offload}", "pin sharding=zero3 with it.")
     if given.quantization != "none" and not workload.lora_rank:
         raise UsageError("quantized weights cannot be trained", "add --method lora.")
@@ -124,7 +128,7 @@ def _described(asked: Asked, options: Options, ranks: int, assumed: list[str]) -
         assumed.append(
             f"LoRA of rank {workload.lora_rank} on {layers}, with dropout {workload.lora_dropout} (--lora-*)"
         )
-    if given.engine == "fsdp" and "fsdp_version" not in asked.workload:
+    if engine_of(given).name == "fsdp" and "fsdp_version" not in asked.workload:
         assumed.append("FSDP1 with reentrant checkpointing (--fsdp-version)")
     trainer = TrainerFacts(optim=workload.optimizer, bf16=True)
     facts = Facts(trainer=trainer, mixed_precision=workload.mixed_precision)

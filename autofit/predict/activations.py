@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from autofit.predict.model import Model, Shape, Terms, Trace, Way
-from autofit.predict.sizes import Sizes
+from autofit.core.workload import Shape
+from autofit.engines.cost import EngineCost
+from autofit.predict.model import Model, Terms, Trace, Way
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ def _at(terms: Terms, batch: int, length: int) -> float:
     )
 
 
-def attention_kind(sizes: Sizes) -> str:
+def attention_kind(sizes: EngineCost) -> str:
     """SDPA takes the flash kernel unless it is given a mask, as padding and a sliding window make transformers do."""
     attention, shape = sizes.candidate.attention or "sdpa", sizes.shape
     if attention == "eager" or (attention == "sdpa" and not shape.has_sdpa):
@@ -56,7 +57,7 @@ def _by_rule_of_thumb(shape: Shape, way: Way) -> Trace:
     )
 
 
-def activations(model: Model, way: Way, sizes: Sizes) -> Activations:
+def activations(model: Model, way: Way, sizes: EngineCost) -> Activations:
     shape, batch, length = model.shape, sizes.sequences, sizes.length
     trace = model.trace(way) or _by_rule_of_thumb(shape, way)
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from autofit.core.errors import UsageError
 from autofit.core.serial import build
-from autofit.core.workload import Workload
+from autofit.core.workload import Shape, Workload
 
 PATIENCE_SECONDS = 180.0  # for one answer; imports from a cluster's file system can take minutes
 _ANSWER = "autofit-tracer:"
@@ -31,40 +31,6 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 sys.path[:] = filter(None, sys.path)
 importlib.import_module("_autofit_tracer.serve").main()
 """
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shape:
-    """Counts are of weights. A dimension that the model does not have is 0."""
-
-    name: str
-    dtype: str
-    parameters: int
-    active: int  # that each token is multiplied with
-    adapters: int
-    unmatched: tuple[str, ...]  # LoRA targets that name no linear layer
-    linear: int
-    fused_experts: int  # in 3-D tensors, as transformers 5 has them
-    outside_layers: int
-    head: int
-    largest_layer: int
-    largest_linear: int
-    largest_tensor: int
-    layer_classes: tuple[str, ...]
-    layers: int
-    hidden: int
-    intermediate: int
-    heads: int
-    vocabulary: int
-    positions: int
-    window: int
-    has_text: bool
-    has_sdpa: bool
-    is_quantized: bool
-    tower: int
-    tower_tokens: int
-    tower_hidden: int
-    tower_layers: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.units import GiB, MiB
 from autofit.core.workload import Workload
-from autofit.predict import activations, engines, speed
+from autofit.engines import engine_of
+from autofit.engines.cost import EngineCost, Extra, Hardware, State, weight_bits
+from autofit.predict import activations, speed
 from autofit.predict.model import Model, Way
-from autofit.predict.sizes import Hardware, Sizes, weight_bits
 
 CONTEXT_BYTES = 512 * MiB
 NCCL_BYTES = 512 * MiB
@@ -35,14 +36,14 @@ class Predictor:
     def __init__(self, model: Model, workload: Workload, given: Candidate) -> None:
         self.model, self.workload, self._given = model, workload, given
 
-    def sizes(self, candidate: Candidate, hardware: Hardware) -> Sizes:
-        return Sizes(self.model.shape, self.workload, hardware, candidate)
+    def sizes(self, candidate: Candidate, hardware: Hardware) -> EngineCost:
+        return engine_of(candidate).cost(self.model.shape, self.workload, hardware, candidate)
 
-    def _way(self, sizes: Sizes) -> Way:
+    def _way(self, sizes: EngineCost) -> Way:
         workload, c, shape = self.workload, sizes.candidate, self.model.shape
         loaded, mixed = weight_bits(workload, shape), workload.mixed_precision != "no"
         # With 16-bit weights the engines differ little in what they cast, and each further trace takes time.
-        engine = c.engine if loaded == 32 else self._given.engine
+        engine = engine_of(c).name if loaded == 32 else engine_of(self._given).name
         narrowed = engine == "deepspeed" or (engine == "fsdp" and mixed)
         fused = c.fused_loss == "on" and workload.task == "sft"
         return Way(
@@ -60,17 +61,17 @@ class Predictor:
 
     def least_bytes(self, candidate: Candidate, hardware: Hardware) -> float:
         """Before any activation, and so without a trace."""
-        state = engines.state_of(self.sizes(candidate, hardware))
+        state = self.sizes(candidate, hardware).memory()
         extras = (state.loss, state.bottom, state.update)
         return state.weights + state.optimizer + max(extra.gradients + extra.buffers for extra in extras)
 
-    def _held(self, sizes: Sizes) -> activations.Activations:
+    def _held(self, sizes: EngineCost) -> activations.Activations:
         return activations.activations(self.model, self._way(sizes), sizes)
 
     def moments(self, candidate: Candidate, hardware: Hardware) -> list[tuple[float, float]]:
         """At each possible peak: what the engine holds, and what grows with the batch."""
         sizes = self.sizes(candidate, hardware)
-        state, found = engines.state_of(sizes), []
+        state, found = sizes.memory(), []
         for parts in _moments(sizes, state, self._held(sizes)).values():
             own = parts["gradients"] + parts["buffers"]
             found.append((state.weights + state.optimizer + own + WORKSPACE_BYTES, max(sum(parts.values()) - own, 0)))
@@ -82,7 +83,7 @@ class Predictor:
 
     def predict(self, candidate: Candidate, hardware: Hardware) -> Prediction:
         sizes = self.sizes(candidate, hardware)
-        state, held = engines.state_of(sizes), self._held(sizes)
+        state, held = sizes.memory(), self._held(sizes)
         moments = _moments(sizes, state, held)
         moment = max(moments, key=lambda name: sum(moments[name].values()))
         parts = {"weights": state.weights, "optimizer": state.optimizer, **moments[moment]}
@@ -93,7 +94,7 @@ class Predictor:
         needed, usual = (floor + changing * shares[candidate.allocator] for shares in (LEAST_CACHE, USUAL_CACHE))
         offloaded = held.kept * (candidate.checkpointing == "offload")
         # FSDP loads the model on the host, on one rank of a node at least.
-        loading = (sizes.frozen_bytes + sizes.trained * sizes.master) * (candidate.engine == "fsdp")
+        loading = (sizes.frozen_bytes + sizes.trained * sizes.master) * (engine_of(candidate).name == "fsdp")
         return Prediction(
             allocated_bytes=allocated,
             needed_bytes=int(needed),
@@ -107,16 +108,16 @@ class Predictor:
         )
 
 
-def _moments(sizes: Sizes, state: engines.State, held: activations.Activations) -> dict[str, dict[str, float]]:
+def _moments(sizes: EngineCost, state: State, held: activations.Activations) -> dict[str, dict[str, float]]:
     c, workload = sizes.candidate, sizes.workload
     kept = 2 * held.kept_by_one if c.checkpointing == "offload" else held.kept
     # To know when to free frozen weights, FSDP1 holds on to each layer's input, and with it to that input's gradient.
-    hooked = c.engine == "fsdp" and workload.fsdp_version == 1 and sizes.shape.adapters and workload.reentrant
+    hooked = engine_of(c).name == "fsdp" and workload.fsdp_version == 1 and sizes.shape.adapters and workload.reentrant
     lingering = (
         2 * held.inputs * (1 - 1 / sizes.shape.layers) if hooked and c.checkpointing == "on" else held.kept_by_one
     )
 
-    def parts(extra: engines.Extra, kept: float = 0.0, logits: float = 0.0, layer: bool = False) -> dict[str, float]:
+    def parts(extra: Extra, kept: float = 0.0, logits: float = 0.0, layer: bool = False) -> dict[str, float]:
         squares = min(held.squares, max(held.in_layer, 0)) * layer
         own = {"activations": kept + held.in_layer * layer - squares, "attention": squares, "logits": logits}
         return {"gradients": extra.gradients, "buffers": extra.buffers, **own}

@@ -5,8 +5,9 @@ It is for ranking. The two efficiencies are set from measured Mistral-7B runs on
 
 from __future__ import annotations
 
+from autofit.engines import engine_of
+from autofit.engines.cost import EngineCost
 from autofit.predict.activations import Activations
-from autofit.predict.sizes import Sizes
 
 MATMUL_EFFICIENCY = 0.76  # of the data sheet's rate
 TOUCHES = 2.8  # how often each tensor that is made goes to or from memory
@@ -21,7 +22,7 @@ _ZERO3_LAYER_SECONDS = 0.012  # it hooks every module
 _SLOWER = {"8bit": 1.8}  # bitsandbytes' outlier decomposition
 
 
-def _compute(s: Sizes, held: Activations) -> float:
+def _compute(s: EngineCost, held: Activations) -> float:
     shape, c, card = s.shape, s.candidate, s.hardware.card
     tokens, recomputes = s.sequences * s.length, c.checkpointing != "off"
     forwards = 1 + recomputes + (s.workload.task == "dpo")
@@ -34,11 +35,11 @@ def _compute(s: Sizes, held: Activations) -> float:
     )
     moved = held.written * TOUCHES + s.quantized * (forwards + 1) * 2.5
     seconds = flops / rate * _SLOWER.get(c.quantization, 1) + moved / (card.memory_gb_per_second * 1e9)
-    queueing = _ZERO3_LAYER_SECONDS if c.sharding == "zero3" else _LAYER_SECONDS[c.engine]
+    queueing = _ZERO3_LAYER_SECONDS if c.sharding == "zero3" else _LAYER_SECONDS[engine_of(c).name]
     return max(seconds, shape.layers * queueing) + 0.2 * shape.layers * queueing
 
 
-def _collective(s: Sizes, size: float, ranks: int) -> float:
+def _collective(s: EngineCost, size: float, ranks: int) -> float:
     link = s.hardware.card.link_gb_per_second * 1e9 * _LINK_EFFICIENCY
     return size * (ranks - 1) / ranks / (min(link, _NETWORK) if ranks > s.hardware.per_node else link)
 
@@ -47,13 +48,13 @@ def _beside(compute: float, transfer: float) -> float:
     return max(compute, transfer) + (1 - _HIDDEN) * min(compute, transfer)
 
 
-def update_seconds(s: Sizes, held: Activations) -> float:
+def update_seconds(s: EngineCost, held: Activations) -> float:
     c, gpus, gradients = s.candidate, s.hardware.gpus, s.trained * s.width
     gathers = {"fsdp_full": 2, "fsdp_hybrid": 2, "zero3": 2}.get(c.sharding, 0)
     each = _collective(s, gathers * s.gathered_bytes + gradients * (c.sharding in ("zero2", "zero3")), s.sharded_over)
     each += 2 * held.kept / _PCIE * (c.checkpointing == "offload")
     each += 2 * s.gathered_bytes / s.sharded_over / _PCIE * (c.offload == "full")
-    each += gradients / gpus / _PCIE * (c.offload != "none" and c.engine == "deepspeed")
+    each += gradients / gpus / _PCIE * (c.offload != "none" and engine_of(c).name == "deepspeed")
     per_update = {
         "none": 2 * s.trained * s.master,
         "zero1": 2 * gradients,

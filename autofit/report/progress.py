@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.trial import Purpose, Request, Speed, Trial
 from autofit.core.units import duration, size
 from autofit.hardware import slurm

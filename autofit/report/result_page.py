@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.result import CHECKS, Result, Status, Vetted
 from autofit.core.serial import build
 from autofit.core.trial import Outcome, Purpose, Trial, Verdict

@@ -15,7 +15,7 @@ Row = tuple[str, str]
 
 
 def _changes(vetted: Vetted, result: Result) -> list[str]:
-    own = result.as_given.candidate.as_dict() if result.as_given else {}
+    own = dict(result.as_given.candidate) if result.as_given else {}
     return [
         f"{knob} {own.get(knob)} → {value}" for knob, value in (vetted.knobs or {}).items() if value != own.get(knob)
     ]

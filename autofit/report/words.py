@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Speed, Verdict
 from autofit.core.units import size
 

@@ -7,11 +7,11 @@ import itertools
 import statistics
 from typing import Any
 
-from autofit.core import guards
-from autofit.core.guards import Fault
 from autofit.core.problem import Problem
-from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
+from autofit.core.trial import Fault, Outcome, Purpose, Request, Trial, Verdict
 from autofit.core.units import MiB, size
+from autofit.guards.in_force import not_in_force, wrong_accumulation
+from autofit.guards.same_training import trains_differently
 from autofit.run.runner import Observation
 from autofit.run.trial_events import TrialEvents
 
@@ -19,11 +19,9 @@ from autofit.run.trial_events import TrialEvents
 def fault(reading: TrialEvents, request: Request, problem: Problem, same_variant: bool) -> Fault | None:
     launched, seen = request.launched, reading.facts()
     return (
-        guards.not_in_force(
-            launched, dataclasses.replace(seen, knobs=_settled(reading, launched.checkpointing)), problem
-        )
-        or guards.trains_differently(launched, seen, problem, same_variant)
-        or guards.wrong_accumulation(launched, seen, problem)
+        not_in_force(launched, dataclasses.replace(seen, knobs=_settled(reading, launched.checkpointing)), problem)
+        or trains_differently(launched, seen, problem, same_variant)
+        or wrong_accumulation(launched, seen, problem)
     )
 
 

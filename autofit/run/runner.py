@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from autofit.config.editor import RenderedJob
-from autofit.core.guards import Fault
-from autofit.core.trial import Verdict
+from autofit.core.trial import Fault, Verdict
 from autofit.diagnose import failures
 from autofit.diagnose.failures import Failure
 from autofit.hardware.node import Node

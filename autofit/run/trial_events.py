@@ -10,19 +10,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from autofit.core.candidate import Values
 from autofit.core.facts import (
     DataFacts,
     DeviceFacts,
     Facts,
     Flag,
     Gradient,
+    LoopFacts,
     ModelFacts,
     OptimizerFacts,
     TrainerFacts,
     TrainingFacts,
 )
-from autofit.core.knobs import Values
-from autofit.core.loop import LoopFacts
 from autofit.core.paths import portable
 from autofit.core.serial import build
 from autofit.core.trial import Memory, NewShapes, Speed

@@ -7,9 +7,10 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from autofit.core.candidate import Candidate
 from autofit.core.facts import ModelFacts
-from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
+from autofit.engines import engine_of, master_bits
 
 _STATES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "lion": 1}  # for each weight; any other has Adam's two
 _QUANTIZED_BYTES = {"4bit": 0.53, "8bit": 1.02}  # with their scales
@@ -101,27 +102,27 @@ class Arithmetic:
         # Before a model is loaded, nothing tells whether the script will freeze it. The hopeful guess is that it will.
         frozen = model.parameters if model.provisional else model.parameters - model.trainable
         quantizable = 0.9 * frozen if model.provisional else model.quantizable
-        width = min(model.frozen_bits / 8, self._width if c.engine == "deepspeed" or model.provisional else 4)
+        width = min(model.frozen_bits / 8, self._width if engine_of(c).name == "deepspeed" or model.provisional else 4)
         return (frozen - quantizable) * width + quantizable * _QUANTIZED_BYTES.get(c.quantization, width)
 
     def _trained(self, c: Candidate) -> tuple[float, float, float]:
         """Trainable weights, and the bytes of each one's master copy and of its optimizer state."""
-        master = self._problem.master_bits(c) / 8
+        master = master_bits(c, self._problem) / 8
         state = self._states * (1 if c.optimizer == "8bit" else master)
         return (0 if self._model.provisional else self._model.trainable), master, state
 
     def _sharded_over(self, c: Candidate) -> int:
-        return self._problem.ranks_on_node if c.sharding == "fsdp_hybrid" else self._problem.world_size
+        return self._problem.topology.ranks_per_node if c.sharding == "fsdp_hybrid" else self._problem.topology.ranks
 
     def _parts(self, c: Candidate) -> Parts:
-        model, ranks, width = self._model, self._problem.world_size, self._width
+        model, ranks, width = self._model, self._problem.topology.ranks, self._width
         (count, master, state), frozen = self._trained(c), self._frozen_bytes(c)
         temporary = count * master if self._foreach and c.optimizer != "8bit" else 0.0
         gathered = (2 * model.largest_layer + model.largest_tensor) * width
-        if c.engine == "ddp":
+        if engine_of(c).name == "ddp":
             buckets = count * master if ranks > 1 else 0.0
             return Parts(frozen + count * (master + state) + buckets, count * master, temporary, self._activations(c))
-        if c.engine == "fsdp":
+        if engine_of(c).name == "fsdp":
             shards = 0.0 if c.offload == "full" else 1 / self._sharded_over(c)
             whole = frozen + count * width if c.sharding == "fsdp_grad" else gathered
             # Until the last micro-batch of an update, every rank keeps whole gradients.
@@ -155,8 +156,8 @@ class Arithmetic:
         """What offload adds, for all ranks of the node."""
         model, (count, master, state) = self._model, self._trained(c)
         optimizer = count * (2 * master + state) if c.offload != "none" else 0.0
-        weights = self._frozen_bytes(c) + (count * self._width if c.engine == "deepspeed" else 0)
-        ranks = self._problem.ranks_on_node
+        weights = self._frozen_bytes(c) + (count * self._width if engine_of(c).name == "deepspeed" else 0)
+        ranks = self._problem.topology.ranks_per_node
         per_token = model.layers * model.hidden * self._width if c.checkpointing == "offload" else 0
         activations = ranks * c.micro_batch * self.tokens(c) * per_token
         return (optimizer + (weights if c.offload == "full" else 0.0)) * ranks / self._sharded_over(c) + activations
@@ -164,7 +165,7 @@ class Arithmetic:
     def speed(self, c: Candidate) -> float:
         tokens = self.typical_tokens(c)
         overhead = _OVERHEAD_TOKENS.get(c.sharding, 200) * (4 if c.offload == "full" else 1)
-        if self._problem.nodes > 1 and c.sharding in ("zero2", "zero3", "fsdp_full"):
+        if self._problem.topology.nodes > 1 and c.sharding in ("zero2", "zero3", "fsdp_full"):
             overhead *= _BETWEEN_NODES
-        factors = math.prod(_FACTORS.get(pair, 1.0) for pair in vars(c).items())
+        factors = math.prod(_FACTORS.get(pair, 1.0) for pair in c.items())
         return 1000 * factors * c.micro_batch / (c.micro_batch * tokens + overhead)

@@ -12,18 +12,23 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from autofit.core.knobs import FREE, KNOBS, Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Verdict
+from autofit.engines import value_of
+from autofit.knobs import FREE, KNOBS
 from autofit.search.regression import NORMAL, BayesianLinearModel, Features, expected_excess
 
 LIKELY, POSSIBLE = 0.5, 0.03  # chances of fitting
 _GAPS = {"default": 0.12, "expandable": 0.03}  # between the allocator's blocks, as a share of what a step allocates
 _LEAST_FLOOR = 0.75  # of the predicted one
-_SPEED_DOUBTS = {"engine": 0.02, **{knob.name: knob.speed_doubt for knob in KNOBS.values() if knob.speed_doubt}}
-_ON_STATE = [knob.name for knob in KNOBS.values() if knob.values and (knob.acts_at_load or knob.changes_training)]
+_SPEED_DOUBTS = {
+    "engine": 0.02,
+    **{knob.name: knob.cost.speed_doubt for knob in KNOBS.values() if knob.cost.speed_doubt},
+}
+_ON_STATE = [knob.name for knob in KNOBS.values() if knob.choices and (knob.cost.acts_at_load or knob.changes_training)]
 _ON_STATE.remove("allocator")
-_ON_ACTIVATIONS = [name for name in FREE if not KNOBS[name].acts_at_load]
+_ON_ACTIVATIONS = [name for name in FREE if not KNOBS[name].cost.acts_at_load]
 _OVERHEAD_DOUBT = 0.25  # of the time that sharding and offload are predicted to add
 
 Moment = tuple[float, float]  # bytes of weights, gradients, state and buffers; and of activations
@@ -152,7 +157,7 @@ class Estimator:
     def _make_speed_features(self, c: Candidate, job: int = 0) -> Features:
         doubt = self.prior.doubt
         overhead = abs(math.log(self.prior.speed(c.replace(sharding="none", offload="none")) / self.prior.speed(c)))
-        features: dict[Hashable, float] = {(knob, c[knob]): sd * doubt for knob, sd in _SPEED_DOUBTS.items()}
+        features: dict[Hashable, float] = {(knob, value_of(c, knob)): sd * doubt for knob, sd in _SPEED_DOUBTS.items()}
         features |= {("job", job): 10.0, "larger batches": 0.02 * doubt**2 * math.log2(c.micro_batch)}
         features |= {
             "overhead": _OVERHEAD_DOUBT * overhead,

@@ -6,25 +6,23 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from autofit.core.knobs import KNOBS, Candidate, Value
+from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Speed, Trial, Verdict
 from autofit.diagnose.failures import may_lack_memory
+from autofit.engines import engine_of, value_of
+from autofit.knobs import KNOBS, layout_of
 
-_LEANER = {knob.name: knob.leaner for knob in KNOBS.values() if knob.values}
-_LOADING = [knob.name for knob in KNOBS.values() if knob.acts_at_load]
+_LEANER = [knob.name for knob in KNOBS.values() if knob.choices]
+_LOADING = [knob.name for knob in KNOBS.values() if knob.cost.acts_at_load]
 _SUSPECTS = ("micro_batch", "engine", *_LEANER)
 
 Pair = tuple[str, Value]
 
 
 def _no_leaner(candidate: Candidate, other: Candidate, knobs: Sequence[str]) -> bool:
-    def holds(knob: str) -> bool:
-        mine, theirs = candidate[knob], other[knob]
-        chains = (chain for chain in _LEANER[knob] if mine in chain and theirs in chain)
-        return mine == theirs or any(chain.index(str(mine)) < chain.index(str(theirs)) for chain in chains)
-
-    return all(map(holds, knobs))
+    changed = (knob for knob in knobs if candidate[knob] != other[knob])
+    return all(KNOBS[knob].domain.takes_more_memory(candidate[knob], other[knob]) for knob in changed)
 
 
 def _no_shorter(candidate: Candidate, other: Candidate) -> bool:
@@ -54,7 +52,7 @@ class Evidence:
             found = [(trial, o) for trial, o in found if not (_is_shortened(trial) and o.verdict.is_breakdown)]
         self._found = found
         self.outcomes = [outcome for _, outcome in found] + list(rejected)
-        self.swept = {trial.request.launched.layout for trial in trials if trial.request.purpose is Purpose.SWEEP}
+        self.swept = {layout_of(trial.request.launched) for trial in trials if trial.request.purpose is Purpose.SWEEP}
         self._suspects, self._culprits = self._blame_breakdowns()
         self._failures = [outcome for outcome in self.outcomes if outcome.verdict is not Verdict.FITS]
         self.fits = self._fits()
@@ -91,8 +89,8 @@ class Evidence:
         """Values that have only ever broken down, and those of them that alone explain a repeated breakdown."""
 
         def pairs(outcome: Outcome) -> set[Pair]:
-            values = {(knob, outcome.candidate[knob]) for knob in _SUSPECTS}
-            return {pair for pair in values if pair[1] != self._problem.given[pair[0]]}
+            values = {(knob, value_of(outcome.candidate, knob)) for knob in _SUSPECTS}
+            return {pair for pair in values if pair[1] != value_of(self._problem.given, pair[0])}
 
         proven = {pair for o in self.outcomes if not o.verdict.is_breakdown and o.phase != "load" for pair in pairs(o)}
         breakdowns = [o for o in self.outcomes if o.verdict.is_breakdown and not may_lack_memory(o.reason)]
@@ -120,8 +118,8 @@ class Evidence:
         """Whether the written files themselves are what breaks: whatever they say, the same error ends the load."""
         later = [outcome for trial, outcome in self._found if trial.request.purpose is not Purpose.AS_GIVEN]
         broken = [o for o in later if o.verdict.is_breakdown and o.phase == "load"]
-        engines = {outcome.candidate.engine for outcome in broken}
-        own_engine = len(engines) > 1 or engines == {self._problem.given.engine}
+        engines = {engine_of(outcome.candidate).name for outcome in broken}
+        own_engine = len(engines) > 1 or engines == {engine_of(self._problem.given).name}
         return len(broken) == len(later) >= 3 and len({o.reason for o in broken}) == 1 and own_engine
 
     def confirmation(self, candidate: Candidate) -> Trial | None:
@@ -168,8 +166,10 @@ class Evidence:
 
     def ruled_out(self, candidate: Candidate, resident_bytes: Callable[[Candidate], float]) -> Outcome | None:
         """The failure that rules it out, if one does."""
-        if culprit := next((pair for pair in self._culprits if candidate[pair[0]] == pair[1]), None):
-            return next(o for o in self._failures if o.verdict.is_breakdown and o.candidate[culprit[0]] == culprit[1])
+        if culprit := next((pair for pair in self._culprits if value_of(candidate, pair[0]) == pair[1]), None):
+            return next(
+                o for o in self._failures if o.verdict.is_breakdown and value_of(o.candidate, culprit[0]) == culprit[1]
+            )
         return next((o for o in self._failures if self._rules_out(o, candidate, resident_bytes)), None)
 
     def _rules_out(self, failure: Outcome, candidate: Candidate, resident_bytes: Callable[[Candidate], float]) -> bool:
@@ -179,11 +179,11 @@ class Evidence:
                 return self._eval_batch != given.eval_batch
             if self.key(failed) == self.key(candidate) != self.key(given):
                 return True
-            if failure.blame[0] in KNOBS and not KNOBS[failure.blame[0]].values:
+            if failure.blame[0] in KNOBS and not KNOBS[failure.blame[0]].choices:
                 return candidate[failure.blame[0]] != given[failure.blame[0]]
             # The job's own settings train as the job does, by definition.
-            own = candidate.layout == given.layout and candidate.checkpointing == given.checkpointing
-            return not own and all(candidate[knob] == failed[knob] for knob in failure.blame)
+            own = layout_of(candidate) == layout_of(given) and candidate.checkpointing == given.checkpointing
+            return not own and all(value_of(candidate, knob) == value_of(failed, knob) for knob in failure.blame)
         if failure.phase == "eval" and failure.verdict.lacks_memory:
             if (failed.eval_batch or 1) > self._eval_batches()[-1] or not _no_shorter(candidate, failed):
                 return False
@@ -192,7 +192,9 @@ class Evidence:
         if failure.verdict.lacks_device_memory:
             return dominated(candidate, failure)
         if failure.verdict is Verdict.HOST_OOM:
-            same = all(candidate[knob] == failed[knob] for knob in ("engine", "quantization", "optimizer"))
+            same = all(
+                value_of(candidate, knob) == value_of(failed, knob) for knob in ("engine", "quantization", "optimizer")
+            )
             offloads_more = _no_leaner(failed, candidate, ["offload"])
             if failure.phase != "step" or (failed.offload != "none" and failed.checkpointing != "offload"):
                 return same and offloads_more

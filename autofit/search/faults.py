@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Trial, Verdict
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from autofit.core.knobs import SPLIT, Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.problem import NO_GAIN, Problem
 from autofit.core.trial import Trial
 from autofit.core.units import size
+from autofit.knobs import SPLIT
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.estimator import Estimator
 from autofit.search.evidence import Evidence

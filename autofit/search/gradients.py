@@ -6,34 +6,30 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autofit.core import guards
-from autofit.core.facts import Gradient
-from autofit.core.knobs import KNOBS, Candidate, Value
-from autofit.core.loop import LoopFacts
+from autofit.core.candidate import Candidate
+from autofit.core.facts import Gradient, LoopFacts
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Trial, Verdict
+from autofit.guards.gradients import disagreement, same_start
+from autofit.knobs import KNOBS, numerics_of, training_of
+from autofit.knobs.base import Effect
 
-_NUMERICS = tuple(knob.name for knob in KNOBS.values() if knob.changes_numerics)
+_NUMERICS = tuple(knob.name for knob in KNOBS.values() if knob.effect is Effect.NUMERICS)
 _MOST_UNEVENNESS = 0.1
-
-
-def numerics(candidate: Candidate) -> tuple[Value, ...]:
-    """The knobs that compute the gradients by other code."""
-    return tuple(candidate[knob] for knob in _NUMERICS)
 
 
 def is_witness(other: Candidate, winner: Candidate, given: Candidate) -> bool:
     """Whether agreement with `other` would say anything about what the winner changed."""
-    if other.training != winner.training:
+    if training_of(other) != training_of(winner):
         return False
-    if numerics(winner) != numerics(given):
-        return numerics(other) != numerics(winner)
-    return other.checkpointing != winner.checkpointing or numerics(other) != numerics(winner)
+    if numerics_of(winner) != numerics_of(given):
+        return numerics_of(other) != numerics_of(winner)
+    return other.checkpointing != winner.checkpointing or numerics_of(other) != numerics_of(winner)
 
 
 def needs_witness(winner: Candidate, given: Candidate) -> bool:
     """The split has a check of its own."""
-    return numerics(winner) != numerics(given) or winner.checkpointing != given.checkpointing
+    return numerics_of(winner) != numerics_of(given) or winner.checkpointing != given.checkpointing
 
 
 def _pair(confirmed: Trial, other: Trial) -> tuple[Gradient, Gradient] | None:
@@ -44,7 +40,7 @@ def _pair(confirmed: Trial, other: Trial) -> tuple[Gradient, Gradient] | None:
     if mine and theirs and mine.samples == theirs.samples and (same_split or None in pair):
         distinct = [loop.gradient if loop.gradient and loop.gradient.norm else None for loop in (mine, theirs)]
         pair = (distinct[0], distinct[1]) if all(distinct) else pair
-    return (pair[0], pair[1]) if pair[0] and pair[1] and guards.comparable(pair[0], pair[1]) else None
+    return (pair[0], pair[1]) if pair[0] and pair[1] and same_start(pair[0], pair[1]) else None
 
 
 def uneven_slack(loop: LoopFacts | None, problem: Problem) -> float:
@@ -78,22 +74,22 @@ def compare(confirmed: Trial, trials: Sequence[Trial], problem: Problem, split_m
             continue
         terms = max(winner.accumulation, other.accumulation)
         slack = uneven_slack(confirmed.loop, problem) if other.micro_batch != winner.micro_batch else 0.0
-        difference = guards.disagreement(*pair, problem.facts.compute_bits, terms, slack)
+        difference = disagreement(*pair, problem.facts.compute_bits, terms, slack)
         agrees |= difference is None
         # A loss that is summed, not averaged, differs with the size of the update, which a sweep shortens.
-        same_update = other.update == winner.update
+        same_update = other.samples_per_rank == winner.samples_per_rank
         # Only the winner's own split is known to train as the job does.
         splits_fault = other.micro_batch != winner.micro_batch and (
             split_matters or winner.micro_batch == given.micro_batch
         )
         if difference and same_update and not splits_fault:
-            objections.append((numerics(other) == numerics(given), other, difference))
+            objections.append((numerics_of(other) == numerics_of(given), other, difference))
     if not objections:
         return Comparison(agrees, settled=agrees)
     by_own_layout, other, difference = max(objections, key=lambda objection: objection[0])
     if agrees and not by_own_layout:
         return Comparison(True, settled=True)
-    if numerics(other) == numerics(winner):
+    if numerics_of(other) == numerics_of(winner):
         blame: tuple[str, ...] = ("checkpointing",)
     else:
         blame = _NUMERICS
@@ -107,8 +103,8 @@ def compare(confirmed: Trial, trials: Sequence[Trial], problem: Problem, split_m
 def lacks_witness(winner: Candidate, trials: Sequence[Trial], given: Candidate) -> bool:
     """Whether it would take a launch in another layout to vouch for this one's gradients."""
     told = {
-        numerics(t.request.launched)
+        numerics_of(t.request.launched)
         for t in trials
-        if has_gradient(t) and t.request.launched.training == winner.training
+        if has_gradient(t) and training_of(t.request.launched) == training_of(winner)
     }
-    return numerics(winner) != numerics(given) and told == {numerics(winner)}
+    return numerics_of(winner) != numerics_of(given) and told == {numerics_of(winner)}

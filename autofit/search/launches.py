@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.core.trial import Purpose, Request
+from autofit.engines import engine_of
+from autofit.knobs import layout_of
 from autofit.search.estimator import Estimator
 from autofit.search.evidence import Evidence
 
@@ -22,13 +24,15 @@ class Launches:
 
     def _runs_alone(self, c: Candidate) -> bool:
         """FSDP needs far more memory with accumulation, which a sweep has."""
-        return c.accumulation == 1 and (c.engine == "fsdp" or self._evidence.failed_only_accumulating(c))
+        return c.accumulation == 1 and (
+            engine_of(c).accumulation_takes_memory or self._evidence.failed_only_accumulating(c)
+        )
 
     def promises(self, candidates: Iterable[Candidate], gain: Callable[[Candidate], float]) -> dict[Candidate, float]:
         """The expected gain of each launch that could measure some of these, by the one that promises most."""
         groups, estimator = collections.defaultdict(list), self._estimator
         for candidate in candidates:
-            groups[candidate.layout, self._runs_alone(candidate)].append(candidate)
+            groups[layout_of(candidate), self._runs_alone(candidate)].append(candidate)
         found = {}
         for group in groups.values():
             # They share one error of prediction, so a slower one counts only for the cases in which no faster fits.
@@ -43,7 +47,9 @@ class Launches:
         """All that is worth measuring in the launch that measures `first`. For that alone, a confirmation."""
         evidence, estimator = self._evidence, self._estimator
         same = [
-            c for c in candidates if c.layout == first.layout and evidence.suspicion(c) <= evidence.suspicion(first)
+            c
+            for c in candidates
+            if layout_of(c) == layout_of(first) and evidence.suspicion(c) <= evidence.suspicion(first)
         ]
         group = [c for c in same if self._runs_alone(c) == self._runs_alone(first)]
         group = [c for c in group if c == first or not self._is_overtaken(c, first, same)]
@@ -63,7 +69,7 @@ class Launches:
 
     def _is_overtaken(self, candidate: Candidate, first: Candidate, same: list[Candidate]) -> bool:
         evidence, estimator = self._evidence, self._estimator
-        if candidate.layout in evidence.swept and candidate in evidence.fits:
+        if layout_of(candidate) in evidence.swept and candidate in evidence.fits:
             leader = max((c for c in same if c in evidence.fits), key=evidence.rate)
             return candidate != leader  # it is timed again only to compare with
 

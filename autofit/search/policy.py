@@ -7,8 +7,10 @@ import functools
 import math
 import statistics
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
+from autofit.engines import engine_of
+from autofit.knobs import layout_of, numerics_of
 from autofit.search import gradients
 from autofit.search.estimator import as_run
 from autofit.search.launches import Launches
@@ -72,7 +74,7 @@ class LaunchPolicy:
     def _has_leaner_twin(self, failed: Candidate, tier: Tier) -> bool:
         """Whether the same layout is still open with a smaller micro-batch, or with checkpointing."""
         for other in self._state.open(tier):
-            same_layout = other.replace(cutoff=failed.cutoff).layout == failed.layout
+            same_layout = layout_of(other.replace(cutoff=failed.cutoff)) == layout_of(failed)
             recomputes = other.checkpointing != "off" and failed.checkpointing == "off"
             if same_layout and (other.micro_batch < failed.micro_batch or recomputes):
                 return True
@@ -150,9 +152,7 @@ class LaunchPolicy:
         lacks_witness = gradients.lacks_witness(best, self._trials, self._problem.given)
 
         def is_worth_it(first: Candidate) -> bool:
-            stands_in = (
-                lacks_witness and estimator.likely(first) and gradients.numerics(first) != gradients.numerics(best)
-            )
+            stands_in = lacks_witness and estimator.likely(first) and numerics_of(first) != numerics_of(best)
             return promises[first] >= (NEARLY_FREE if stands_in else bar)
 
         worthy = self._least_suspect(list(filter(is_worth_it, promises)))
@@ -162,8 +162,8 @@ class LaunchPolicy:
         if explored and not self._pays(most, evidence.rate(best)):
             worthy, self.not_worth_more = [], most >= WORTH_A_LAUNCH
         # The largest batch is not always the fastest, so a layout that leads by default is swept whatever the estimate.
-        if not worthy and best.layout not in evidence.swept and (not explored or estimator.prior.doubt > 1):
-            worthy = [first for first in promises if first.layout == best.layout]
+        if not worthy and layout_of(best) not in evidence.swept and (not explored or estimator.prior.doubt > 1):
+            worthy = [first for first in promises if layout_of(first) == layout_of(best)]
         return self._launch(self._pick({first: promises[first] for first in worthy}), candidates) if worthy else None
 
     def _pays(self, share: float, rate: float) -> bool:
@@ -189,7 +189,7 @@ class LaunchPolicy:
             own = self._problem.given.replace(
                 allocator=candidate.allocator
             )  # the promise has the allocator's cost in it
-            return sum(a != b for a, b in zip(candidate.layout, own.layout, strict=True))
+            return sum(a != b for a, b in zip(layout_of(candidate), layout_of(own), strict=True))
 
         best = max(promises.values())
         tied = [first for first, promise in promises.items() if promise >= best - min(NEARLY_FREE * 2, best / 4)]
@@ -217,23 +217,21 @@ class LaunchPolicy:
         if mute or len(asked) >= MOST_REFERENCES:
             return None
         # Skip layouts already used as a reference.
-        heard = (
-            {gradients.numerics(c) for c in asked} if gradients.numerics(winner) != gradients.numerics(given) else set()
-        )
+        heard = {numerics_of(c) for c in asked} if numerics_of(winner) != numerics_of(given) else set()
         witnesses = [
             c
             for c in self._state.open(tier)
-            if gradients.is_witness(c, winner, given) and c not in asked and gradients.numerics(c) not in heard
+            if gradients.is_witness(c, winner, given) and c not in asked and numerics_of(c) not in heard
             if c in self._evidence.fits or self._estimator.likely(c)
         ]
         if not witnesses:
             return None
 
         def cost(c: Candidate) -> tuple[bool, bool, bool, int, float]:
-            unlike_own = gradients.numerics(c) != gradients.numerics(given)
+            unlike_own = numerics_of(c) != numerics_of(given)
             risky = c not in self._evidence.fits and self._estimator.chance(c) < SURE
             offloads = (c.offload != "none") + (c.checkpointing == "offload")
-            return risky, unlike_own, c.engine == winner.engine, offloads, self._estimator.device_bytes(c)
+            return risky, unlike_own, engine_of(c) is engine_of(winner), offloads, self._estimator.device_bytes(c)
 
         witness = min(witnesses, key=cost)
         return Request(purpose=Purpose.REFERENCE, candidates=(witness,), window=witness.accumulation)

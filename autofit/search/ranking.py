@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Speed
 from autofit.search.evidence import Evidence
 

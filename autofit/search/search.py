@@ -7,9 +7,10 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from autofit.core.loop import Objection
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
+from autofit.guards.loop import Objection
+from autofit.knobs import layout_of, numerics_of
 from autofit.search import gradients, split_check
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.estimator import Estimator, Prior, WarmStart
@@ -62,7 +63,7 @@ def search(
         problem, trials = state()
         if space is None or space.problem != problem:
             space = Space(problem)
-            layouts = len({candidate.layout for candidate in space.candidates(space.tiers[0])})
+            layouts = len({layout_of(candidate) for candidate in space.candidates(space.tiers[0])})
             estimate = functools.partial(
                 Estimator, problem, make_prior(problem, layouts), precedents=precedents(problem)
             )
@@ -140,7 +141,7 @@ class Search:
 
     def _holds_numerics(self, confirmed: Trial, comparison: gradients.Comparison, ranking: Ranking) -> bool:
         """A job that fits does not get other kernels or another engine on trust."""
-        changed = gradients.numerics(confirmed.request.launched) != gradients.numerics(self._problem.given)
+        changed = numerics_of(confirmed.request.launched) != numerics_of(self._problem.given)
         learns = not (confirmed.loop and confirmed.loop.blank)
         self._state.holds_numerics |= changed and learns and not comparison.agrees and ranking.own is not None
         return changed and self._state.holds_numerics

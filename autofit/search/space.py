@@ -7,12 +7,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autofit.core import rules
-from autofit.core.knobs import FREE, KNOBS, Candidate, Value
+from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.splits import splits
-
-SHORTEST_SHARE = 1 / 8  # of the longest sample; below it, what is left is another job
+from autofit.knobs import FREE, KNOBS
+from autofit.search import rules
 
 
 @dataclass(frozen=True)
@@ -29,31 +28,22 @@ class Tier:
         return same and candidate.quantization in self.quantizations
 
 
-def cutoff_ladder(longest: int) -> list[int]:
-    """Round lengths below the longest sample, each an eighth to a fifth shorter than the last."""
-    rungs = {eighths * 2**power // 8 for power in range(3, 24) for eighths in (4, 5, 6, 7)}
-    return sorted((rung for rung in rungs if max(longest * SHORTEST_SHARE, 8) <= rung < longest), reverse=True)
-
-
 class Space:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._splits = splits(problem.global_batch, problem.world_size, problem.options)
+        self._splits = splits(problem.global_batch, problem.topology, problem.options)
         self._candidates = functools.cache(self._enumerate)
         self.tiers = self._tiers()
 
     def _values(self, knob: str) -> Sequence[Value]:
-        own = self.problem.given[knob]
-        return self.problem.options.pins.get(knob) or ([own] if own not in KNOBS[knob].values else KNOBS[knob].values)
+        return KNOBS[knob].values_to_search(self.problem)
 
     def _tiers(self) -> list[Tier]:
-        given, options, data = self.problem.given, self.problem.options, self.problem.facts.data
-        longest = min(filter(None, [data.longest if data else 0, given.cutoff]), default=0)
-        lowerable = "cutoff" not in self.problem.constraints.fixed and not (data and not data.longest)
-        cutoffs: list[int | None] = [given.cutoff, *(cutoff_ladder(longest) if lowerable else [])]
+        given, options = self.problem.given, self.problem.options
+        cutoffs = [None if value is None else int(value) for value in KNOBS["cutoff"].values_to_search(self.problem)]
         if "cutoff" in options.pins:
             cutoffs = [*sorted(map(int, options.pins["cutoff"]), reverse=True)]
-        smaller = KNOBS["quantization"].values[KNOBS["quantization"].values.index(given.quantization) :]
+        smaller = KNOBS["quantization"].choices[KNOBS["quantization"].choices.index(given.quantization) :]
         competing = tuple(map(str, options.pins.get("quantization", smaller)))
         quantizations = [competing] if options.permits("quantization") else [(value,) for value in smaller]
         optimizers = map(str, options.pins.get("optimizer") or dict.fromkeys([given.optimizer, "8bit"]))
@@ -91,7 +81,7 @@ class Space:
             seen = {candidate[knob.name] for family in everything for candidate in family}
             if knob.name == "attention" and problem.given.attention is None:
                 continue
-            for value in problem.options.pins.get(knob.name) or knob.values:
+            for value in problem.options.pins.get(knob.name) or knob.choices:
                 if (
                     value not in seen
                     and value != problem.given[knob.name]

@@ -6,12 +6,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autofit.core import guards, loop
-from autofit.core.knobs import Candidate
-from autofit.core.loop import LoopFacts, Objection
+from autofit.core.candidate import Candidate
+from autofit.core.facts import LoopFacts
 from autofit.core.problem import Problem
 from autofit.core.trial import Purpose, Request, Trial
-from autofit.search.gradients import numerics, uneven_slack
+from autofit.guards import loop
+from autofit.guards.gradients import disagreement, same_start
+from autofit.guards.loop import Objection
+from autofit.knobs import numerics_of, training_of
+from autofit.search.gradients import uneven_slack
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Finding:
 
 def applies(winner: Candidate, given: Candidate) -> bool:
     """With --global-batch the user has chosen another update, and there is nothing to hold it against."""
-    return winner.micro_batch != given.micro_batch and winner.update == given.update
+    return winner.micro_batch != given.micro_batch and winner.samples_per_rank == given.samples_per_rank
 
 
 def _name(candidate: Candidate) -> str:
@@ -40,11 +43,11 @@ def _gradient_objection(mine: LoopFacts, theirs: LoopFacts, problem: Problem, *p
     assert mine.gradient and theirs.gradient
     if mine.samples != theirs.samples:
         return _unshown("each launch got other samples", "seed the data's order")
-    if not guards.comparable(mine.gradient, theirs.gradient):
+    if not same_start(mine.gradient, theirs.gradient):
         return _unshown("each launch began from other weights", "seed the model")
     slack = uneven_slack(mine, problem)
     terms = max(winner.accumulation, other.accumulation)
-    difference = guards.disagreement(mine.gradient, theirs.gradient, problem.facts.compute_bits, terms, slack)
+    difference = disagreement(mine.gradient, theirs.gradient, problem.facts.compute_bits, terms, slack)
     if difference:
         cause = f"the gradient depends on the split ({_name(winner)} against {_name(other)}): {difference}"
         if math.isclose(
@@ -67,21 +70,21 @@ class SplitCheck:
             trial
             for trial in trials
             if trial.variant == confirmed.variant
-            and trial.request.launched.training == winner.training
-            and trial.request.launched.update == winner.update
+            and training_of(trial.request.launched) == training_of(winner)
+            and trial.request.launched.samples_per_rank == winner.samples_per_rank
             and trial.request.launched.micro_batch != winner.micro_batch
         ]
         # A difference under the winner's own engine and kernels can only be the split's.
         self._others = sorted(others, key=lambda trial: not self._is_twin(trial))
 
     def _is_twin(self, trial: Trial) -> bool:
-        return numerics(trial.request.launched) == numerics(self._winner)
+        return numerics_of(trial.request.launched) == numerics_of(self._winner)
 
     def _ask(self, micro_batch: int) -> Request | None:
         """The winner under another split, unless that has been tried."""
         if any(self._is_twin(trial) and trial.request.launched.micro_batch == micro_batch for trial in self._asked):
             return None
-        twin = self._winner.replace(micro_batch=micro_batch, accumulation=self._winner.update // micro_batch)
+        twin = self._winner.replace(micro_batch=micro_batch, accumulation=self._winner.samples_per_rank // micro_batch)
         return Request(purpose=Purpose.SPLIT_CHECK, candidates=(twin,), window=twin.accumulation)
 
     @property
@@ -122,7 +125,7 @@ class SplitCheck:
 
     def _next_witness(self) -> Request | None:
         """The job's own split, unless it has run out of memory on these samples. Then the smallest other."""
-        own, update = self._problem.given.micro_batch, self._winner.update
+        own, update = self._problem.given.micro_batch, self._winner.samples_per_rank
         smallest = next(
             size for size in range(1, update + 1) if update % size == 0 and size != self._winner.micro_batch
         )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from autofit.core.knobs import SPLIT, Candidate
-from autofit.core.loop import Objection
+from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Trial
+from autofit.guards.loop import Objection
+from autofit.knobs import SPLIT, numerics_of
 from autofit.search.estimator import Estimator
 from autofit.search.evidence import Evidence
 from autofit.search.faults import without_outside_faults
-from autofit.search.gradients import numerics
 from autofit.search.space import Space, Tier
 
 FRAGMENT_SHARE = 0.5  # of the activations: what batches of changing size may strand in the default allocator's blocks
@@ -49,7 +49,7 @@ class SearchState:
         """The user has said so, or checkpoints that the job will resume from have another split already."""
         options, resumed, given = self.problem.options, self.problem.resumed, self.problem.given
         has_changed = resumed is not None and resumed.micro_batch != given.micro_batch
-        other_update = self.problem.global_batch != given.update * self.problem.world_size
+        other_update = self.problem.global_batch != self.problem.topology.global_batch(given.samples_per_rank)
         return any(map(options.permits, SPLIT)) or other_update or has_changed
 
     def holds_split(self) -> bool:
@@ -59,7 +59,7 @@ class SearchState:
         given = self.problem.given
         if candidate.micro_batch != given.micro_batch and self.holds_split():
             return False
-        return not (self.holds_numerics and numerics(candidate) != numerics(given))
+        return not (self.holds_numerics and numerics_of(candidate) != numerics_of(given))
 
     def is_open(self, candidate: Candidate) -> bool:
         if not self.is_permitted(candidate):

@@ -8,18 +8,19 @@ from typing import Any
 
 import optuna
 
-from autofit.core.knobs import KNOBS, Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Verdict
+from autofit.knobs import KNOBS
 
 _DISTRIBUTIONS = {
-    knob.name: optuna.distributions.CategoricalDistribution([*knob.values, "other"])
+    knob.name: optuna.distributions.CategoricalDistribution([*knob.choices, "other"])
     for knob in KNOBS.values()
-    if knob.values
+    if knob.choices
 }
 
 
 def _parameters(candidate: Candidate) -> dict[str, Any]:
-    return {name: candidate[name] if candidate[name] in KNOBS[name].values else "other" for name in _DISTRIBUTIONS}
+    return {name: candidate[name] if candidate[name] in KNOBS[name].choices else "other" for name in _DISTRIBUTIONS}
 
 
 class Study:

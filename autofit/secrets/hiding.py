@@ -64,7 +64,7 @@ class Secrets:
         if type(value) is str:
             hidden = self.hide(cast(str, value))
         elif isinstance(value, dict):
-            hidden = {key: self.hide_within(item) for key, item in value.items()}
+            hidden = type(value)((key, self.hide_within(item)) for key, item in value.items())
         elif isinstance(value, (list, tuple)):
             hidden = type(value)(map(self.hide_within, value))
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -16,8 +16,8 @@ from typing import Any
 
 from autofit.config.access import Access
 from autofit.config.editor import RenderedJob
+from autofit.core.candidate import Values
 from autofit.core.errors import UsageError
-from autofit.core.knobs import Values
 from autofit.core.result import FORMAT, Result
 from autofit.core.serial import build
 from autofit.core.trial import Trial

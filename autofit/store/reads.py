@@ -12,7 +12,7 @@ from enum import Enum
 from typing import Any
 
 from autofit.config.environment import matters
-from autofit.core.knobs import Values
+from autofit.core.candidate import Values
 from autofit.core.paths import portable
 from autofit.job.job import Job
 from autofit.store import contents
@@ -139,7 +139,7 @@ def _differs(path: str, before: Stamp) -> bool:
 
 
 def sizes_in(package: str, modules: Iterable[str]) -> str:
-    """Sizes, since the same wheel has other dates on each node."""
+    """EngineCost, since the same wheel has other dates on each node."""
     sizes = []
     for module in modules:
         try:

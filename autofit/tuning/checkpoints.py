@@ -7,7 +7,8 @@ import os
 import re
 from pathlib import Path
 
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
+from autofit.engines import ENGINES, engine_of, shards_weights
 
 _NAME = re.compile(r"(checkpoint|step|epoch|global_step)[-_]?(\d+)")
 
@@ -32,13 +33,7 @@ def _micro_batch(checkpoint: Path) -> int | None:
 
 def _sharding(checkpoint: Path) -> str | None:
     """One of its engine's values. ZeRO-1 and ZeRO-2 leave the same names, and so do FSDP's strategies."""
-    if any(checkpoint.glob("*/zero_pp_rank_*model_states.pt")):
-        return "zero3"
-    if any(checkpoint.glob("*/*zero_pp_rank_*optim_states.pt")):
-        return "zero2"
-    if any(checkpoint.glob("pytorch_model_fsdp*")):
-        return "fsdp_full"
-    return "none" if (checkpoint / "optimizer.pt").exists() else None
+    return next(filter(None, (engine.sharding_in(checkpoint) for engine in ENGINES)), None)
 
 
 def written_by(checkpoint: Path, given: Candidate, recorded: Candidate | None, update: int) -> Candidate:
@@ -47,7 +42,7 @@ def written_by(checkpoint: Path, given: Candidate, recorded: Candidate | None, u
 
     def agrees(candidate: Candidate) -> bool:
         found = candidate.replace(sharding=sharding or candidate.sharding)
-        return (found.engine, found.sharding == "zero3") == (candidate.engine, candidate.sharding == "zero3")
+        return engine_of(found) is engine_of(candidate) and shards_weights(found) == shards_weights(candidate)
 
     known = [candidate for candidate in (recorded, given) if candidate and agrees(candidate)]
     writer = next((c for c in known if size in (None, c.micro_batch)), next(iter(known), None))

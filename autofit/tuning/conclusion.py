@@ -10,6 +10,7 @@ from autofit.core.problem import Problem
 from autofit.core.result import CHECKS, Proposal, Result, Status
 from autofit.core.trial import Outcome, Trial, Verdict
 from autofit.diagnose.failures import may_lack_memory
+from autofit.knobs import training_of
 from autofit.report import words
 from autofit.search import freed_knobs, gradients
 from autofit.search.search import Answer
@@ -19,7 +20,7 @@ from autofit.tuning import cache_cap, costs, no_fit
 def _common(problem: Problem, trials: Sequence[Trial]) -> dict[str, Any]:
     return {
         "global_batch": problem.global_batch if problem.facts.device else None,
-        "world_size": problem.world_size if problem.facts.device else None,
+        "world_size": problem.topology.ranks if problem.facts.device else None,
         "device": problem.facts.device.device if problem.facts.device else None,
         "as_given": next(iter(trials[0].outcomes), None),
         "launches": len(trials),
@@ -96,7 +97,9 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
         return Result(status=Status.NOTHING_FITS, reason=reason, advice=advice, **common)
     vetted = _vetted(answer, answer.confirmed, problem, trials)
     if "accumulation" in problem.constraints.fixed:  # only now may it have been seen
-        common["global_batch"] = vetted["knobs"]["micro_batch"] * vetted["knobs"]["accumulation"] * problem.world_size
+        common["global_batch"] = (
+            vetted["knobs"]["micro_batch"] * vetted["knobs"]["accumulation"] * problem.topology.ranks
+        )
     if answer.permitted:
         return Result(status=Status.VETTED, **vetted, **common)
     needed = [knob for knob in vetted["changes_training"] if not problem.options.permits(knob)]
@@ -156,7 +159,7 @@ def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence
     if answer.unfinished:
         notes.append("the time budget ended the search early; a faster config may exist")
     return {
-        "knobs": candidate.as_dict(),
+        "knobs": dict(candidate),
         "samples_per_second": speed and speed.samples_per_second,
         "tokens_per_second": speed and speed.tokens_per_second,
         "speed_uncertainty": speed and speed.uncertainty,
@@ -185,9 +188,9 @@ def _why_no_gradients(answer: Answer, confirmed: Trial, problem: Problem, trials
         return "nothing that computes them was changed, so there is nothing to compare"
     if any(trial.loop and trial.loop.blank for trial in trials):
         return "the model gave only zeros and got no gradient, so there is nothing to compare"
-    if winner.update != given.update:
+    if winner.samples_per_rank != given.samples_per_rank:
         return "--global-batch makes another update than the job's own, so there is nothing to compare with"
-    if winner.training != given.training and not gradients.needs_witness(winner, given):
+    if training_of(winner) != training_of(given) and not gradients.needs_witness(winner, given):
         return "the training was allowed to change, so there is nothing to compare with"
     if not gradients.has_gradient(confirmed):
         return "the first update is random even without dropout, or its gradient is zero or not finite"

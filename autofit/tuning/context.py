@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 from autofit.cluster.leader import Leader
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts
-from autofit.core.knobs import Candidate
 from autofit.core.options import Options
 from autofit.core.paths import portable
 from autofit.core.problem import Problem

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from autofit.core.facts import DataFacts
-from autofit.core.knobs import KNOBS, Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Speed, Trial
 from autofit.core.units import duration, size
+from autofit.engines import master_bits
+from autofit.knobs import KNOBS
 from autofit.report import words
 from autofit.search.search import Answer
 
@@ -29,41 +30,18 @@ def changes_training(candidate: Candidate, problem: Problem, split_matters: str 
     return knobs + ["micro_batch"] * bool(split_matters and "micro_batch" in changed)
 
 
-def cutoff_cost(cutoff: int, own: DataFacts | None, lowered: DataFacts | None) -> str:
-    """From the lengths under the job's own cutoff. The number of rows that are left tells how the job cuts."""
-    if own is None or not own.lengths:
-        return f"cutoff {cutoff:,} shortens samples by an amount that is unknown: the job never reached its data"
-    samples, tokens = sum(rows for _, rows in own.lengths), sum(length * rows for length, rows in own.lengths)
-    longer = [(length, rows) for length, rows in own.lengths if length > cutoff]
-    rows_now, rows_before = lowered and lowered.rows, own.rows
-    if rows_now and rows_before and rows_now > rows_before:
-        share = cutoff / max(own.longest, 1)
-        rows_told = f"{rows_now:,} rows, not {rows_before:,}"
-        return f"cutoff {cutoff:,} packs the data into {rows_told}; an update has {share:.0%} of its tokens"
-    drops = bool(rows_now and rows_before and rows_now < rows_before)
-    lost = sum((length if drops else length - cutoff) * rows for length, rows in longer)
-    share_of_samples = sum(rows for _, rows in longer) / samples
-    basis = "" if own.whole else f" (from {own.scanned:,} rows)"
-    verb = "drops" if drops else "truncates"
-    return f"cutoff {cutoff:,} {verb} {share_of_samples:.1%} of samples, {lost / tokens:.1%} of tokens{basis}"
-
-
 def costs(confirmed: Trial, problem: Problem, split_matters: str | None) -> Iterator[str]:
     candidate = confirmed.request.launched
     for knob in changes_training(candidate, problem, split_matters):
-        if knob == "cutoff":
-            yield cutoff_cost(candidate.cutoff or 0, problem.facts.data, confirmed.facts.data)
-        elif knob == "quantization":
-            yield f"quantization {candidate.quantization} rounds the frozen weights under the adapters"
-        elif knob == "optimizer":
-            yield "optimizer 8bit keeps Adam's moments in 8 bits, which makes each update a little less exact"
+        if harm := KNOBS[knob].harm:
+            yield harm.describe(candidate[knob], problem.facts, confirmed.facts)
         else:
             yield f"micro_batch {candidate.micro_batch} changes what is learned: {split_matters}"
 
 
 def notes(confirmed: Trial, problem: Problem) -> Iterator[str]:
     candidate, given, facts = confirmed.request.launched, problem.given, confirmed.facts
-    own_bits = (problem.facts.training and problem.facts.training.master_bits) or problem.master_bits(given)
+    own_bits = (problem.facts.training and problem.facts.training.master_bits) or master_bits(given, problem)
     if facts.training and facts.training.master_bits and facts.training.master_bits > own_bits:
         bits = facts.training.master_bits
         yield f"{candidate.sharding} keeps {bits}-bit master weights, where the job's own have {own_bits}"
@@ -72,7 +50,7 @@ def notes(confirmed: Trial, problem: Problem) -> Iterator[str]:
         yield "if the loss is a mean over each micro-batch, the new split weighs uneven samples a little differently"
     if candidate.micro_batch != given.micro_batch and confirmed.loop and confirmed.loop.random:
         yield "the job draws random numbers for its samples; the new split deals out other draws, as a new seed would"
-    own_batch = given.micro_batch * given.accumulation * problem.world_size
+    own_batch = given.micro_batch * given.accumulation * problem.topology.ranks
     if problem.global_batch != own_batch:
         yield f"--global-batch replaces the job's own global batch of {own_batch}"
 

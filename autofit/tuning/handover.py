@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from autofit.cluster.leader import Leader
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
-from autofit.core.knobs import Candidate
 from autofit.core.result import Result, Status
 from autofit.core.serial import build
 from autofit.hardware.node import free_port

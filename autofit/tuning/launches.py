@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from autofit.config.editor import RenderedJob
-from autofit.core.guards import Fault
 from autofit.core.problem import Problem
-from autofit.core.trial import Purpose, Request, Trial, Verdict
+from autofit.core.trial import Fault, Purpose, Request, Trial, Verdict
 from autofit.diagnose.failures import Failure
 from autofit.hardware import gpus
 from autofit.probe.events import ProbeConfig, SweepPoint
@@ -114,7 +113,7 @@ class Launches:
             settings=[] if purpose is Purpose.SPLIT_CHECK else settings,
             timed=purpose not in (Purpose.REFERENCE, Purpose.SPLIT_CHECK),
             whole_job=purpose is Purpose.CONFIRM,
-            checks_loop=launched.update * problem.world_size == problem.global_batch,
+            checks_loop=problem.topology.global_batch(launched.samples_per_rank) == problem.global_batch,
         )
         plan = self.sandboxing.enclose(plan)
         is_search = bool(earlier) and earlier[0].request.purpose is Purpose.AS_GIVEN

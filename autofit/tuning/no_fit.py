@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from autofit.core.knobs import KNOBS
 from autofit.core.problem import Problem
 from autofit.core.trial import Trial, Verdict
 from autofit.core.units import size
+from autofit.knobs import KNOBS
 from autofit.report import words
 from autofit.search.arithmetic import Arithmetic
 

@@ -9,16 +9,17 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
-from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
 from autofit.core.workload import Workload
-from autofit.engines.fsdp import version_for
+from autofit.engines import engine_of
+from autofit.engines.cost import Hardware
+from autofit.engines.fsdp.settings import version_for
 from autofit.hardware import catalog
 from autofit.job import unlaunched
 from autofit.predict import model
 from autofit.predict.predictor import Predictor
-from autofit.predict.sizes import Hardware
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.estimator import Moment, Prior
 from autofit.tuning.context import Context
@@ -38,7 +39,7 @@ class Traced:
         self._moments, self._speed = functools.cache(self._predict_moments), functools.cache(self._predict_speed)
 
     def _predictor(self, candidate: Candidate) -> Predictor:
-        return self._by_version[version_for(candidate, self._problem) if candidate.engine == "fsdp" else 1]
+        return self._by_version[version_for(candidate, self._problem) if engine_of(candidate).name == "fsdp" else 1]
 
     def _predict_moments(self, candidate: Candidate) -> list[Moment]:
         at_worst = candidate.replace(cutoff=int(self._rough.tokens(candidate)))
@@ -123,7 +124,10 @@ class Priors:
         named = (catalog.named(gpu.name) for node in self._context.nodes for gpu in node.gpus or ())
         card = next(filter(None, named), catalog.USUAL)
         made = Traced(
-            traced, workload, Hardware(card=card, gpus=problem.world_size, per_node=problem.ranks_on_node), problem
+            traced,
+            workload,
+            Hardware(card=card, gpus=problem.topology.ranks, per_node=problem.topology.ranks_per_node),
+            problem,
         )
         made.moments(problem.given)
         return Arithmetic(problem) if traced.failure else made

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from autofit.config.editor import RenderedJob
+from autofit.core.candidate import Candidate
 from autofit.core.facts import Facts
-from autofit.core.knobs import Candidate
 from autofit.core.options import Options
 from autofit.core.problem import JobConstraints, Problem
 from autofit.job.job import Job

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from autofit.core import guards, loop
+from autofit.core.candidate import Candidate
 from autofit.core.facts import Facts
-from autofit.core.knobs import Candidate
 from autofit.core.problem import Problem
 from autofit.core.result import Result
 from autofit.core.serial import build
 from autofit.core.trial import Purpose, Request, Trial, Verdict
+from autofit.engines import engine_of
+from autofit.guards import loop
+from autofit.guards.gradients import disagreement, same_start
 from autofit.report import words
 from autofit.report.progress import say
 from autofit.search import split_check
@@ -50,7 +52,7 @@ class _Reconfirmation:
     def run(self) -> Result:
         self._follow_settings()
         problem = self._context.problem(self._facts, self._given)
-        if self._winner.update * problem.world_size != problem.global_batch:
+        if problem.topology.global_batch(self._winner.samples_per_rank) != problem.global_batch:
             raise OutdatedError("the stored config does not keep the global batch")
         confirmed = self._launch(
             Request(purpose=Purpose.CONFIRM, candidates=(self._winner,), window=self._winner.accumulation), problem
@@ -91,7 +93,7 @@ class _Reconfirmation:
             raise OutdatedError("the script has other defaults for what was tuned")
         if any(now.keys.get(key, default) != default for key, default in before.keys.items()):
             raise OutdatedError("the script has other defaults")
-        if self._winner.engine != self._given.engine and now.training:
+        if engine_of(self._winner) is not engine_of(self._given) and now.training:
             asked = now.trainer.max_grad_norm or 0.0 if now.trainer else now.training.script_clipping
             if before.engine_clipping in (None, "auto") and not math.isclose(asked, now.training.clipping):
                 raise OutdatedError("the job asks for other gradient clipping")
@@ -140,11 +142,11 @@ class _Reconfirmation:
         )
         if loop.settings_differ(before, now, ""):
             return False
-        same_weights = not (before.gradient and now.gradient) or guards.comparable(before.gradient, now.gradient)
+        same_weights = not (before.gradient and now.gradient) or same_start(before.gradient, now.gradient)
         rows = [facts.data and facts.data.rows for facts in (self._facts, confirmed.facts)]
         if Kind.CODE not in self._kinds and not (before.samples == now.samples and same_weights and rows[0] == rows[1]):
             return True  # the setting chose other data or weights, which explains another gradient
         if loop.course_differs(before, now, "") or not (before.gradient and now.gradient):
             return False
         bits, terms = self._facts.compute_bits, self._winner.accumulation
-        return before.samples == now.samples and not guards.disagreement(before.gradient, now.gradient, bits, terms)
+        return before.samples == now.samples and not disagreement(before.gradient, now.gradient, bits, terms)

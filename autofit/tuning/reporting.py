@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from autofit.config.editor import RenderedJob
-from autofit.core.knobs import Candidate
+from autofit.core.candidate import Candidate
 from autofit.core.result import Result
 from autofit.core.trial import Memory, Trial
 from autofit.probe.events import Reader, Record

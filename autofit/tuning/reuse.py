@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
-from autofit.core.knobs import Candidate
 from autofit.core.result import Proposal, Result, Status, Vetted
-from autofit.core.rules import KEPT_ON_RESUME
 from autofit.core.serial import build
+from autofit.engines import can_resume
 from autofit.report.progress import say
 from autofit.store import archive, fingerprint
 from autofit.store.archive import Archive
@@ -81,7 +81,7 @@ def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bo
         refuse("the search was cut short for a short job, and goes on")
         return None
     resumed, ours = context.resumed(stored.facts, stored.as_given.candidate), build(Candidate, result.knobs)
-    if resumed and any(resumed[knob] != ours[knob] for knob in KEPT_ON_RESUME):
+    if resumed and not can_resume(resumed, ours):
         refuse("the output folder holds checkpoints from another config, which the stored result would not load")
         return None
     reads = Archive(folder).read_reads(stored.reads) if stored.seal else None

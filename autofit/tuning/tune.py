@@ -7,12 +7,13 @@ import dataclasses
 from typing import TYPE_CHECKING, TypeVar
 
 from autofit.config.editor import RenderedJob
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts
-from autofit.core.knobs import Candidate
 from autofit.core.result import Result, Status, Vetted
 from autofit.core.serial import build
 from autofit.core.splits import splits
+from autofit.core.topology import Topology
 from autofit.core.units import duration
 from autofit.hardware import slurm
 from autofit.report.progress import say
@@ -94,7 +95,7 @@ def _check_split(context: Context) -> None:
     if world_size and (options.global_batch or split_pinned):
         own = context.job.stated_update()
         if total := options.global_batch or (own and own * world_size):
-            splits(total, world_size, options)
+            splits(total, Topology(ranks=world_size), options)
 
 
 def _set_aside(context: Context, stored: Result | None) -> None:
@@ -209,7 +210,7 @@ def _write_out(context: Context, vetted: V, result: Result) -> tuple[V, Rendered
         path, title = folder.run_script, "The job with the settings that autofit vetted. It does not need autofit."
         folder.proposal_script.unlink(missing_ok=True)
         state = folder.read_state()
-        state.written_for |= {str(output): candidate.as_dict() for output in context.outputs(result.facts)}
+        state.written_for |= {str(output): dict(candidate) for output in context.outputs(result.facts)}
         folder.write_state(state)
     else:
         path, title = folder.proposal_script, "A proposal: it fits, but it changes the training. See result.json."

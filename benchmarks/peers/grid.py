@@ -37,7 +37,7 @@ def _configs(job: Job) -> list[dict[str, Any]]:
             put_on_disk(written)
             variables = {name: value for name, value in written.environment.items() if env.get(name) != value}
             words = written.command[written.command.index(runs.SCRIPT) + 1 :]
-            configs.append({"knobs": candidate.as_dict(), "words": words, "variables": variables})
+            configs.append({"knobs": dict(candidate), "words": words, "variables": variables})
     return configs
 
 

@@ -2,8 +2,13 @@ import dataclasses
 
 import pytest
 
-from autofit.core.facts import DataFacts
-from autofit.tuning.costs import cutoff_cost
+from autofit.core.facts import DataFacts, Facts
+from autofit.knobs import KNOBS
+
+
+def cutoff_cost(cutoff, own, lowered):
+    return KNOBS["cutoff"].harm.describe(cutoff, Facts(data=own), Facts(data=lowered))
+
 
 OWN = DataFacts(rows=100, scanned=100, whole=True, longest=1000, lengths=((100, 90), (600, 5), (1000, 5)))
 

@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from autofit.core import rules
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import DeviceFacts, Facts, TrainerFacts
 from autofit.core.problem import Problem
 from autofit.doctor import examine
+from autofit.search import rules
 from tests.unit.conftest import MODEL, TRAINER_FIELDS
 
 SHORTHAND = "accelerate launch --use_deepspeed --zero_stage 2 t.py"

@@ -5,8 +5,8 @@ import json
 import yaml
 
 from autofit.core.facts import Facts, TrainingFacts
-from autofit.core.guards import trains_differently
 from autofit.core.problem import Problem
+from autofit.guards.same_training import trains_differently
 
 ZERO2 = """{
     "train_micro_batch_size_per_gpu": 8,

@@ -9,7 +9,7 @@ import yaml
 
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts, Flag
-from autofit.core.rules import objection
+from autofit.search.rules import objection
 
 TRAINER = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps gradient_checkpointing"
 TRAINER += " optim deepspeed output_dir learning_rate eval_strategy save_strategy use_liger_kernel"
@@ -97,7 +97,7 @@ def test_what_is_written_reads_back_as_that_knob(desk, line, changes):
     assert written.files["x.yaml"].startswith("learning_rate: 1e-4  # as typed\n")
     again = desk.job(" ".join(written.command))
     assert again.warnings == []
-    assert changes.items() <= again.given(Facts()).as_dict().items()
+    assert changes.items() <= dict(again.given(Facts())).items()
 
 
 @pytest.mark.parametrize("line", COMMANDS)

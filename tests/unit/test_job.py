@@ -1,13 +1,12 @@
 """Reading a job and writing a candidate back in the same form."""
 
-import dataclasses
 import os
 
 import pytest
 
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts, Flag
-from autofit.core.rules import objection
+from autofit.search.rules import objection
 
 SPLIT = {"micro_batch": 2, "accumulation": 4}
 HF_FLAGS = (
@@ -139,7 +138,7 @@ def test_knobs_that_trainer_lacks(desk):
         "--max_seq_length 2048 --attn_implementation flash_attention_2 --load_in_8bit false --load_in_4bit true "
         "--optim paged_adamw_8bit"
     )
-    assert dataclasses.astuple(job.given(Facts()))[-3:] == ("8bit", 4096, "own")
+    assert tuple(job.given(Facts()).values())[-3:] == ("8bit", 4096, "own")
 
 
 @pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])

@@ -9,14 +9,14 @@ import sys
 import pytest
 
 from autofit.cli.main import main
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
-from autofit.core.knobs import Candidate
 from autofit.core.units import GiB
 from autofit.core.workload import Workload
+from autofit.engines.cost import Hardware
 from autofit.hardware import catalog
 from autofit.predict import model
 from autofit.predict.predictor import Predictor
-from autofit.predict.sizes import Hardware
 from benchmarks.reference_plans import prepare
 from tests.emulator.models import SHAPES
 

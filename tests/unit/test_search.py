@@ -6,13 +6,14 @@ import re
 
 import pytest
 
-from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, ModelFacts, TrainerFacts
-from autofit.core.knobs import Candidate
-from autofit.core.loop import LoopFacts
+from autofit.core.candidate import Candidate
+from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, LoopFacts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
 from autofit.core.problem import Problem
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
+from autofit.engines import engine_of
+from autofit.knobs import layout_of
 from autofit.probe import contest
 from autofit.report import summary, words
 from autofit.search.arithmetic import Arithmetic
@@ -85,7 +86,7 @@ class World:
 
     def loop(self, launched):
         """Short samples fit wherever the weights and gradients do."""
-        if launched.update != self.problem.given.update:
+        if launched.samples_per_rank != self.problem.given.samples_per_rank:
             return None
         fits = self.need(launched.replace(cutoff=32)) < self.capacity
         gradient = Gradient(loss=1.0, norm=self.norm(launched), weights=()) if fits else None
@@ -143,7 +144,7 @@ def test_the_answer_fits_keeps_the_batch_and_is_near_the_best(seed):
     if winner:
         assert world.fits(winner)
         assert world.answer.confirmed.request.purpose is Purpose.CONFIRM
-        assert winner.micro_batch * winner.accumulation * world.problem.world_size == world.problem.global_batch
+        assert winner.micro_batch * winner.accumulation * world.problem.topology.ranks == world.problem.global_batch
 
     failures = []
     for trial in (trial for trial in world.trials if trial.request.purpose is not Purpose.SPLIT_CHECK):
@@ -168,7 +169,7 @@ def roomy(**more):
 def test_the_fastest_wins_not_the_largest():
     world = roomy()
     world.speed = lambda candidate: (
-        {2: 100}.get(candidate.micro_batch, 50) / (1 + (candidate.layout != world.problem.given.layout))
+        {2: 100}.get(candidate.micro_batch, 50) / (1 + (layout_of(candidate) != layout_of(world.problem.given)))
     )
     assert world.tune().micro_batch == 2
 
@@ -335,10 +336,10 @@ def test_a_cutoff_is_lowered_only_as_far_as_needed():
 def test_an_engine_that_always_crashes_is_given_up_and_the_rest_is_kept():
     world = World(1, ranks=8, pins={"sharding": ("zero1", "zero2", "zero3", "fsdp_full")}, capacity=10_000 * GiB)
     world.fault = lambda c: (
-        c.engine == "deepspeed" and {"verdict": Verdict.CRASHED, "phase": "load", "reason": "no nvcc"}
+        engine_of(c).name == "deepspeed" and {"verdict": Verdict.CRASHED, "phase": "load", "reason": "no nvcc"}
     )
     assert world.tune().sharding == "fsdp_full"
-    assert sum(trial.request.launched.engine == "deepspeed" for trial in world.trials) <= 3
+    assert sum(engine_of(trial.request.launched).name == "deepspeed" for trial in world.trials) <= 3
 
 
 @pytest.mark.parametrize(
@@ -477,7 +478,7 @@ def short_job(steps, **options):
     world = World(5, ranks=8, capacity=10_000 * GiB, pins={"sharding": ("zero1", "zero2", "fsdp_grad")}, **options)
     facts = dataclasses.replace(world.problem.facts, trainer=TrainerFacts(bf16=True, max_steps=steps))
     world.problem = dataclasses.replace(world.problem, facts=facts)
-    world.speed = lambda candidate: 1000 * (1 + (candidate.engine == "fsdp"))
+    world.speed = lambda candidate: 1000 * (1 + (engine_of(candidate).name == "fsdp"))
     world.tune()
     return len(world.trials), world.answer.not_worth_more
 

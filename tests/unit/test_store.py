@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from autofit.config.editor import RenderedJob
+from autofit.core.candidate import Candidate
 from autofit.core.facts import Facts
-from autofit.core.knobs import Candidate
 from autofit.core.options import Options
 from autofit.secrets.hiding import Secrets
 from autofit.store import fingerprint, run_script
@@ -122,7 +122,7 @@ def test_a_checkpoint_folder_may_be_the_model_and_a_log_file_is_no_input(desk):
 def test_trials_of_the_same_model_beside_the_folder_warm_the_start_and_damaged_folders_do_not_matter(tmp_path):
     world = World(1)
     world.tune()
-    for name, ranks in (("same", world.problem.world_size), ("wider", 64), ("damaged", 0)):
+    for name, ranks in (("same", world.problem.topology.ranks), ("wider", 64), ("damaged", 0)):
         folder = ResultFolder(tmp_path / name)
         folder.lock(on_wait=pytest.fail)
         folder.write_state(State())

@@ -10,8 +10,8 @@ from autofit.config.document import Document
 from autofit.config.refs import KeyRef, SettingRef, inline_json_fault, inside, truth, where, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.unknown_keys import unknown_value
+from autofit.core.candidate import Candidate, Values
 from autofit.core.facts import Facts
-from autofit.core.knobs import Candidate, Values
 from autofit.core.problem import Problem
 from autofit.core.workload import ZeroBuffers
 from autofit.launchers.base import Launcher
@@ -186,9 +186,9 @@ class DeepSpeed:
         by_script = self._by_script or (problem.facts.trainer and not launcher.has_engine_config)
         place = self._script.place("deepspeed") if by_script else None
         if place is None:
-            launcher.switch_engine(editor, "deepspeed", problem.world_size)
+            launcher.switch_engine(editor, "deepspeed", problem.topology.ranks)
             place = launcher.engine_setting(editor, "deepspeed_config_file")
-        launcher.provide_process_group(editor, problem.world_size)
+        launcher.provide_process_group(editor, problem.topology.ranks)
         editor.attach(Document.new("deepspeed.json", _generated(candidate, problem)), place)
 
     def match_batch(self, candidate: Candidate, world_size: int) -> None:

@@ -1,10 +1,33 @@
-"""The variable that configures torch's CUDA allocator."""
+"""Whether torch's CUDA allocator has expandable segments, and the variable that configures it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 
+from autofit.core.rules import Rule
+from autofit.knobs.base import Cost, Knob
+from autofit.knobs.domains import Choices
+
+KNOB = Knob(
+    name="allocator",
+    domain=Choices("default", "expandable"),
+    cost=Cost(acts_at_load=True, speed_doubt=0),
+    needs_gpu=("default", "expandable"),
+    rules=(
+        Rule(
+            ("allocator",),
+            lambda c, p: p.facts.device and not p.facts.device.native_allocator,
+            "the job's backend:cudaMallocAsync has no segments to expand",
+        ),
+        Rule(
+            ("allocator",),
+            lambda c, p: c.allocator == "default",
+            "it is no faster than the job's own expandable segments, and fragments more",
+            advisory=True,
+        ),
+    ),
+)
 # torch reads only the first of these that is set, and old versions know only the first.
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 

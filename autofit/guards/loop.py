@@ -1,33 +1,16 @@
-"""What a training loop was seen to do under one split of its batch, and whether two splits train alike."""
+"""Whether a loop makes the same updates, at the same learning rates, under two splits of its batch."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from autofit.core.facts import Gradient
+from autofit.core.facts import LoopFacts
 
 # A short last update, or its absence, makes an epoch one update longer or shorter, and the schedule with it.
 STOP_TOLERANCE = 0.01
 RATE_TOLERANCE = 0.02
 _SETTING_NAMES = {"learning_rate": "learning rate", "warmup_steps": "warm-up", "warmup_ratio": "warm-up"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoopFacts:
-    rates: dict[str, float] = field(default_factory=dict)  # the learning rate, by the number of updates before
-    settings: dict[str, float] = field(default_factory=dict)  # of the optimizer, and the clipping
-    batches: int | None = None  # in an update
-    stop: int | None = None  # updates in all; None where epochs, time or the end of a stream decide
-    stop_where: str = ""  # file and line
-    stop_understood: bool = False
-    # Of one update on distinct samples:
-    gradient: Gradient | None = None
-    samples: str = ""  # digest
-    shortened: bool = False
-    unevenness: float = 0.0  # by which a mean over each micro-batch may weigh one above another
-    random: bool = False
-    blank: bool = False  # the model gave only zeros and got no gradient, so it learns nothing under any split
 
 
 @dataclass(frozen=True)

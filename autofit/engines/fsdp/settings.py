@@ -7,8 +7,9 @@ from typing import Any
 from autofit.config.installed import at_least
 from autofit.config.refs import KeyRef, SettingRef, inside, truth, whole_number
 from autofit.config.script_settings import ScriptSettings
-from autofit.core.knobs import Candidate, Values
+from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import Problem
+from autofit.engines import master_bits
 from autofit.launchers.base import Launcher
 
 _STRATEGIES = {"fsdp_grad": "SHARD_GRAD_OP", "fsdp_full": "FULL_SHARD", "fsdp_hybrid": "HYBRID_SHARD"}
@@ -90,7 +91,7 @@ class Fsdp:
             self._write_in_script(place, candidate, version, problem)
             return
         if not self.in_use():
-            self._launcher.switch_engine(self._editor, "fsdp", problem.world_size)
+            self._launcher.switch_engine(self._editor, "fsdp", problem.topology.ranks)
             for key, value in generated(version, problem).items():
                 self._launcher_setting(key).set(value)
         elif version != (problem.facts.fsdp_version or 1):
@@ -130,7 +131,7 @@ class Fsdp:
 def _loads_on_rank_0_only(problem: Problem, bytes_per_weight: int) -> bool:
     """Only where the host needs it: a model that the script does not prepare would be left empty on the other ranks."""
     weights = problem.facts.model.parameters if problem.facts.model else 0
-    return weights * bytes_per_weight * problem.ranks_on_node > (problem.host_bytes or float("inf")) / 2
+    return weights * bytes_per_weight * problem.topology.ranks_per_node > (problem.host_bytes or float("inf")) / 2
 
 
 def version_for(candidate: Candidate, problem: Problem) -> int:
@@ -142,7 +143,7 @@ def version_for(candidate: Candidate, problem: Problem) -> int:
     recent = at_least(packages.get("torch"), 2, 6) and at_least(packages.get("accelerate"), 1, 7)
     plain_tensors = candidate.quantization == "none" and candidate.optimizer == "own"
     # For FSDP2 accelerate widens the whole model to 32 bits on the host; for FSDP1 it widens each shard.
-    widens = model is not None and problem.master_bits(candidate) > model.trainable_bits
+    widens = model is not None and master_bits(candidate, problem) > model.trainable_bits
     return 2 if recent and plain_tensors and not (widens and _loads_on_rank_0_only(problem, 4)) else 1
 
 

@@ -1,0 +1,74 @@
+"""DeepSpeed's ZeRO, stages 1 to 3."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from autofit.core.candidate import Candidate
+from autofit.core.problem import Problem
+from autofit.core.rules import Rule
+from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine
+from autofit.engines.deepspeed.cost import DeepSpeedCost
+
+
+def _would_lose_16_bits(candidate: Candidate, problem: Problem) -> bool:
+    """A job may compute in 16 bits only because it loads its weights so. ZeRO would then widen them."""
+    trainer = problem.facts.trainer
+    if problem.given.sharding in DeepSpeed.shardings or problem.facts.compute_bits == 32:
+        return False
+    if trainer:
+        return not (trainer.bf16 or trainer.fp16)
+    return problem.facts.mixed_precision == "no"
+
+
+class DeepSpeed(Engine):
+    name = "deepspeed"
+    title = "DeepSpeed"
+    shardings = ("zero1", "zero2", "zero3")
+    weight_shardings = ("zero3",)
+    cost = DeepSpeedCost
+    accumulates_itself = True
+    rules = (
+        Rule(
+            SHARDING_OR_OFFLOAD,
+            lambda c, p: c.offload == "none" and p.topology.ranks == 1,
+            "on one GPU there is nothing to shard across",
+            advisory=True,
+        ),
+        Rule(
+            SHARDING_OR_OFFLOAD,
+            lambda c, p: c.sharding == "zero1" and c.offload == "optimizer",
+            "ZeRO-2 offloads the same in less memory",
+            advisory=True,
+        ),
+        Rule(
+            (*SHARDING_OR_OFFLOAD, "optimizer"),
+            lambda c, p: c.offload != "none" and (c.optimizer == "8bit" or not p.uses_adam),
+            "under ZeRO offload accelerate would replace the optimizer with plain Adam",
+            advisory=True,
+        ),
+        Rule(
+            ("quantization", "sharding"),
+            lambda c, p: c.quantization == "4bit" and c.sharding == "zero3",
+            "under ZeRO-3 a quantized model is loaded whole first",
+            advisory=True,
+        ),
+        Rule(
+            SHARDING,
+            _would_lose_16_bits,
+            "ZeRO computes in 16 bits only with mixed precision on; set bf16 or fp16 in the job to bring it in",
+        ),
+        Rule(
+            SHARDING,
+            lambda c, p: c.sharding == "zero3" and p.trainer.auto_find_batch_size,
+            "Trainer refuses it with auto_find_batch_size",
+        ),
+    )
+
+    def widens_weights(self, is_mixed_precision: bool) -> bool:
+        return True
+
+    def sharding_in(self, checkpoint: Path) -> str | None:
+        if any(checkpoint.glob("*/zero_pp_rank_*model_states.pt")):
+            return "zero3"
+        return "zero2" if any(checkpoint.glob("*/*zero_pp_rank_*optim_states.pt")) else None

@@ -1,0 +1,63 @@
+"""The settings that autofit tunes, one file each, and the list of them.
+
+A knob's file has all that is known of it without an engine or a framework: see `base.Knob`. The search, `--pin`, the
+guards, `plan`, `doctor` and the report work from that. CONTRIBUTING.md shows how to add one.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+
+from autofit.core.candidate import Candidate, Value
+from autofit.core.errors import UsageError, choices_hint
+from autofit.knobs.base import Effect, Knob
+
+_FILES = (
+    "micro_batch",
+    "accumulation",
+    "checkpointing",
+    "sharding",
+    "offload",
+    "attention",
+    "fused_loss",
+    "allocator",
+    "eval_batch",
+    "quantization",
+    "cutoff",
+    "optimizer",
+)
+KNOBS: dict[str, Knob] = {name: importlib.import_module(f"autofit.knobs.{name}").KNOB for name in _FILES}
+
+SPLIT = ("micro_batch", "accumulation")  # their product stays as it is
+# Searched for speed, together with the split.
+FREE = tuple(knob.name for knob in KNOBS.values() if knob.domain.is_searched and not knob.changes_training)
+OPTIONAL_PACKAGES = tuple(dict.fromkeys(name for knob in KNOBS.values() for name in knob.packages.values()))
+
+
+def knob_named(text: str) -> Knob:
+    name = text.strip().lower().replace("-", "_")
+    if name not in KNOBS:
+        raise UsageError(f"there is no knob named {text!r}", choices_hint(name, KNOBS))
+    return KNOBS[name]
+
+
+@functools.cache
+def layout_of(candidate: Candidate) -> tuple[Value, ...]:
+    """The values that need a new process. Candidates with the same layout can be measured in one launch."""
+    return tuple(knob.fixed_by_launch(candidate[knob.name]) for knob in KNOBS.values())
+
+
+def training_of(candidate: Candidate) -> tuple[Value, ...]:
+    """The values that change what is learned."""
+    return tuple(candidate[knob.name] for knob in KNOBS.values() if knob.changes_training)
+
+
+def numerics_of(candidate: Candidate) -> tuple[Value, ...]:
+    """The values that choose the code that computes the gradients."""
+    return tuple(candidate[knob.name] for knob in KNOBS.values() if knob.effect is Effect.NUMERICS)
+
+
+def packages_for(candidate: Candidate) -> set[str]:
+    """The optional packages that it needs."""
+    return {name for knob in KNOBS.values() for value, name in knob.packages.items() if candidate[knob.name] == value}

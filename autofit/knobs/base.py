@@ -1,0 +1,96 @@
+"""What a knob's file declares."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from autofit.core.candidate import Value
+from autofit.core.facts import Facts
+from autofit.core.problem import Problem
+from autofit.core.rules import Rule
+from autofit.knobs.domains import Choices, Numbers
+from autofit.knobs.spelling import Spelling
+
+
+class Scope(enum.Enum):
+    """What it takes to try another value."""
+
+    PROCESS = enum.auto()  # a new launch
+    LOADED_MODEL = enum.auto()  # the probe switches it within a launch, and needs code for that
+
+
+class Effect(enum.Enum):
+    """What a knob does to the training."""
+
+    NONE = enum.auto()
+    NUMERICS = enum.auto()  # the same mathematics by other code, so the gradients are compared
+    TRAINING = enum.auto()  # it changes what is learned, so it needs --allow
+
+
+@dataclass(frozen=True, kw_only=True)
+class Harm:
+    """What a knob that changes the training costs the user."""
+
+    rank: int  # the search gives up knobs of a low rank first
+    describe: Callable[[Value, Facts, Facts], str]  # from the value, the job's own facts, and those under that value
+    competes_on_speed: bool = False  # once allowed, it may change for speed, and not only to make the job fit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """What the search should expect of a knob before it has measured it."""
+
+    acts_at_load: bool = False  # on the memory that loading and saving take
+    speed_doubt: float = 0.03  # how far a value's effect on the speed may be from the predicted, as a share
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Knob:
+    """One setting that autofit tunes."""
+
+    name: str
+    domain: Choices | Numbers
+    scope: Scope = Scope.PROCESS
+    needs_process: tuple[str, ...] = ()  # values that need a new launch, whatever the scope
+    effect: Effect = Effect.NONE
+    harm: Harm | None = None
+    cost: Cost = field(default_factory=Cost)
+    packages: Mapping[str, str] = field(default_factory=dict)  # the package that a value needs
+    needs_gpu: tuple[str, ...] = ()  # values that a job on the CPU cannot change to
+    rules: tuple[Rule, ...] = ()
+    # How scripts usually take it, Trainer's names first. Empty for a knob that is set through an engine or a variable.
+    spellings: tuple[Spelling, ...] = ()
+    likely_names: str | None = None  # a pattern for a script that has none of those names; a trial has the last word
+    variable: str | None = None  # that a script can read it from, if it fixes the knob in its code
+
+    def __post_init__(self) -> None:
+        if self.changes_training != (self.harm is not None):
+            raise ValueError(f"{self.name}: a knob has a harm exactly if its effect is on the training")
+
+    @property
+    def changes_training(self) -> bool:
+        return self.effect is Effect.TRAINING
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """Empty for a number."""
+        return self.domain.values if isinstance(self.domain, Choices) else ()
+
+    def parse(self, text: str) -> int | str:
+        return self.domain.parse(self.name, text)
+
+    def fixed_by_launch(self, value: Value) -> Value:
+        """The value, or None if a launch could change it as it runs."""
+        return value if self.scope is Scope.PROCESS or value in self.needs_process else None
+
+    def values_to_search(self, problem: Problem) -> Sequence[Value]:
+        """The pinned values, if there are any. The training is changed only towards less memory."""
+        own = problem.given[self.name]
+        if pinned := problem.options.pins.get(self.name):
+            return pinned
+        values = self.domain.to_search(own, problem)
+        if self.changes_training:
+            return [value for value in values if not self.domain.takes_more_memory(value, own)]
+        return values

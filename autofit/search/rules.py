@@ -1,0 +1,59 @@
+"""Why a candidate is not worth a trial. The rules themselves stand with their knobs and engines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autofit.core.candidate import Candidate
+from autofit.core.problem import Problem
+from autofit.engines import can_resume, engine_of, rules, value_of
+from autofit.knobs import KNOBS, SPLIT
+
+
+def objection(candidate: Candidate, problem: Problem) -> str | None:
+    return barred_by_job(candidate, problem) or dead_end(candidate, problem)
+
+
+def dead_end(candidate: Candidate, problem: Problem) -> str | None:
+    """What the machine, a knob or an engine has against it. It holds for every split of the batch."""
+    return next(_dead_ends(candidate, problem), None)
+
+
+def _dead_ends(candidate: Candidate, problem: Problem) -> Iterator[str]:
+    """What the user can least change comes first."""
+    changed = [KNOBS[name] for name in KNOBS if candidate[name] != problem.given[name]]
+    if not problem.on_cuda and any(candidate[knob.name] in knob.needs_gpu for knob in changed):
+        yield "it needs a GPU"
+    for knob in changed:
+        package = knob.packages.get(str(candidate[knob.name]))
+        if package and package not in problem.packages:
+            yield f"install {package} to bring it in"
+    of_knobs = (rule for knob in KNOBS.values() for rule in knob.rules)
+    for rule in (*of_knobs, *engine_of(candidate).rules, *rules.RULES):
+        if rule.applies(candidate, problem):
+            yield rule.reason.format(constraints=problem.constraints)
+
+
+def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
+    """What the job's own script, framework or checkpoints have against it."""
+    fixed = problem.constraints.fixed
+    for knob, value in candidate.changes_from(problem.given).items():
+        if reason := fixed.get(knob) or fixed.get(f"{knob}={value}"):
+            return reason
+    for constraint in problem.constraints.forbidden:
+        is_own = all(value_of(candidate, name) == value_of(problem.given, name) for name in constraint.values)
+        if not is_own and all(value_of(candidate, name) in values for name, values in constraint.values.items()):
+            return constraint.reason
+    if problem.resumed:
+        # The user answers for what they have pinned.
+        as_written = {knob: problem.resumed[knob] for knob in _chosen_by_user(problem)}
+        if not can_resume(problem.resumed, candidate.replace(**as_written)):
+            return "the output folder holds checkpoints, which must still load; move them away to tune this"
+    return None
+
+
+def _chosen_by_user(problem: Problem) -> set[str]:
+    chosen = set(problem.options.pins)
+    if chosen & set(SPLIT) or problem.options.global_batch is not None:
+        chosen |= set(SPLIT)
+    return chosen
