@@ -1,4 +1,4 @@
-"""What `autofit explain --json` prints. docs/explain.md describes each key."""
+"""What `autofit explain --json` prints. docs/troubleshooting.md describes each key."""
 
 from __future__ import annotations
 

@@ -23,7 +23,8 @@ def build(kind: type[T], data: Any) -> T:
 
 
 def _convert(kind: Any, data: Any) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if data is None:
         return None
     if origin in (types.UnionType, typing.Union):

@@ -36,7 +36,8 @@ def parse_duration(text: str) -> float:
 def size(count: float) -> str:
     """To three figures."""
     amount, unit = (count / GiB, "GiB") if count >= 1000 * MiB else (count / MiB, "MiB")
-    return f"{amount:.{2 if amount < 10 else 1 if amount < 100 else 0}f} {unit}"
+    decimals = sum(amount < bound for bound in (10, 100))
+    return f"{amount:.{decimals}f} {unit}"
 
 
 def duration(seconds: float) -> str:

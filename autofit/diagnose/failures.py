@@ -85,7 +85,8 @@ def _last_lines(text: str) -> list[str]:
 
 def _from_log(text: str, status: int | None, oom_killed: bool | None) -> Failure:
     text = plain(text)
-    found, tail = log.first_real(log.findings([text])), "\n".join(_last_lines(text))
+    found = log.first_real(log.findings([text]))
+    tail = "\n".join(_last_lines(text))
     if found and found.cause in _VERDICTS:
         return Failure(_VERDICTS[found.cause], found.line[:300], tail)
     if oom_killed:

@@ -19,13 +19,17 @@ def read(message: str) -> Figures | None:
     text = asked[1] if len(asked) > 1 else ""  # another rank's may follow
 
     def size(*patterns: str) -> int | None:
+        """In the patterns, # stands for a size."""
         matches = (re.search(pattern.replace("#", _SIZE), text) for pattern in patterns)
         return next((_bytes(*match.groups()) for match in matches if match), None)
 
     request = size("Tried to allocate #")
     if request is None:
         return None
-    allocated, reserved = size("# already allocated", "# is allocated by"), size("# reserved in total")
+    allocated = size("# already allocated", "# is allocated by")
+    unused = size("# is reserved by PyTorch but un", "# cached")
+    if allocated and (reserved := size("# reserved in total")):
+        unused = reserved - allocated
     gpu = re.search(r"GPU (\d{1,4})\b", text)
     return Figures(
         request_bytes=request,
@@ -34,9 +38,7 @@ def read(message: str) -> Figures | None:
         free_bytes=size("# free", "# is free"),
         allowed_bytes=size("# allowed"),
         allocated_bytes=allocated,
-        unused_bytes=reserved - allocated
-        if reserved and allocated
-        else size("# is reserved by PyTorch but un", "# cached"),
+        unused_bytes=unused,
         own_bytes=size("this process has #"),
         process_bytes=tuple(_bytes(*found) for found in re.findall(rf"Process \d+ has {_SIZE}", text)),
     )

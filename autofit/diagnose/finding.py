@@ -11,7 +11,7 @@ from autofit.diagnose.spellings import EXCEPTION, Cause, Spelling, cause_in
 from autofit.diagnose.text import rank_of, split_prefix
 
 BEFORE, AFTER = 2**16, 2**13  # characters: many ranks' tracebacks interleave
-BAR = re.compile(r"\| *(\d{1,12}/\d{1,12}) \[")
+PROGRESS_BAR = re.compile(r"\| *(\d{1,12}/\d{1,12}) \[")
 _HANDLED = ("During handling of the above", "The above exception was")
 _ANOTHER_SPEAKER = re.compile(r"Traceback|╭|slurmstepd|srun:|\[?[EWI]\d{3,4} |\[Rank |\s*$")
 _GIVES_REASON_BELOW = re.compile(r"NCCL|Dist\w*Error|Caught \w+ in")
@@ -20,6 +20,8 @@ _STATED = re.compile(r"Error\b|NCCL WARN|slurmstepd|srun:|what\(\)|Failed to c|T
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """A line of a log that tells of a failure."""
+
     cause: Cause
     position: int
     line_number: int
@@ -42,8 +44,14 @@ class Finding:
 
 
 def line_at(text: str, at: int) -> tuple[int, int]:
-    start, end = text.rfind("\n", max(at - 1000, 0), at), text.find("\n", at, at + 2000)
-    return start + 1 if start >= 0 or at <= 1000 else at - 200, end if end >= 0 else min(at + 2000, len(text))
+    """The bounds of the line at this index. Of a very long line, only the part around the index."""
+    start = text.rfind("\n", max(at - 1000, 0), at) + 1
+    if not start and at > 1000:
+        start = at - 200
+    end = text.find("\n", at, at + 2000)
+    if end < 0:
+        end = min(at + 2000, len(text))
+    return start, end
 
 
 def _own_lines(text: str, prefix: str) -> list[str]:
@@ -67,7 +75,8 @@ def _cause(spelling: Spelling, line: str, message: str, trace: str) -> Cause | N
     cause = on_line if on_line and spelling.pattern.search(line) else spelling.cause
     if cause is Cause.ERROR:  # its words may have been wrapped onto the next lines
         told = cause_in(message if _GIVES_REASON_BELOW.search(line) else " ".join(message.split("\n")[:2]))
-        cause = told if told and not told.is_ending and (told is not Cause.AFTERMATH or "Dist" in line) else cause
+        if told and not told.is_ending and (told is not Cause.AFTERMATH or "Dist" in line):
+            cause = told
     if cause is Cause.DEVICE_OOM and "allocate more than 1EB" in " ".join(message.split()[:20]):
         return Cause.HANG
     if cause is Cause.DEVICE_OOM and "Tried to" not in message and frames.is_pinning(trace + line):
@@ -80,10 +89,12 @@ def read(text: str, at: int, spelling: Spelling, offset: int, lines_before: int)
     prefix, line = split_prefix(text[start:end])
     if not spelling.is_sure and _is_source(line, text[line_at(text, max(start - 1, 0))[0] : start]):
         return None
-    later, before = _own_lines(text[end + 1 : end + AFTER], prefix), text[max(start - BEFORE, 0) : start]
+    later = _own_lines(text[end + 1 : end + AFTER], prefix)
+    before = text[max(start - BEFORE, 0) : start]
     message = "\n".join([line, *itertools.takewhile(lambda own: not _ANOTHER_SPEAKER.match(own), later[:10])])
     own = "\n".join(_own_lines(before, prefix))[-AFTER * 2 :]
-    trace, steps = frames.last_traceback(own), BAR.findall(before + line)
+    trace = frames.last_traceback(own)
+    steps = PROGRESS_BAR.findall(before + line)
     if (cause := _cause(spelling, line, message, trace)) is None:
         return None
     dropped = any(text.startswith(_HANDLED) for text in later[:3]) or "Exception ignored" in trace[:300]

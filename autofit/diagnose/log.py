@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from autofit.diagnose import finding
-from autofit.diagnose.finding import AFTER, BAR, BEFORE, Finding
+from autofit.diagnose.finding import AFTER, BEFORE, PROGRESS_BAR, Finding
 from autofit.diagnose.spellings import SPELLINGS, Cause, Spelling
 
 _AT_EACH_END = 16  # of a piece's matches for one spelling
@@ -48,38 +48,38 @@ def _places(text: str, start: int, end: int) -> Iterator[tuple[int, Spelling]]:
 def findings(pieces: Iterable[str]) -> list[Finding]:
     """In the order of the log: for each rank the first of each cause, before and after the job last went on."""
     # Only bars count for a named exception: losses go to stdout, whose buffer is written out after the traceback.
-    forbidden, losses = _Progress(BAR), _Progress(_LOSS)
+    bars, losses = _Progress(PROGRESS_BAR), _Progress(_LOSS)
     kept: list[Finding] = []
-    text, start, offset, lines_before = "", 0, 0, 0
+    text = ""  # a window on the log: the current piece, and the end of what came before
+    start = offset = lines_before = 0  # where its unread part begins; the characters and the lines before the window
     for piece in itertools.chain(pieces, [None]):
         text += piece or ""
         end = len(text) if piece is None else max(len(text) - AFTER, start)
         places = sorted(_places(text, start, end), key=lambda place: place[0])
         if kept or places:
-            forbidden.read(text, start, end, offset)
+            bars.read(text, start, end, offset)
             losses.read(text, start, end, offset)
         seen = set()
         for at, spelling in places:
             line = text[slice(*finding.line_at(text, at))]
-            repeat = (
-                spelling,
-                re.sub(r"(?<!rank)\d+", "", line),
-                forbidden.follows(offset + at),
-                losses.follows(offset + at),
-            )
+            without_numbers = re.sub(r"(?<!rank)\d+", "", line)
+            repeat = (spelling, without_numbers, bars.follows(offset + at), losses.follows(offset + at))
             if repeat not in seen and (found := finding.read(text, at, spelling, offset, lines_before)):
                 kept.append(found)
                 seen.add(repeat)
         firsts: dict[object, Finding] = {}
         for found in kept:
             is_sure = found.cause is not Cause.ERROR and found.is_raised
-            went_on = forbidden.follows(found.position) or (not is_sure and losses.follows(found.position))
+            went_on = bars.follows(found.position) or (not is_sure and losses.follows(found.position))
             kind = (found.cause, found.is_raised, found.is_mention, went_on)
             key = (*kind, None if went_on or len(firsts) > _MOST else found.rank)
             firsts.setdefault(key, dataclasses.replace(found, went_on=went_on))
-        kept, dropped = list(firsts.values()), max(end - BEFORE, 0)
+        kept = list(firsts.values())
+        dropped = max(end - BEFORE, 0)
         lines_before += text.count("\n", 0, dropped)
-        text, start, offset = text[dropped:], end - dropped, offset + dropped
+        text = text[dropped:]
+        start = end - dropped
+        offset += dropped
     return kept
 
 
@@ -97,7 +97,7 @@ def first_real(found: list[Finding]) -> Finding | None:
         return next(iter([*killed, *said, *(f for f in live if f.cause.is_ending), *outlived, *aftermath]), None)
     first = real[0]
     if first.cause is Cause.HANG:  # the others wait for a rank that has failed, and whose log may come later
-        memory = [f for f in found if f.cause.kind.endswith("oom") and not f.cause.is_ending]
+        memory = [f for f in found if f.cause.is_about_memory and not f.cause.is_ending]
         faults = [f for f in real if f.cause is Cause.HARDWARE]
         earlier = [f for f in killed if f.position < first.position]
         return next(iter([*(f for f in memory if f.is_raised or not f.went_on), *faults, *earlier]), first)
@@ -105,6 +105,6 @@ def first_real(found: list[Finding]) -> Finding | None:
         return next((f for f in real if f.cause is Cause.DEVICE_OOM), first)
     if first.cause is Cause.ERROR:
         # A process that fails again had got past the first error, and only a rank's number tells processes apart.
-        named = (f for f in real if f.cause.kind.endswith("oom") or f.cause is Cause.HARDWARE)
+        named = (f for f in real if f.cause.is_about_memory or f.cause is Cause.HARDWARE)
         return next((f for f in named if f.rank is None or first.rank in (None, f.rank)), first)
     return first

@@ -37,6 +37,10 @@ class Cause(str, Enum):
         return _KINDS.get(self, "other")
 
     @property
+    def is_about_memory(self) -> bool:
+        return self.kind in ("device_oom", "host_oom")
+
+    @property
     def is_ending(self) -> bool:
         """How a process ended, which says little of why."""
         return self in (Cause.CANCELLED, Cause.KILLED, Cause.ABORTED)

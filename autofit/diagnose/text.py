@@ -1,13 +1,13 @@
-"""A log of any size and encoding, as pieces of plain text."""
+"""A log of any size, as pieces of plain text."""
 
 from __future__ import annotations
 
-import codecs
+import io
 import re
 from collections.abc import Iterator
 from typing import IO
 
-PIECE_BYTES = 2**20
+PIECE_BYTES = 2**19  # or characters, which are about as many
 _ESCAPES = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))")
 _TIME = r"\d{4}-\d\d-\d\dT[\d:.]+Z "
 # torch's [rank3]:, torchrun's [default3]:, srun's label, pdsh's host, Ray's worker, and a container log's time.
@@ -16,31 +16,18 @@ PREFIX += rf"|\(\w+ pid=[^)\n]*\) |{_TIME}"
 _PREFIXES = re.compile(f"(?:{_TIME})?((?:{PREFIX})*)")
 
 
-def _encoding(head: bytes) -> str:
-    """PowerShell's redirection writes UTF-16. In any 8-bit encoding, the ASCII that matters here reads the same."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = (head[start:4096:2].count(0) / max(len(head[start:4096:2]), 1) for start in (0, 1))
-    return "utf-8-sig" if abs(even - odd) < 0.5 else "utf-16-be" if even > odd else "utf-16-le"
-
-
 def plain(text: str) -> str:
-    text = _ESCAPES.sub("", text) if "\x1b" in text else text
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "").replace("\xa0", " ")
+    """Without colour codes, and with one kind of line end."""
+    # UTF-16, which PowerShell's redirection writes, is ASCII with a NUL after each character.
+    text = _ESCAPES.sub("", text.replace("\0", ""))
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
 
 
 def pieces(stream: IO[bytes]) -> Iterator[str]:
     """Each ends with a line, unless the line is longer than a piece."""
-    data, rest = stream.read(PIECE_BYTES), ""
-    decoder = codecs.getincrementaldecoder(_encoding(data))(errors="replace")
-    while data:
-        text = rest + decoder.decode(data)
-        end = text.rfind("\n") + 1 or text.rfind("\r", 0, -1) + 1 or len(text)
-        yield plain(text[:end])
-        data, rest = stream.read(PIECE_BYTES), text[end:]
-    yield plain(rest)
+    log = io.TextIOWrapper(stream, "utf-8-sig", errors="ignore", newline="\n")
+    while piece := log.read(PIECE_BYTES):
+        yield plain(piece + log.readline(PIECE_BYTES))
 
 
 def split_prefix(line: str) -> tuple[str, str]:

@@ -123,18 +123,15 @@ def parse(text: str) -> tuple[int | None, Card]:
     """ "8xA100-80GB", "8x48GiB", or a card alone."""
     text = text[:200].strip()
     match = re.fullmatch(r"(?P<count>\d{1,9})\s*[x×*]\s*(?P<kind>.*)", text, re.I | re.S)
-    match = match or re.fullmatch(
-        r"(?:gpu:)?(?P<kind>.+?)(?::|\s[x×]\s*)(?P<count>\d{1,9})", text, re.I
-    )  # as SLURM has it
+    match = match or re.fullmatch(r"(?:gpu:)?(?P<kind>.+?)(?::|\s[x×]\s*)(?P<count>\d{1,9})", text, re.I)  # SLURM's
     count, kind = (int(match["count"]), match["kind"]) if match else (None, text)
     if count is not None and not 0 < count <= MOST_GPUS:
         raise UsageError(f"cannot plan for {count} GPUs", f"give from 1 to {MOST_GPUS:,}.")
     if re.fullmatch(r"[\d.]+\s*[GM]I?B?", kind, re.I):  # cards are sold in binary gigabytes
         return count, of_size(parse_size(re.sub(r"(?i)i?b$", "", kind)))
     card = named(kind)
-    if card is None or re.search(
-        r"(?i)(?<![\w.])\d{1,3}(?![\w.]|\s*G)", kind
-    ):  # a bare number may be a count or a size
+    has_bare_number = re.search(r"(?i)(?<![\w.])\d{1,3}(?![\w.]|\s*G)", kind)  # it may be a count or a size
+    if card is None or has_bare_number:
         known = ", ".join(card.name for card in CARDS)
         raise UsageError(f"there is no card named {kind!r}", f"give its size, as in 8x48GiB, or one of {known}.")
     return count, card

@@ -27,10 +27,6 @@ class Gpu:
     used_bytes: int
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
-
-
 @contextlib.contextmanager
 def _nvml() -> Iterator[Any]:
     import pynvml
@@ -55,13 +51,13 @@ def _memory(nvml: Any, handle: Any) -> tuple[int, int]:
 
 
 def _read(nvml: Any, handle: Any) -> Gpu:
-    uuid, name = _text(nvml.nvmlDeviceGetUUID(handle)), _text(nvml.nvmlDeviceGetName(handle))
+    name = nvml.nvmlDeviceGetName(handle)
     total, used = _memory(nvml, handle)
     if not total and _USES_HOST_MEMORY.search(name):
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         with contextlib.suppress(nvml.NVMLError):
             used = sum(process.usedGpuMemory or 0 for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle))
-    return Gpu(uuid, name, total, used)
+    return Gpu(nvml.nvmlDeviceGetUUID(handle), name, total, used)
 
 
 def installed() -> list[Gpu] | None:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from autofit.core.units import MiB
+from autofit.hardware import slurm
 
 
 def read_numbers(path: Path) -> dict[str, int]:
@@ -25,11 +25,13 @@ def _number(path: Path) -> int | None:
 
 
 class HostMemory:
+    """The memory that this job may take of its host."""
+
     def __init__(self, environment: Mapping[str, str], root: Path = Path("/")) -> None:
         self._root = root
         self._groups = self._cgroups()
         machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        limits = [machine, _slurm_limit(environment), *map(self._limit, self._groups)]
+        limits = [machine, slurm.memory_limit_bytes(environment), *map(self._limit, self._groups)]
         self.limit_bytes = min(limit for limit in limits if limit)
 
     def _cgroups(self) -> list[Path]:
@@ -63,13 +65,3 @@ class HostMemory:
         files = [group / name for group in self._groups for name in ("memory.events", "memory.oom_control")]
         counts = (read_numbers(file).get("oom_kill") for file in (*files, self._root / "proc/vmstat"))
         return next((count for count in counts if count is not None), None)
-
-
-def _slurm_limit(environment: Mapping[str, str]) -> int | None:
-    """SLURM may enforce --mem by polling, with no cgroup."""
-
-    def number(name: str) -> int:
-        text = environment.get(name, "")
-        return int(text) if text.isdigit() else 0
-
-    return (number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")) * MiB or None

@@ -8,6 +8,8 @@ import subprocess
 import time
 from collections.abc import Mapping
 
+from autofit.core.units import MiB
+
 Environment = Mapping[str, str]
 
 HIGHEST_STEP_ID = 0xFFFFFFF0  # the ids above it stand for the batch script, salloc's shell and the like
@@ -53,11 +55,15 @@ def step_tasks(environment: Environment) -> int:
     """How many of this command srun started. The batch shell has task variables too, but no step."""
     if "SLURM_PTY_PORT" in environment and os.isatty(0):  # with --pty, only the first task has a shell
         return 1
-    return (is_in_step(environment) and _number(environment, "SLURM_STEP_NUM_TASKS")) or 1
+    if not is_in_step(environment):
+        return 1
+    return _number(environment, "SLURM_STEP_NUM_TASKS") or 1
 
 
 def task(environment: Environment) -> int:
-    return (step_tasks(environment) > 1 and _number(environment, "SLURM_PROCID")) or 0
+    if step_tasks(environment) == 1:
+        return 0
+    return _number(environment, "SLURM_PROCID") or 0
 
 
 def step_name(environment: Environment) -> str:
@@ -75,6 +81,12 @@ def remaining_seconds(environment: Environment) -> float | None:
         listed = re.search(rf"^{job} (\d+)$", _ask(environment, "squeue", "-h", "-j", job, "-o", "%A %e"), re.M)
         end = int(listed[1]) if listed else None
     return None if end is None else max(end - time.time(), 0)
+
+
+def memory_limit_bytes(environment: Environment) -> int:
+    """0 for none. SLURM may enforce --mem by polling, with no cgroup."""
+    for_cpus = (_number(environment, "SLURM_MEM_PER_CPU") or 0) * (_number(environment, "SLURM_CPUS_ON_NODE") or 0)
+    return (_number(environment, "SLURM_MEM_PER_NODE") or for_cpus) * MiB
 
 
 def node_names(environment: Environment) -> list[str]:

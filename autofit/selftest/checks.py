@@ -65,7 +65,8 @@ class Run:
         return statistics.stdev(self.seconds) / statistics.fmean(self.seconds) / math.sqrt(len(self.seconds))
 
     def __str__(self) -> str:
-        return f"micro-batch {self.micro_batch}{' with checkpointing' * self.checkpointing}"
+        suffix = " with checkpointing" if self.checkpointing else ""
+        return f"micro-batch {self.micro_batch}{suffix}"
 
 
 def peak(claimed_bytes: int, kind: str, seen_bytes: int | None, most_error: float) -> Check:

@@ -31,7 +31,9 @@ class OneGpu:
     """Each stage after `tune` needs the one before it."""
 
     def __init__(self, tunings: Tunings, report: Report, limit_bytes: int) -> None:
-        self._tunings, self._project, self._report = tunings, tunings.project, report
+        self._tunings = tunings
+        self._project = tunings.project
+        self._report = report
         self._limit_bytes = limit_bytes
         self._result: Result | None = None
         self._training: Run | None = None
@@ -51,7 +53,8 @@ class OneGpu:
         result = self._tunings.tune("tuning", job(UPDATE), {"checkpointing": "off,on"}, *options)
         if result.status is not Status.VETTED or not (result.as_given and result.knobs):
             raise StageError(summary.headline(result))
-        self._result, knobs = result, result.knobs
+        self._result = result
+        knobs = result.knobs
         detail = (
             f"within {size(self._limit_bytes)}, as given: {result.as_given.verdict.value}; vetted: micro-batch "
             f"{knobs['micro_batch']}, checkpointing {knobs['checkpointing']}; {result.launches} launches in "
@@ -66,12 +69,12 @@ class OneGpu:
         self._training, self._seen_bytes = run, seen.bytes
         peak = checks.peak(result.peak_device_bytes or 0, "in the trial", seen.bytes, checks.TRIAL_PEAK_ERROR)
         self._report.add("trial_peak", peak)
-        self._report.add(
-            "trial_speed", checks.speed(result.samples_per_second or 0, result.speed_uncertainty or 0, run)
-        )
+        speed = checks.speed(result.samples_per_second or 0, result.speed_uncertainty or 0, run)
+        self._report.add("trial_speed", speed)
 
     def plan(self) -> None:
-        result, _ = self._vetted(), self._trained()
+        result = self._vetted()
+        self._trained()
         gpus = f"--gpus=1x{self._limit_bytes // MiB}MiB"
         ran = self._project.autofit("plan", "plan", "--json", gpus, "--", *result.command or ())
         predicted = build(Plan, ran.json()).as_given.peak_device_bytes

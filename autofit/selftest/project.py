@@ -59,7 +59,8 @@ class Ran:
 
 class Project:
     def __init__(self, home: Path, environment: Mapping[str, str]) -> None:
-        self.home, self.path, self.logs = home, home / "job", home
+        self.home = self.logs = home
+        self.path = home / "job"
         shutil.copytree(Path(__file__).parent / "scripts", self.path, ignore=shutil.ignore_patterns("__pycache__"))
         (home / "tmp").mkdir()
         (home / "lock").touch()

@@ -120,7 +120,7 @@ def _run_stages(project: Project, report: Report, gpus: list[Gpu], checkup: Chec
     for name, title, why_not, check in (
         ("fsdp", "FSDP on two GPUs", no_pair, partial(two_gpus.shard, sharding="fsdp_full")),
         ("zero", "ZeRO-3 on two GPUs", no_pair or no_zero, partial(two_gpus.shard, sharding="zero3")),
-        ("rank_failure", "a rank that fails", no_pair, partial(two_gpus.fail_one_rank)),
+        ("rank_failure", "a rank that fails", no_pair, two_gpus.fail_one_rank),
     ):
         if why_not:
             report.add(name, Check(State.SKIPPED, why_not))
