@@ -139,7 +139,8 @@ class ScriptSettings:
         flags: Iterator[Flag] = (flag for flag in self._facts.flags if name in map(canonical, flag.names))
         composed = self._facts.overrides.get(self._override(name) or "")
         parsed = next((flag.value for flag in flags), None)
-        return self._facts.keys.get(name) or parsed or composed or self._variables.get(name)
+        defaults = (self._facts.keys.get(name), parsed, composed, self._variables.get(name))
+        return next((default for default in defaults if default is not None), None)
 
     def mapped(self, knob: str, text: str) -> tuple[str, SettingRef]:
         """The place that --map names, and its own name."""

@@ -122,6 +122,7 @@ class _Fsdp(Fsdp):
 class Axolotl(Framework):
     name, package, takes_deepspeed = "Axolotl", "axolotl", True
     script_class, fsdp_class = _Settings, _Fsdp
+    schemas = (_SCHEMA,)
     spellings = {  # noqa: RUF012
         "micro_batch": (Spelling(("micro_batch_size",)),),
         "accumulation": (Spelling(("gradient_accumulation_steps",)),),

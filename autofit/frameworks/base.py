@@ -24,7 +24,7 @@ from autofit.engines import engine_of
 from autofit.engines.deepspeed.settings import DeepSpeed
 from autofit.engines.fsdp.settings import Fsdp
 from autofit.frameworks.describing import Describer
-from autofit.frameworks.spellings import SPELLINGS, for_mapped
+from autofit.frameworks.spellings import SPELLINGS, among, for_mapped, number_for
 from autofit.knobs import KNOBS
 from autofit.knobs.optimizer import EIGHT_BIT, FULL_WIDTH
 from autofit.knobs.spelling import Spelling
@@ -36,7 +36,8 @@ _STORAGE = ("bnb_4bit_quant_storage", "bnb_4bit_quant_storage_dtype")
 class Framework:
     name = "the script"
     package: str | None = None  # whose modules it is started as
-    spellings: Mapping[str, tuple[Spelling, ...]] = SPELLINGS
+    spellings: Mapping[str, tuple[Spelling, ...]] = {}  # where they differ from the knobs' usual ones
+    schemas: tuple[str, ...] = ()  # the source files that declare all of its settings
     script_class: type[ScriptSettings] = ScriptSettings
     fsdp_class: type[Fsdp] = Fsdp
     takes_deepspeed = False  # it must be told of DeepSpeed itself, whatever the launcher
@@ -103,7 +104,9 @@ class Framework:
             place.set(value)
 
     def _spellings(self, knob: str) -> tuple[Spelling, ...]:
-        return self.spellings[knob]
+        if knob in self.spellings:
+            return self.spellings[knob]
+        return among(SPELLINGS[knob], self._installed.fields(*self.schemas))
 
     def _in_force(self, knob: str) -> Value:
         trainer = self._facts.trainer
@@ -164,11 +167,12 @@ class Framework:
         values: Values = {}
         for knob in SPELLINGS:
             for spelling, place in self._present(knob):
-                if (value := _decode(spelling, place)) is not None and values.get(knob) in (None, "none"):
+                if (value := _decode(knob, spelling, place)) is not None and values.get(knob) in (None, "none"):
                     values[knob] = value
             if knob not in values and not KNOBS[knob].choices:
-                defaults = (self.script.default(name) for name in self._spellings(knob)[0].names)
-                values[knob] = next((default for default in defaults if default and default > 0), None)
+                names = (name for spelling in self._spellings(knob)[:1] for name in spelling.names)
+                defaults = (number_for(knob, self.script.default(name)) for name in names)
+                values[knob] = next((default for default in defaults if default is not None), None)
         offload = self._offload_place()
         if offload and truth(offload.get()):
             values["checkpointing"] = "offload"
@@ -268,7 +272,7 @@ class Framework:
                 if offload and (value == "offload") != truth(offload.get()):
                     offload.set(value == "offload" and self._offload_value())
                 value = "on" if value == "offload" else value
-            if knob in SPELLINGS and (chosen := self._place_for(knob, value)):
+            if knob in SPELLINGS and value is not None and (chosen := self._place_for(knob, value)):
                 for spelling, place in list(self._present(knob)):
                     if not spelling.says(value) and spelling.otherwise is not None:
                         place.set(spelling.otherwise)
@@ -293,10 +297,10 @@ class Framework:
         place.set(written)
 
 
-def _decode(spelling: Spelling, place: SettingRef) -> Value:
+def _decode(knob: str, spelling: Spelling, place: SettingRef) -> Value:
     raw = place.get()
     if spelling.values is None:
-        return whole_number(raw) or None
+        return number_for(knob, raw)
     for value, written in spelling.values.items():
         if truth(raw) is written if isinstance(written, bool) else str(raw) == str(written):
             return value

@@ -9,7 +9,7 @@ from typing import Any
 from autofit.analysis.declared import Declared
 from autofit.config.refs import truth, whole_number
 from autofit.core.candidate import Values
-from autofit.frameworks.spellings import SPELLINGS
+from autofit.frameworks.spellings import SPELLINGS, number_for
 
 _MODEL = (
     "model_name_or_path",
@@ -43,8 +43,9 @@ class Describer:
             for spelling in spellings:
                 value = self.value(*spelling.names)
                 named = [name for name, own in (spelling.values or {}).items() if own == value and value is not None]
-                if found := whole_number(value) if spelling.values is None else next(iter(named), None):
-                    knobs[knob] = found if knobs.get(knob) in (None, "none") else knobs[knob]
+                found = number_for(knob, value) if spelling.values is None else next(iter(named), None)
+                if found is not None and knobs.get(knob) in (None, "none"):
+                    knobs[knob] = found
         return knobs
 
     def _adapters(self, has_them: bool | None, usual: Mapping[str, Any]) -> dict[str, Any]:

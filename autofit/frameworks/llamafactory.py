@@ -19,6 +19,7 @@ from autofit.core.problem import Constraint, JobConstraints, Problem
 from autofit.frameworks.base import Framework
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES
+from autofit.frameworks.spellings import SPELLINGS
 from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
 from autofit.knobs.spelling import SWITCH, Spelling
 from autofit.launchers.llamafactory import is_enabled
@@ -59,6 +60,7 @@ class _Settings(ScriptSettings):
 
 class LlamaFactory(Framework):
     script_class = _Settings
+    schemas = _SCHEMAS
     name, package, takes_deepspeed = "LLaMA-Factory", "llamafactory", True
     spellings = {  # noqa: RUF012
         "micro_batch": (Spelling(("per_device_train_batch_size",)),),
@@ -173,7 +175,8 @@ class LlamaFactory(Framework):
 
     def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
         # A value that refers to a tuned key, such as an output folder named after the batch size, stays what it was.
-        tuned = {name for knob in changes for spelling in self.spellings.get(knob, ()) for name in spelling.names}
+        spelled = [knob for knob in changes if knob in SPELLINGS]
+        tuned = {name for knob in spelled for spelling in self._spellings(knob) for name in spelling.names}
         for name, place in self.script.top_level().items():
             if isinstance(place, KeyRef) and tuned & {m[2] for m in _REFERENCE.finditer(str(place.get()))}:
                 place.set(_as_read(self._get(name)))

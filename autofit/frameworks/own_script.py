@@ -18,7 +18,7 @@ from autofit.core.candidate import Candidate, Value, Values
 from autofit.core.problem import FixedKnob, JobConstraints, Problem
 from autofit.frameworks import literals
 from autofit.frameworks.base import Framework
-from autofit.frameworks.spellings import LIKELY, UPDATE
+from autofit.frameworks.spellings import LIKELY, SPELLINGS, UPDATE, number_for
 from autofit.knobs import KNOBS, SPLIT
 from autofit.knobs.spelling import Spelling
 
@@ -36,7 +36,7 @@ class OwnScript(Framework):
 
     def _spellings(self, knob: str) -> tuple[Spelling, ...]:
         """The usual names, or if the script has none of them, those of its own that read like one."""
-        usual = self.spellings[knob]
+        usual = SPELLINGS[knob]
         if knob not in LIKELY or any(name in self._names for spelling in usual for name in spelling.names):
             return usual
         guesses = [name for name in self._names if LIKELY[knob].match(name) and self._suits(knob, name)]
@@ -52,7 +52,7 @@ class OwnScript(Framework):
             place = self.script.find(name)
             return str(place.get() if place else None).lower() in ("none", "true", "false", "yes", "no", "0", "1")
         too_short = knob == "cutoff" and data is not None and (number or 0) + 8 < data.longest
-        return bool(number) and not isinstance(number, bool) and not too_short
+        return number_for(knob, number) is not None and not too_short
 
     def _update_place(self) -> tuple[SettingRef, int] | None:
         """A setting from which the script derives its accumulation, and how many ranks' samples it counts."""
@@ -100,7 +100,7 @@ class OwnScript(Framework):
 
     def implied(self) -> list[Setting]:
         """Knobs that the script takes from the environment, which belong to the job as flags do."""
-        places = (place for knob in self.spellings for _, place in self._present(knob))
+        places = (place for knob in SPELLINGS for _, place in self._present(knob))
         return [Setting(p.name, p.get(), p) for p in places if isinstance(p, VariableRef) and p.present()]
 
     def review(self) -> Iterator[Diagnostic]:

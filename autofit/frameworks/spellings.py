@@ -2,15 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+from collections.abc import Collection
 
+from autofit.config.refs import whole_number
 from autofit.knobs import KNOBS, SPLIT
+from autofit.knobs.domains import Numbers
 from autofit.knobs.spelling import NOT_TRAINING, Spelling
 
 SPELLINGS = {knob.name: knob.spellings for knob in KNOBS.values() if knob.spellings}
 LIKELY = {knob.name: re.compile(knob.likely_names) for knob in KNOBS.values() if knob.likely_names}
 # The samples of an update, from which a script may work out its accumulation.
 UPDATE = re.compile(NOT_TRAINING + r".*batch(_size)?$")
+
+
+def number_for(knob: str, raw: object) -> int | None:
+    """None unless it is one of the knob's numbers: a cutoff of 0 or -1 means that there is none."""
+    number = whole_number(raw)
+    domain = KNOBS[knob].domain
+    is_valid = number is not None and isinstance(domain, Numbers) and number >= domain.least
+    return number if is_valid else None
+
+
+def among(spellings: tuple[Spelling, ...], known: Collection[str]) -> tuple[Spelling, ...]:
+    """The spellings with only the names that a framework knows. If nothing is known of it, they stay whole."""
+    if not known:
+        return spellings
+    narrowed = [
+        dataclasses.replace(spelling, names=tuple(name for name in spelling.names if name in known))
+        for spelling in spellings
+    ]
+    return tuple(spelling for spelling in narrowed if spelling.names)
 
 
 def names_split(name: str) -> bool:
