@@ -44,29 +44,24 @@ class LaunchPolicy:
 
     def _frontier(self, tier: Tier) -> list[Candidate]:
         """From the least memory to the most, uncorrected: failures make just the lean ones look heavier."""
-        family = self._space.family(tier)
+        family = self._space.candidates(self._space.templates[tier])
         if id(family) not in self._frontiers:
             usable = [candidate for candidate in family if self._estimator.conceivable(candidate)]
             self._frontiers[id(family)] = sorted(usable, key=self._predicted_bytes)
         return self._frontiers[id(family)]
 
     def _leanest(self, tier: Tier) -> Candidate | None:
-        return next(
-            filter(self._state.is_open, (lean.replace(cutoff=tier.cutoff) for lean in self._frontier(tier))), None
-        )
+        return next(filter(self._state.is_open, (lean.replace(**tier.values) for lean in self._frontier(tier))), None)
 
     def _is_disproved(self, tier: Tier) -> bool:
         """Whether a config that is about as lean as any has really run out of memory, here or at a shorter cutoff."""
         prior, slack = self._estimator.prior, AS_LEAN * self._problem.budget_bytes
-        every = [lean.replace(cutoff=tier.cutoff) for lean in self._frontier(tier)]
+        every = [lean.replace(**tier.values) for lean in self._frontier(tier)]
         peak = min(map(self._predicted_bytes, every), default=0)
         floor = min(map(prior.floor_bytes, every), default=0)
         failed = (as_run(o) for o in self._evidence.outcomes if o.verdict.lacks_device_memory and o.phase == "step")
-        same = (
-            c
-            for c in failed
-            if tier.holds(c.replace(cutoff=tier.cutoff)) and (c.cutoff or 0) <= (tier.cutoff or math.inf)
-        )
+        cutoff = self._space.bases(tier)[0].cutoff
+        same = (c for c in failed if tier.holds(c.replace(cutoff=cutoff)) and (c.cutoff or 0) <= (cutoff or math.inf))
         lean = [c for c in same if self._predicted_bytes(c) <= peak + slack and prior.floor_bytes(c) <= floor + slack]
         # A prediction may be far out, so what is known to save memory must have been tried whatever it says.
         return any(not self._has_leaner_twin(candidate, tier) for candidate in lean)
@@ -82,7 +77,7 @@ class LaunchPolicy:
 
     def _is_settled(self, tier: Tier) -> bool:
         """Whether the very leanest config has run out of memory, or one that needs no more."""
-        for candidate in (lean.replace(cutoff=tier.cutoff) for lean in self._frontier(tier)):
+        for candidate in (lean.replace(**tier.values) for lean in self._frontier(tier)):
             if self._state.is_open(candidate):
                 return False
             failure = self._evidence.ruled_out(candidate, self._estimator.resident_bytes)

@@ -6,12 +6,18 @@ from collections.abc import Iterator
 
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
-from autofit.engines import can_resume, engine_of, rules, value_of
+from autofit.engines import ENGINES, can_resume, engine_of, rules, value_of
 from autofit.knobs import KNOBS, SPLIT
 
 
 def objection(candidate: Candidate, problem: Problem) -> str | None:
     return barred_by_job(candidate, problem) or dead_end(candidate, problem)
+
+
+def mention(knob: str) -> bool:
+    """Whether any rule is about this knob."""
+    groups = [rules.RULES, *(each.rules for each in KNOBS.values()), *(engine.rules for engine in ENGINES)]
+    return any(knob in rule.knobs for group in groups for rule in group)
 
 
 def dead_end(candidate: Candidate, problem: Problem) -> str | None:

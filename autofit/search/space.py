@@ -1,107 +1,165 @@
-"""The candidates that may be tried, in tiers from the least harmful to the most."""
+"""The candidates that may be tried, for `tune` and `plan` alike. It follows from the knobs' own declarations."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.splits import splits
-from autofit.knobs import FREE, KNOBS
+from autofit.knobs import KNOBS
+from autofit.knobs.base import Knob
 from autofit.search import rules
 
 
 @dataclass(frozen=True)
 class Tier:
-    """One way of changing the training, or none. Speeds are compared only within a tier."""
+    """The candidates that change the training in one way, or not at all. Speeds are compared only within a tier."""
 
-    cutoff: int | None
-    quantizations: tuple[str, ...]  # several once they are allowed to compete on speed
-    optimizer: str
-    permitted: bool
+    values: Mapping[str, Value]  # of the knobs that change the training
+    competing: Mapping[str, Sequence[Value]]  # instead, for those that the user has allowed to change for speed
+    permitted: bool  # if not, a candidate of it can only be proposed
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.values.values()))
 
     def holds(self, candidate: Candidate) -> bool:
-        same = (candidate.cutoff, candidate.optimizer) == (self.cutoff, self.optimizer)
-        return same and candidate.quantization in self.quantizations
+        has_values = all(candidate[knob] == value for knob, value in self.values.items())
+        return has_values and all(candidate[knob] in values for knob, values in self.competing.items())
+
+
+def _combinations(base: Candidate, values: Mapping[str, Sequence[Value]]) -> Iterator[Candidate]:
+    for combination in itertools.product(*values.values()):
+        yield base.replace(**dict(zip(values, combination, strict=True)))
 
 
 class Space:
+    """All candidates of one problem, in `tiers` from the least harmful to the most."""
+
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._splits = splits(problem.global_batch, problem.topology, problem.options)
+        searched = [knob for knob in KNOBS.values() if knob.domain.is_searched or knob.changes_training]
+        self._values = {knob.name: self._values_of(knob) for knob in searched}
+        self._free = {knob.name: self._values[knob.name] for knob in searched if not knob.changes_training}
         self._candidates = functools.cache(self._enumerate)
         self.tiers = self._tiers()
 
-    def _values(self, knob: str) -> Sequence[Value]:
-        return KNOBS[knob].values_to_search(self.problem)
+    def _values_of(self, knob: Knob) -> Sequence[Value]:
+        values = knob.values_to_search(self.problem)
+        if self.problem.given[knob.name] is None and not (knob.changes_training or knob.name in self._pins):
+            return [None]
+        if knob.changes_training and not knob.choices:  # the number that gives up the least comes first
+            return sorted(values, key=lambda value: sum(knob.domain.takes_more_memory(v, value) for v in values))
+        return values
+
+    @property
+    def _pins(self) -> Mapping[str, Sequence[Value]]:
+        return self.problem.options.pins
 
     def _tiers(self) -> list[Tier]:
-        given, options = self.problem.given, self.problem.options
-        cutoffs = [None if value is None else int(value) for value in KNOBS["cutoff"].values_to_search(self.problem)]
-        if "cutoff" in options.pins:
-            cutoffs = [*sorted(map(int, options.pins["cutoff"]), reverse=True)]
-        smaller = KNOBS["quantization"].choices[KNOBS["quantization"].choices.index(given.quantization) :]
-        competing = tuple(map(str, options.pins.get("quantization", smaller)))
-        quantizations = [competing] if options.permits("quantization") else [(value,) for value in smaller]
-        optimizers = map(str, options.pins.get("optimizer") or dict.fromkeys([given.optimizer, "8bit"]))
+        given = self.problem.given
+        permits = self.problem.options.permits
+        harms = {knob.name: knob.harm for knob in KNOBS.values() if knob.harm}
+        competing = {name: self._values[name] for name in harms if harms[name].competes_on_speed and permits(name)}
+        # A product varies its last factor first, so that is the knob that does the least harm.
+        names = sorted((name for name in harms if name not in competing), key=lambda name: -harms[name].rank)
         tiers = []
-        for cutoff, quantization, optimizer in itertools.product(cutoffs, quantizations, list(optimizers)):
-            values = {"cutoff": cutoff, "quantization": quantization[0], "optimizer": optimizer}
-            permitted = all(options.permits(knob) or value == given[knob] for knob, value in values.items())
-            tiers.append(Tier(cutoff, quantization, optimizer, permitted))
+        for combination in itertools.product(*(self._values[name] for name in names)):
+            values = dict(zip(names, combination, strict=True))
+            permitted = all(permits(name) or values[name] == given[name] for name in names)
+            tiers.append(Tier(values, competing, permitted))
         return sorted(tiers, key=lambda tier: not tier.permitted)
 
-    def _enumerate(self, quantizations: tuple[str, ...], optimizer: str, cutoff: int | None) -> list[Candidate]:
-        given = self.problem.given
-        eval_batch = max(self.problem.options.pins.get("eval_batch") or [0]) or given.eval_batch
-        base = given.replace(optimizer=optimizer, cutoff=cutoff, eval_batch=eval_batch)
-        every = itertools.product(quantizations, *map(self._values, FREE))
-        layouts = (base.replace(**dict(zip(("quantization", *FREE), values, strict=True))) for values in every)
-        usable = (layout for layout in layouts if rules.dead_end(layout, self.problem) is None)
-        candidates = (layout.replace(micro_batch=a, accumulation=b) for layout in usable for a, b in self._splits)
-        return [candidate for candidate in candidates if rules.barred_by_job(candidate, self.problem) is None]
+    @functools.cached_property
+    def splits(self) -> list[tuple[int, int]]:
+        """Each (micro-batch, accumulation) that suits the pins. The job may still bar it."""
+        return splits(self.problem.global_batch, self.problem.topology, self.problem.options)
 
-    def family(self, tier: Tier) -> list[Candidate]:
-        """The tier's candidates at the highest cutoff: no rule tells one lowered cutoff from another."""
-        own = tier.cutoff == self.problem.given.cutoff
-        lowered = next(other.cutoff for other in self.tiers if (other.cutoff == self.problem.given.cutoff) == own)
-        return self._candidates(tier.quantizations, tier.optimizer, lowered)
+    def bases(self, tier: Tier) -> list[Candidate]:
+        """The job's own config, with its training changed as the tier says: one for each value that competes."""
+        eval_batch = max(self.problem.options.pins.get("eval_batch", ()), default=self.problem.given.eval_batch)
+        return list(_combinations(self.problem.given.replace(eval_batch=eval_batch, **tier.values), tier.competing))
+
+    def layouts(self, base: Candidate) -> Iterator[Candidate]:
+        """`base` with each usable combination of the knobs that keep the training. Its split stays."""
+        return (layout for layout in _combinations(base, self._free) if not rules.objection(layout, self.problem))
+
+    def _enumerate(self, tier: Tier) -> list[Candidate]:
+        layouts = (layout for base in self.bases(tier) for layout in _combinations(base, self._free))
+        usable = (layout for layout in layouts if not rules.dead_end(layout, self.problem))
+        candidates = (
+            layout.replace(micro_batch=size, accumulation=count) for layout in usable for size, count in self.splits
+        )
+        return [candidate for candidate in candidates if not rules.barred_by_job(candidate, self.problem)]
+
+    @functools.cached_property
+    def templates(self) -> dict[Tier, Tier]:
+        """For each tier, the first that has the same candidates but for its numbers.
+
+        A dozen cutoffs make dozens of tiers, and it would take seconds to apply the rules to each.
+        """
+        interchangeable = [name for name in self.tiers[0].values if not KNOBS[name].choices and not rules.mention(name)]
+        given = self.problem.given
+        resumed = self.problem.resumed or given
+        first: dict[tuple[object, ...], Tier] = {}
+        templates = {}
+        for tier in self.tiers:
+            key = dict(tier.values)
+            for name in interchangeable:
+                if key[name] not in (given[name], resumed[name]):
+                    key[name] = "changed"
+            templates[tier] = first.setdefault(tuple(key.values()), tier)
+        return templates
 
     def candidates(self, tier: Tier) -> list[Candidate]:
-        return [c if c.cutoff == tier.cutoff else c.replace(cutoff=tier.cutoff) for c in self.family(tier)]
+        template = self.templates[tier]
+        if template is tier:
+            return self._candidates(tier)
+        return [candidate.replace(**tier.values) for candidate in self._candidates(template)]
 
     def left_out(self) -> dict[str, str]:
-        """For each value that no candidate has, the reason."""
-        problem, reasons = self.problem, {}
-        everything = list({id(family): family for family in map(self.family, self.tiers)}.values())
-        for knob in KNOBS.values():
-            seen = {candidate[knob.name] for family in everything for candidate in family}
-            if knob.name == "attention" and problem.given.attention is None:
-                continue
-            for value in problem.options.pins.get(knob.name) or knob.choices:
-                if (
-                    value not in seen
-                    and value != problem.given[knob.name]
-                    and (reason := self._why_not(knob.name, value))
-                ):
-                    reasons[f"{knob.name}={value}"] = reason
-        others = [pair for pair in self._splits if pair != (problem.given.micro_batch, problem.given.accumulation)]
-        if others and (
-            why := rules.objection(problem.given.replace(micro_batch=others[0][0], accumulation=others[0][1]), problem)
-        ):
-            reasons["micro_batch"] = why
-        if "cutoff" in problem.constraints.fixed and problem.facts.data and problem.facts.data.longest:
-            reasons["cutoff"] = problem.constraints.fixed["cutoff"]
-        return reasons
+        """The reason for each "knob=value" that no candidate has, and for each number that must stay as it is."""
+        given = self.problem.given
+        fixed = self.problem.constraints.fixed
+        candidates = [candidate for tier in set(self.templates.values()) for candidate in self.candidates(tier)]
+        reasons: dict[str, str | None] = {}
+        for name, knob in KNOBS.items():
+            offered = {given[name], *(candidate[name] for candidate in candidates)}
+            for value in self._values_to_explain(knob):
+                if value not in offered:
+                    reasons[f"{name}={value}"] = self._why_not(name, value)
+        for size, count in self.splits:
+            if (size, count) != (given.micro_batch, given.accumulation):
+                other_split = given.replace(micro_batch=size, accumulation=count)
+                reasons["micro_batch"] = rules.objection(other_split, self.problem)
+                break
+        for name in self._values:
+            if not KNOBS[name].choices and self._job_has(name):
+                reasons[name] = fixed.get(name)
+        return {name: reason for name, reason in reasons.items() if reason}
+
+    def _job_has(self, knob: str) -> bool:
+        if knob == "cutoff":  # any text could be cut, also where the job sets no limit
+            data = self.problem.facts.data
+            return bool(data and data.longest)
+        return self.problem.given[knob] is not None
+
+    def _values_to_explain(self, knob: Knob) -> Sequence[Value]:
+        if knob.name in self._pins:
+            return self._pins[knob.name]
+        if knob.choices:
+            return knob.choices if self._job_has(knob.name) else ()
+        return () if knob.name in self.problem.constraints.fixed else self._free.get(knob.name, ())
 
     def _why_not(self, knob: str, value: Value) -> str | None:
         candidate = self.problem.given.replace(**{knob: value})
-        if knob == "offload" and value != "none" and "sharding" not in self.problem.options.pins:
+        # Judge an offload under a sharding that has every kind, and a sharding without the job's own offload.
+        if knob == "offload" and value != "none" and "sharding" not in self._pins:
             candidate = candidate.replace(sharding="zero3")
-        elif knob == "sharding" and "offload" not in self.problem.options.pins:
+        elif knob == "sharding" and "offload" not in self._pins:
             candidate = candidate.replace(offload="none")
-        pinned = {name: values[0] for name, values in self.problem.options.pins.items() if name != knob}
+        pinned = {name: values[0] for name, values in self._pins.items() if name != knob}
         return rules.objection(candidate, self.problem) or rules.objection(candidate.replace(**pinned), self.problem)
