@@ -5,6 +5,7 @@ Imports the rest of `job`, and `core`.
 
 from __future__ import annotations
 
+from autofit import launchers
 from autofit.analysis.code import Code
 from autofit.frameworks.axolotl import Axolotl
 from autofit.frameworks.base import Framework
@@ -14,6 +15,11 @@ from autofit.frameworks.trl import Trl
 from autofit.launchers.command import Command
 
 FRAMEWORKS: tuple[type[Framework], ...] = (LlamaFactory, Axolotl, Trl)
+
+
+def begins_command(words: list[str]) -> bool:
+    """Whether the words begin a launcher's command or a framework's own."""
+    return launchers.is_named_by(words)
 
 
 def recognise(command: Command, code: Code) -> type[Framework]:

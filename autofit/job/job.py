@@ -124,8 +124,8 @@ class Job:
         """Every config file of the job, the launcher's and the engine's too."""
         return [Path(os.path.abspath(document.path)) for document in self._framework.script.editor.documents]
 
-    def stated(self) -> Values:
-        return self._framework.stated()
+    def stated(self, facts: Facts | None = None) -> Values:
+        return (self.opened(facts) if facts else self._framework).stated()
 
     def stated_update(self) -> int | None:
         """Samples in an update on each rank, if the command and files state both factors."""

@@ -62,8 +62,9 @@ class Launcher(ABC):
         by_module = command[end : end + 1] == ["-m"] and command[end + 1 : end + 2] in ([m] for m in self.modules)
         return end + 2 if is_python(command[0]) and by_module else 0
 
-    def script_index(self, words: list[str]) -> int:
-        index, valueless = 0, set(map(canonical, self.valueless))
+    @classmethod
+    def script_index(cls, words: list[str]) -> int:
+        index, valueless = 0, set(map(canonical, cls.valueless))
         while index < len(words) and words[index].startswith("-"):
             index += 1 if "=" in words[index] or canonical(words[index]) in valueless else 2
         return index
