@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autofit.core.candidate import Candidate
@@ -10,17 +11,41 @@ from autofit.core.facts import Facts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
 from autofit.core.topology import Topology
 
-NO_GAIN = "no gain"
+NO_GAIN = "no gain"  # SHIM
 _UNKNOWN_MODEL = ModelFacts(parameters=0, trainable=0)
 _NO_TRAINER = TrainerFacts()
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """Values that the job's framework refuses together."""
+    """A value that the job's framework cannot write, or values that it refuses together."""
 
     values: dict[str, tuple[str, ...]]  # by knob, or "engine"
     reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Obstacle(str):  # SHIM: it is a str until every user has the type
+    """Why autofit cannot set a knob at all, and what the user can do about it."""
+
+    cause: str
+    next_step: str
+
+    def __new__(cls, cause: str, next_step: str) -> Obstacle:  # SHIM
+        return super().__new__(cls, f"{cause}; {next_step}")
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.next_step}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gain:
+    """What freeing a knob is predicted to bring. With no figure, it is only known that a lower value is leaner."""
+
+    speedup: float | None = None  # where a config fits
+    saved_bytes: float | None = None  # where none does
+    is_enough: bool = False  # to fit
+    partner: str | None = None  # a knob that must be freed with it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +56,15 @@ class FixedKnob:
     where: str  # file and line
     change: str  # the one line that would let autofit set it
     gain: str = ""  # predicted
+    has_gain: bool = True
+    left_out: tuple[str, ...] = ()  # the keys of a result's `left_out` that it is the reason for
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobConstraints:
     """What the job's command and files say, beyond the knobs."""
 
-    fixed: dict[str, str] = field(default_factory=dict)  # "knob" or "knob=value" that cannot be written, and why
+    fixed: Mapping[str, str] = field(default_factory=dict)  # SHIM: dict[str, Obstacle], by knob
     in_code: tuple[FixedKnob, ...] = ()
     forbidden: tuple[Constraint, ...] = ()
     places_by_engine: bool = False  # it drops its device_map when the weights are sharded

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from autofit.core.candidate import Values
 from autofit.core.errors import Exit
@@ -33,6 +33,20 @@ class Status(str, Enum):
             Status.OUT_OF_TIME: Exit.OUT_OF_TIME,
             Status.UNVETTED: Exit.USAGE,
         }[self]
+
+
+class LeftOut(NamedTuple):
+    """A knob, or one value of it, that was not searched. Its text is a key of a result's `left_out`."""
+
+    knob: str
+    value: str = ""
+
+    @classmethod
+    def from_key(cls, key: str) -> LeftOut:
+        return cls(*key.split("=", 1))
+
+    def __str__(self) -> str:
+        return f"{self.knob}={self.value}" if self.value else self.knob
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -115,6 +115,8 @@ class Outcome:
     window: int = 1  # the accumulation that was really in force
     memory: Memory | None = None
     speed: Speed | None = None
+    may_lack_memory: bool = False  # a crash that a full GPU often causes, though it does not prove one
+    is_projected: bool = False  # it is over the limit only when scaled up to the whole evaluation set
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -66,7 +66,8 @@ _MORE_TIME = "run the same command again to go on from the finished trials, or r
 
 
 def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Result:
-    common = {**_common(problem, trials), "left_out": answer.left_out, "notable_left_out": list(answer.notable)}
+    common = {**_common(problem, trials), "notable_left_out": list(map(str, answer.notable))}
+    common["left_out"] = {str(what): reason for what, reason in answer.left_out.items()}
     if answer.confirmed:
         common |= {"loop": answer.confirmed.loop, "variant": answer.confirmed.variant}
     winner = answer.confirmed.request.launched if answer.confirmed and answer.permitted else None
@@ -85,7 +86,9 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
         return Result(status=Status.UNVETTED, reason=f"it fits as given, but {no_fit.last_straw(trials)}", **common)
     advice, reason = list(no_fit.advice(problem, trials)), no_fit.last_straw(trials)
     if not (answer.confirmed and answer.permitted):
-        helpful = (name for name in answer.left_out if name in answer.notable or no_fit.may_help(name, problem))
+        helpful = (
+            str(name) for name in answer.left_out if name in answer.notable or no_fit.may_help(str(name), problem)
+        )
         common["notable_left_out"] = list(helpful)
     if answer.split_objection and answer.split_held and problem.given.micro_batch > 1:
         fitted = (o.candidate for trial in trials for o in trial.outcomes if o.verdict is Verdict.FITS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 from autofit.config.editor import RenderedJob
@@ -183,10 +184,10 @@ def _search(context: Context, budget: Budget, launches: Launches, retunes: bool)
     return dataclasses.replace(result, facts=_for_reuse(result.facts, own.facts))
 
 
-def _check_pins(fixed: dict[str, str], given: Candidate, context: Context) -> None:
+def _check_pins(fixed: Mapping[str, str], given: Candidate, context: Context) -> None:
     for knob, values in context.options.pins.items():
         if knob in fixed and given[knob] not in values:
-            cause, _, hint = fixed[knob].partition("; ")
+            cause, _, hint = str(fixed[knob]).partition("; ")
             raise UsageError(f"cannot set {knob}: {cause}", f"{hint}.")
 
 

@@ -1,0 +1,62 @@
+"""How candidates and outcomes are put in a line."""
+
+from __future__ import annotations
+
+from autofit.core.candidate import Candidate
+from autofit.core.trial import Outcome, Speed, Verdict
+from autofit.core.units import size
+
+_VERDICTS = {
+    Verdict.FITS: "fits",
+    Verdict.OVER_LIMIT: "over the limit",
+    Verdict.DEVICE_OOM: "out of device memory",
+    Verdict.TOO_TIGHT: "too tight",
+    Verdict.HOST_OOM: "out of host memory",
+    Verdict.HANG: "hung",
+    Verdict.DISK_FULL: "disk full",
+    Verdict.NOT_APPLIED: "not applied",
+    Verdict.TRAINS_DIFFERENTLY: "trains differently",
+    Verdict.BAD_SAVE: "saves a broken model",
+    Verdict.CRASHED: "crashed",
+    Verdict.OUTSIDE_FAULT: "failed for a cause outside the config",
+    Verdict.CUT_SHORT: "cut short",
+}
+_PHASES = {"load": " while loading", "eval": " in evaluation", "save": " while saving"}
+_PLAIN = Candidate(micro_batch=1, accumulation=1)
+
+
+def layout(candidate: Candidate, given: Candidate) -> str:
+    """What a launch has other than the split and checkpointing, where that is not the job's own or the plain value."""
+    shown = candidate.changes_from(given)
+    shown |= {knob: candidate[knob] for knob in ("sharding", "offload") if candidate[knob] != _PLAIN[knob]}
+    return ", ".join(f"{k} {v}" for k, v in shown.items() if k not in ("micro_batch", "accumulation", "checkpointing"))
+
+
+def split(candidate: Candidate) -> str:
+    return f"{candidate.micro_batch} × {candidate.accumulation}, checkpointing {candidate.checkpointing}"
+
+
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def spread(uncertainty: float | None) -> str:
+    """One timed step has no spread, which is not the same as no error."""
+    return f"± {uncertainty:.1%}" if uncertainty else "(one step)"
+
+
+def speed(measured: Speed | None) -> str:
+    return f"{rate(measured.samples_per_second)} samples/s {spread(measured.uncertainty)}" if measured else ""
+
+
+def verdict(outcome: Outcome) -> str:
+    if outcome.verdict is Verdict.FITS:
+        return "fits"
+    where = _PHASES.get(outcome.phase, "") if outcome.verdict.lacks_memory or outcome.verdict.is_breakdown else ""
+    return f"{_VERDICTS[outcome.verdict]}{where}: {outcome.reason}"
+
+
+def measured(outcome: Outcome) -> str:
+    if outcome.verdict is not Verdict.FITS or outcome.memory is None:
+        return verdict(outcome)
+    return ", ".join(filter(None, [f"fits in {size(outcome.memory.device_bytes)}", speed(outcome.speed)]))
