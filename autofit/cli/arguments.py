@@ -79,7 +79,7 @@ def parse(name: str, words: list[str], more: Valued | None = None, usage: str = 
         word, flag = words[index], own_flag(words[index], more)
         if flag is None:
             _refuse_typo(word, more)
-            length = 1 if Accelerate().script_index([word]) == 1 else 2
+            length = 1 if Accelerate.script_index([word]) == 1 else 2
             passed += words[index : index + length]
         elif (
             flag in _VALUED | more

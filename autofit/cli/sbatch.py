@@ -51,7 +51,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     while index < len(words) and words[index].startswith("-") and words[index] != "--":
         word = words[index]
         name = word.partition("=")[0].lstrip("-").replace("_", "-")
-        alone = word in ("--retune", "--json") or Accelerate().script_index([word]) == 1
+        alone = word in ("--retune", "--json") or Accelerate.script_index([word]) == 1
         taken = words[index : index + (1 if alone else 2)]
         if name in (*_DIRECTIVES, *_VARIABLES, "template") and len(taken) + ("=" in word) == 2:
             own.append(f"--{name}={taken[1] if len(taken) == 2 else word.partition('=')[2]}")

@@ -73,7 +73,7 @@ class _Reconfirmation:
 
     def _follow_settings(self) -> None:
         """The winner is written over the job's settings, and would hide a change to them."""
-        now, reads = self._context.job.opened(self._facts).stated(), self._match.reads
+        now, reads = self._context.job.stated(self._facts), self._match.reads
         before = reads.stated if reads else {knob: self._given[knob] for knob in now}
         if Kind.SPLIT in self._kinds and self._winner.micro_batch != self._given.micro_batch:
             raise OutdatedError("the job asks for another batch")
