@@ -49,28 +49,29 @@ json.dump(ends, open("ends.json", "w"))
 # The probe's work in a timed step is a fixed amount of Python for each batch, far below the noise between launches.
 # So one process takes steps in turns, with the probe's timed step around them and with the same batches passed bare.
 PAIRED = """
-import json, sys, time, transformers
-program = __import__("importlib").import_module("_autofit_probe.driver")
+import json, time, transformers
+from _autofit_probe.measure import speed, timing
 def in_turns(self, index):
-    batches, seconds = self._feed.load(self._feed.select(self._micro_batch, self._window, 8)), {True: [], False: []}
-    session, accelerator = self._session, type(self._session.accelerator)
+    stepper, feed = self._stepper, self._stepper.feed
+    batches, seconds = feed.load(feed.select(stepper.micro_batch, stepper.window, 8)), {True: [], False: []}
+    session, accelerator = stepper.session, type(stepper.loop.accelerator)
     hooked = accelerator.backward
     for turn in range(4 * PAIRS):
         probed = turn % 4 in (0, 3)
         accelerator.backward = hooked if probed else hooked.__wrapped__
-        session.pulse.progress += 1
+        session.heartbeat.progress += 1
         start = time.perf_counter()
         if probed:
-            step = sys.modules["_autofit_probe.timing"].TimedStep(session, batches)
-            yield from self._step(step)
+            step = timing.TimedStep(session, batches)
+            yield from stepper.step(step)
             step.finish()
         else:
             session.after_backward = None
-            for _ in range(self._window):
-                yield self._feed.to_device(next(batches))
+            for _ in range(stepper.window):
+                yield feed.loader.to_device(next(batches))
         seconds[probed].append(time.perf_counter() - start)
     print("\\nratios:", json.dumps([a / b for a, b in zip(seconds[True], seconds[False])]))
-program.Program._time = in_turns
+speed.SpeedTest.time = in_turns
 __import__("runpy").run_path("train.py", run_name="__main__")
 """
 

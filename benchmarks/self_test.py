@@ -14,21 +14,21 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 # A sitecustomize that makes the probe's meter, and nothing else, read 10% high.
 WRONG_METER = """
-import os, sys
+import dataclasses, os
 if "AUTOFIT_PROBE_PLAN" in os.environ:
     from _autofit_probe.patching import after_import, around
 
     def skew(module):
-        @around(module.CudaMeter, "seconds")
+        @around(module, "CudaMeter.seconds")
         def seconds(original, *arguments):
             return original(*arguments) * 1.1
 
-        @around(module.CudaMeter, "peak")
+        @around(module, "CudaMeter.peak")
         def peak(original, meter):
             usage = original(meter)
-            return usage.holding(int(usage.held_bytes * 1.1))
+            return dataclasses.replace(usage, held_bytes=int(usage.held_bytes * 1.1))
 
-    after_import("_autofit_probe.cuda_meter", skew)
+    after_import("_autofit_probe.measure.cuda_meter", skew)
 """
 
 

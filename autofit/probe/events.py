@@ -55,7 +55,7 @@ class Event(_Frozen):
 
 
 class ProbeEvent(Event):
-    """An event from inside the job. The writer fills in the process and its rank."""
+    """An event from inside the job. The writer fills in the time, the process and its rank."""
 
     rank: int = 0
 
@@ -465,7 +465,8 @@ class EventWriter:
             return
         if self._fd is None:
             self._fd = self._open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        line = {"format": FORMAT, "kind": event.kind, **vars(event), "pid": self._pid, "rank": self.rank}
+        line = {"format": FORMAT, "kind": event.kind, **vars(event)}
+        line.update(time=now(), pid=self._pid, rank=self.rank)
         del line["task"]
         os.write(self._fd, json.dumps(line, default=_encode).encode() + b"\n")
 
@@ -498,10 +499,3 @@ class Reader:  # SHIM
 
     def new(self) -> list[Record]:
         return [to_json(event) for event in self._events.new()]
-
-
-class Writer(EventWriter):  # SHIM
-    def __call__(self, kind: str, /, **values: Any) -> None:  # type: ignore[override]
-        event = parse({"kind": kind, **values})
-        assert isinstance(event, ProbeEvent)
-        super().__call__(event)

@@ -4,85 +4,98 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from .patching import after_import, around
-from .session import Session
+from . import events
+from .patching import Original, after_import, around
+
+if TYPE_CHECKING:
+    from argparse import Action, ArgumentParser
+
+    from .session import Session
 
 _LAUNCHER_ARGUMENTS = {"training_script", "user_script"}
 _STEP_LIMIT = re.compile(r"((max|num|total|n)_)?(train(ing)?_)?(steps|iters)")
 _ENOUGH_STEPS = 10_000
 
 
+class ParsedArguments:
+    """What the script's argument parsers gave it, among which may be the limit on its steps."""
+
+    def __init__(self) -> None:
+        self.namespaces: list[object] = []
+        self._own_limits: dict[tuple[int, str], int] = {}  # by the namespace's index and the limit's name
+
+    def lift_step_limits(self) -> None:
+        """For a script's own loop that would stop before the measurements do. Its schedule has been made by now."""
+        for index, namespace in enumerate(self.namespaces):
+            for name, value in list(vars(namespace).items()):
+                if _STEP_LIMIT.fullmatch(name) and type(value) is int and value > 0:
+                    self._own_limits.setdefault((index, name), value)
+                    setattr(namespace, name, max(value, _ENOUGH_STEPS))
+
+    @contextlib.contextmanager
+    def own_step_limits(self) -> Iterator[None]:
+        for (index, name), value in self._own_limits.items():
+            setattr(self.namespaces[index], name, value)
+        try:
+            yield
+        finally:
+            self.lift_step_limits()
+
+
 def watch(session: Session) -> None:
-    emit = session.emit
-
-    def argparse(module: Any) -> None:
-        @around(module.ArgumentParser, "parse_known_args")
-        def parse(original: Any, parser: Any, args: Any = None, namespace: Any = None) -> Any:
-            parsed = original(parser, args, namespace)
-            is_scripts = not any(hasattr(parsed[0], name) for name in _LAUNCHER_ARGUMENTS)
-            if is_scripts:
-                session.parsed.append(parsed[0])
-            # `parse_args([])` and the like only fetch defaults: a flag added to the command would not reach them.
-            # TRL's parser has nothing left once it has taken out --config.
-            takes_flags = args is None or args or not sys.argv[1:] or hasattr(parser, "parse_args_and_config")
-            if is_scripts and emit.rank == 0 and takes_flags:
-                emit("flags", flags=[_flag(action, parsed[0]) for action in parser._actions if _is_long(action)])
-            return parsed
-
-    def hf_argparser(module: Any) -> None:
-        @around(module.HfArgumentParser, "parse_dict")
-        def parse_dict(original: Any, parser: Any, *args: Any, **kwargs: Any) -> Any:
-            if emit.rank == 0:
-                fields = [field for kind in parser.dataclass_types for field in dataclasses.fields(kind) if field.init]
-                emit("keys", keys={field.name: _plain(field.default) for field in fields})
-            return original(parser, *args, **kwargs)
-
-    def hydra(module: Any) -> None:
-        @around(module, "run_job")
-        def run_job(original: Any, *args: Any, **kwargs: Any) -> Any:
-            config = kwargs["config"]
-            settings = sys.modules["omegaconf"].OmegaConf.to_container(config)
-            homes = [
-                source["path"]
-                for source in settings.pop("hydra")["runtime"]["config_sources"]
-                if source["schema"] == "file"
-            ]
-            session.fact("overrides", keys=dict(_leaves(settings)))
-            session.fact("sources", paths=[path for home in homes for path in _configs_in(home, config)])
-            config.hydra.run.dir = session.overlay.add(str(config.hydra.run.dir))  # it logs there
-            return original(*args, **kwargs)
-
-    after_import("hydra.core.utils", hydra)
-    after_import("argparse", argparse)
-    after_import("transformers.hf_argparser", hf_argparser)
+    after_import("argparse", functools.partial(_hook_argparse, session))
+    after_import("transformers.hf_argparser", functools.partial(_hook_hf_argparser, session))
+    after_import("hydra.core.utils", functools.partial(_hook_hydra, session))
 
 
-def lift_step_limit(session: Session) -> None:
-    """For a plain loop that would stop before the measurements do. Its schedule has been made by now."""
-    for namespace in session.parsed:
-        for name, value in list(vars(namespace).items()):
-            if _STEP_LIMIT.fullmatch(name) and type(value) is int and value > 0:
-                session.step_limits.setdefault((id(namespace), name), (namespace, value))
-                setattr(namespace, name, max(value, _ENOUGH_STEPS))
+def _hook_argparse(session: Session, module: ModuleType) -> None:
+    @around(module, "ArgumentParser.parse_known_args")
+    def parse(original: Original, parser: ArgumentParser, args: object = None, namespace: object = None) -> object:
+        result = original(parser, args, namespace)
+        parsed = result[0]
+        if any(hasattr(parsed, name) for name in _LAUNCHER_ARGUMENTS):
+            return result
+        # Several parsers may fill one namespace.
+        if not any(parsed is known for known in session.arguments.namespaces):
+            session.arguments.namespaces.append(parsed)
+        # `parse_args([])` and the like only fetch defaults: a flag added to the command would not reach them.
+        # TRL's parser has nothing left once it has taken out --config.
+        if args is None or args or not sys.argv[1:] or hasattr(parser, "parse_args_and_config"):
+            flags = [_flag(action, parsed) for action in parser._actions if _is_long(action)]
+            session.emit_once(events.Flags(flags=flags))
+        return result
 
 
-@contextlib.contextmanager
-def own_step_limits(session: Session) -> Iterator[None]:
-    for (_, name), (namespace, value) in session.step_limits.items():
-        setattr(namespace, name, value)
-    try:
-        yield
-    finally:
-        lift_step_limit(session)
+def _hook_hf_argparser(session: Session, module: ModuleType) -> None:
+    @around(module, "HfArgumentParser.parse_dict")
+    def parse_dict(original: Original, parser: Any, *args: Any, **kwargs: Any) -> object:
+        fields = [field for kind in parser.dataclass_types for field in dataclasses.fields(kind) if field.init]
+        session.emit_once(events.ConfigKeys(keys={field.name: _plain(field.default) for field in fields}))
+        return original(parser, *args, **kwargs)
 
 
-def _leaves(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, int | None]]:
+def _hook_hydra(session: Session, module: ModuleType) -> None:
+    @around(module, "run_job")
+    def run_job(original: Original, *args: Any, **kwargs: Any) -> object:
+        config = kwargs["config"]
+        settings = sys.modules["omegaconf"].OmegaConf.to_container(config)
+        sources = settings.pop("hydra")["runtime"]["config_sources"]
+        homes = [source["path"] for source in sources if source["schema"] == "file"]
+        session.emit_once(events.HydraKeys(keys=dict(_leaves(settings))))
+        session.emit_once(events.Sources(paths=[path for home in homes for path in _configs_in(home, config)]))
+        config.hydra.run.dir = session.output_folders.add(str(config.hydra.run.dir))  # it logs there
+        return original(*args, **kwargs)
+
+
+def _leaves(settings: dict[object, object], prefix: str = "") -> Iterator[tuple[str, int | None]]:
     for key, value in settings.items():
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{key}.")
@@ -97,23 +110,22 @@ def _configs_in(home: str, config: Any) -> list[str]:
     return [path for path in (os.path.join(home, name) for name in names) if os.path.isfile(path)]
 
 
-def _is_long(action: Any) -> bool:
+def _is_long(action: Action) -> bool:
     return any(name.startswith("--") for name in action.option_strings)
 
 
-def _plain(value: Any) -> int | None:
+def _plain(value: object) -> int | None:
     """Numbers and switches only: a string could be a secret."""
     return value if isinstance(value, int) else None
 
 
-def _flag(action: Any, parsed: Any) -> dict[str, Any]:
-    return {
-        "names": list(action.option_strings),
-        "dest": action.dest,
-        "takes_value": action.nargs != 0,
-        "const": action.const if isinstance(action.const, bool) else None,
-        "default": _plain(action.default),
-        "value": _plain(getattr(parsed, action.dest, None)),
-        # argparse's type=bool reads any text but the empty one as true.
-        "text_is_true": action.type is bool,
-    }
+def _flag(action: Action, parsed: object) -> events.Flag:
+    return events.Flag(
+        names=list(action.option_strings),
+        dest=action.dest,
+        takes_value=action.nargs != 0,
+        const=action.const if isinstance(action.const, bool) else None,
+        default=_plain(action.default),
+        value=_plain(getattr(parsed, action.dest, None)),
+        text_is_true=action.type is bool,
+    )

@@ -41,7 +41,9 @@ def from_first(session: Session, numbers: array.array[int]) -> array.array[int]:
     """Rank 0's, on every rank."""
     if world_size() == 1:
         return numbers
-    count, copy = int(largest(session, len(numbers) if rank() == 0 else 0)[0]), array.array("q")
+    own_count = len(numbers) if rank() == 0 else 0
+    count = int(largest(session, own_count)[0])
+    copy = array.array("q")
     for start in range(0, count, _PIECE):
         piece = numbers[start : start + _PIECE].tolist() if rank() == 0 else [0] * min(_PIECE, count - start)
         tensor = torch.tensor(piece, dtype=torch.int64, device=session.meter.device)

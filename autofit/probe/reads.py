@@ -8,27 +8,17 @@ import shlex
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
-from .events import ProbeConfig, Writer
-from .stand_in import replace
+from . import events
+from .config import ProbeConfig
+from .patching import Original, around_builtin
 
 MOST_PATHS = 50_000  # for each process. Beyond it only folders are recorded, which stand for their files
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_EVENTS = frozenset(
-    (
-        "open",
-        "os.listdir",
-        "os.scandir",
-        "os.mkdir",
-        "os.rename",
-        "sqlite3.connect",
-        "subprocess.Popen",
-        "os.system",
-        "exec",
-    )
-)
+_FILE_AUDITS = ("open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "sqlite3.connect")
+_AUDITS = frozenset((*_FILE_AUDITS, "subprocess.Popen", "os.system", "exec"))
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -46,6 +36,12 @@ _LIBRARIES = tuple(_library_folders())
 
 def _is_installed(path: str) -> bool:
     return path.startswith(_LIBRARIES)
+
+
+def module_files() -> list[str]:
+    """Of all imported modules, except lazy ones, which would import more when they are asked."""
+    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType)
+    return [file for file in files if isinstance(file, str)]
 
 
 def _caller() -> FrameType | None:
@@ -73,9 +69,11 @@ def _is_scripts(frame: FrameType | None) -> bool:
 
 
 class Reads:
-    def __init__(self, plan: ProbeConfig) -> None:
-        self._plan = plan
-        self._ignored = (plan.records, _OWN, _STANDARD, "/proc/", "/sys/")
+    """Emits a Read the first time that this process uses each file, folder or variable."""
+
+    def __init__(self, config: ProbeConfig) -> None:
+        self._config = config
+        self._ignored = (config.records, _OWN, _STANDARD, "/proc/", "/sys/")
         self._seen: set[tuple[str, str]] = set()
         self._modules: set[str] = set()  # installed ones that have been told
         self._inside = threading.local()
@@ -84,7 +82,7 @@ class Reads:
         os.register_at_fork(after_in_child=self._start_writer)  # data workers read too
 
     def _start_writer(self) -> None:
-        self._emit = Writer(self._plan.records)
+        self._emit = events.EventWriter(self._config.records)
 
     def _tell(self, how: str, name: str) -> None:
         if (how, name) in self._seen or getattr(self._inside, "writing", False):
@@ -93,11 +91,11 @@ class Reads:
         self._inside.writing = True  # the record's own file is opened on the way
         try:
             with contextlib.suppress(OSError):
-                self._emit("read", how=how, name=name)
+                self._emit(events.Read(how=how, name=name))
         finally:
             self._inside.writing = False
 
-    def note(self, how: str, path: Any) -> None:
+    def _note(self, how: str, path: object) -> None:
         if not isinstance(path, (str, bytes, os.PathLike)):
             return
         with contextlib.suppress(OSError, ValueError):  # the working folder is gone
@@ -109,33 +107,36 @@ class Reads:
             if "__pycache__" in full or full.endswith(".pyc"):
                 return
             if len(self._seen) > MOST_PATHS and how in ("opened", "looked_at"):
-                how, full = "listed", os.path.dirname(full)
+                how = "listed"
+                full = os.path.dirname(full)
             self._tell(how, full)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS:
+        if event not in _AUDITS:
             return
         if event == "open":
-            self.note("written" if arguments[2] & _WRITING else "opened", arguments[0])
+            self._note("written" if arguments[2] & _WRITING else "opened", arguments[0])
         elif event == "exec":  # an import's bytecode may be cached anywhere, and its source never opened
             code = arguments[0]
             if getattr(code, "co_name", "") == "<module>" and not code.co_filename.startswith("<"):
-                self.note("module", code.co_filename)
+                self._note("module", code.co_filename)
         elif event == "os.mkdir":
-            self.note("made", arguments[0])
+            self._note("made", arguments[0])
         elif event == "os.rename":
-            self.note("written", arguments[1])
+            self._note("written", arguments[1])
         elif event == "sqlite3.connect":
-            self.note("opened", arguments[0])
-        elif event in ("subprocess.Popen", "os.system"):
-            self._note_command(arguments[1] if event == "subprocess.Popen" else [arguments[0]])
+            self._note("opened", arguments[0])
+        elif event == "subprocess.Popen":
+            self._note_command(arguments[1])
+        elif event == "os.system":
+            self._note_command([arguments[0]])
         elif not _is_looking_for_modules():
-            self.note("listed", "." if arguments[0] is None else arguments[0])
+            self._note("listed", "." if arguments[0] is None else arguments[0])
 
-    def _stat(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    def _stat(self, original: Original, path: object, *args: Any, **kwargs: Any) -> object:
         """It has no audit event, and `datasets` only stats the files that it has cached."""
         if kwargs.get("dir_fd") is None:
-            self.note("looked_at", path)
+            self._note("looked_at", path)
         return original(path, *args, **kwargs)
 
     def _note_command(self, words: Any) -> None:
@@ -144,13 +145,14 @@ class Reads:
             if _is_scripts(_caller()):
                 for word in (part for text in words for part in shlex.split(os.fsdecode(text))):
                     if os.access(word, os.F_OK):  # any other may be a secret
-                        self.note("named", word)
+                        self._note("named", word)
 
     def install(self) -> None:
         sys.addaudithook(self._audit)
-        replace(os, "stat", self._stat)
+        around_builtin(os, "stat", self._stat)
         kind = type(os.environ)
-        get, iterate = kind.__getitem__, kind.__iter__
+        get = kind.__getitem__
+        iterate = kind.__iter__
 
         def get_variable(environment: Any, name: Any) -> Any:
             caller = _caller()
@@ -167,26 +169,27 @@ class Reads:
                 self._walking.add((id(caller.f_code), caller.f_lineno))
             return iterate(environment)
 
-        kind.__getitem__, kind.__iter__ = get_variable, iterate_variables  # type: ignore[method-assign]
+        kind.__getitem__ = get_variable  # type: ignore[method-assign]
+        kind.__iter__ = iterate_variables  # type: ignore[method-assign]
 
-    def take_stock(self, parsed: list[Any]) -> None:
+    def take_stock(self, namespaces: list[object]) -> None:
         """What no hook sees: the files that compiled code has open or is told of, and the installed modules."""
         with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
             mapped = {line.split(None, 5)[-1].rstrip("\n") for line in maps if " rw-s " not in line}
             for path in mapped:
                 if path.startswith("/") and ".so" not in os.path.basename(path) and os.access(path, os.R_OK):
-                    self.note("opened", path)
-        for namespace in parsed:
+                    self._note("opened", path)
+        for namespace in namespaces:
             for name, value in vars(namespace).items():
-                for text in value if isinstance(value, list) else [value]:
+                texts = value if isinstance(value, list) else [value]
+                for text in texts:
                     if isinstance(text, (str, os.PathLike)) and len(str(text)) < 1000 and os.path.lexists(text):
                         self._tell("default", f"{name}={os.path.abspath(text)}")
-        files = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys))
-        installed = {file for file in files if isinstance(file, str) and _is_installed(file)}
+        installed = set(filter(_is_installed, module_files()))
         by_package: dict[str, list[str]] = {}
         for file in installed - self._modules:
             folder = max((folder for folder in _LIBRARIES if file.startswith(folder)), key=len)
             package = folder + file[len(folder) :].partition(os.sep)[0]
             by_package.setdefault(package, []).append(file[len(package) :])
         self._modules |= installed
-        self._emit("installed", modules=by_package)
+        self._emit(events.Installed(modules=by_package))

@@ -1,79 +1,137 @@
-"""What the hooks have seen of this rank's job, for the program to read."""
+"""What the hooks have seen of the job in this process, and the calls by which a training loop tells of more."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, NoReturn
 
-from .events import ProbeConfig, Writer
+from . import events
+from .config import ProbeConfig
 from .heartbeat import Heartbeat
-from .overlay import Overlay
+from .parsers import ParsedArguments
 from .reads import Reads
+from .sandbox.output_folders import OutputFolders
+from .sandbox.prepared_data import PreparedData
+
+if TYPE_CHECKING:
+    import torch
+
+    from .loops.base import Batch, Loader, TrainingLoop
+    from .measure.meters import Meter
 
 
 class Session:
-    def __init__(self, plan: ProbeConfig) -> None:
-        self.plan, self.started = plan, time.monotonic()
-        self.emit = Writer(plan.records)
-        self.heartbeat = Heartbeat(self.emit, plan.owner_pid)
-        self.overlay = Overlay(plan, self.emit)
-        self.reads = Reads(plan)
+    """The probe's state in one process, which may be a rank, a launcher or a helper."""
 
-        self.meter: Any = None
-        self.accelerator: Any = None
-        self.trainer: Any = None
-        self.model: Any = None  # the model that trains, as it was before any engine wrapped it
-        self.shapes: dict[str, list[int]] = {}  # of the parameters that a save must hold
-        self.parsed: list[Any] = []  # what the script's argument parsers gave
-        self.step_limits: dict[tuple[int, str], tuple[Any, int]] = {}  # of those, before the probe raised them
-        self.schedulers: list[Any] = []
-        self.loaders: list[Any] = []
-        self.train_loader: Any = None
-        self.asked: dict[str, Any] = {}  # the job's TrainingArguments, before the probe changed any
+    meter: Meter  # once `is_rank`
 
-        self.fed_loader: Any = None
-        self.batches: Iterator[Any] = iter(())
-        self.trained = False  # on the probe's batches
-        self.evaluating: Callable[[Any], Any] | None = None  # gives the batches for an evaluation loader
+    def __init__(self, config: ProbeConfig) -> None:
+        self.config = config
+        self.started = time.monotonic()
+        self.emit = events.EventWriter(config.records)
+        self.heartbeat = Heartbeat(self.emit, config.owner_pid)
+        self.output_folders = OutputFolders(config, self.emit)
+        self.prepared_data = PreparedData(config, self.emit)
+        self.reads = Reads(config)
+        self.arguments = ParsedArguments()
+
+        self.is_rank = False
+        self.loop: TrainingLoop | None = None  # the one that the job uses
+        self.model: torch.nn.Module | None = None  # the model that trains, as it was before any engine wrapped it
+        self.shapes_to_save: dict[str, list[int]] = {}  # by parameter
+        self.schedulers: list[torch.optim.lr_scheduler.LRScheduler] = []
+
+        self.fed_loader: Loader | None = None  # the loader in whose place the probe gives the batches
+        self.batches: Iterator[Batch] = iter(())
+        self.eval_batches: Callable[[Loader], Iterator[Batch]] | None = None  # during an evaluation
+        self.has_trained = False  # on the probe's batches
         self.in_backward = False
-        self.generated = False  # since the last batch was fetched, so for a loss and not for a log or an evaluation
-        self.wrapper_steps = 0
-        self.optimizer_steps = 0
-        self.before_step: Callable[[], None] | None = None
-        self.after_backward: Callable[[Any, dict[str, Any]], None] | None = None
-        self.before_update: Callable[[], None] | None = None
-        self.on_clip: Callable[[float, Any], None] | None = None
+        self.has_generated = False  # since the last batch was fetched, so for a loss and not for a log or an evaluation
+        self.script_steps = 0  # updates that the loop has asked for
+        self.optimizer_steps = 0  # calls of a torch optimizer's step
 
-    def fact(self, kind: str, /, **values: Any) -> None:
-        """Reports something that is the same on every rank."""
-        if self.emit.rank == 0:
-            self.emit(kind, **values)
+        # What the measurements listen to.
+        self.before_step: Callable[[], None] | None = None
+        self.after_backward: Callable[[torch.Tensor, Mapping[str, object]], None] | None = None
+        self.before_update: Callable[[], None] | None = None
+        self.on_clip: Callable[[float, torch.Tensor], None] | None = None
+        self.on_failure: Callable[[BaseException], None] | None = None
 
     @property
-    def feeding(self) -> bool:
+    def is_feeding(self) -> bool:
         return self.fed_loader is not None
 
-    @property
-    def engine(self) -> Any:
-        """The DeepSpeed engine, if there is one."""
-        return getattr(getattr(self.accelerator, "deepspeed_engine_wrapped", None), "engine", None)
+    def emit_once(self, event: events.ProbeEvent) -> None:
+        """Reports something that is the same on every rank."""
+        if self.emit.rank == 0:
+            self.emit(event)
 
-    def updates(self) -> int:
-        """A number that changes with each update, whether or not fp16 overflow made it skip."""
-        if self.engine is not None:  # torch's hook fires twice a step under ZeRO-3 and offload
-            return int(self.engine.global_steps)
-        return self.wrapper_steps + self.optimizer_steps
+    def start_rank(self, device: torch.device, rank: int, world_size: int) -> None:
+        """A loop calls this as soon as it knows its device. Calling it again does no harm."""
+        if self.is_rank:
+            if self.meter.device.type == device.type:
+                return
+            self.meter.close()  # TrainingArguments(use_cpu=True) has replaced an earlier device
+        from .measure import meters
+
+        self.emit.rank = rank  # under srun, the script may have set RANK itself
+        self.heartbeat.start()
+        self.meter = meters.for_device(self, device)
+        self.emit(self.meter.describe(world_size))
+        if not self.is_rank:
+            self.is_rank = True
+            atexit.register(self._close_meter, os.getpid())
+
+    def _close_meter(self, pid: int) -> None:
+        if os.getpid() == pid:
+            self.meter.close()  # an interpreter that exits with torch's profiler on dies of SIGSEGV
+
+    def before_wrapping(self, *items: object) -> None:
+        """A loop calls this with its model and its optimizer, before an engine can shard or replace them."""
+        import torch
+
+        from . import model
+        from .same_training import optimizer
+
+        for item in items:
+            if isinstance(item, torch.nn.Module) and self.model is None:
+                model.adopt(self, item)
+            elif isinstance(item, torch.optim.Optimizer):
+                self.emit_once(events.OwnOptimizer(optimizer=optimizer.describe(item)))
+        self.prepared_data.mark()  # an engine may exhaust the host next, and then no rank gets to say more
+
+    def backward_begins(self) -> None:
+        if self.has_generated and self.is_feeding:
+            self.give_up("it generates while it trains, which cannot be vetted")
+        self.in_backward = True
+
+    def backward_ended(self, loss: torch.Tensor, options: Mapping[str, object]) -> None:
+        """`options` are the keyword arguments of the backward pass."""
+        self.in_backward = False
+        self.has_trained = self.is_feeding
+        self.heartbeat.progress += 1
+        if self.after_backward:
+            self.after_backward(loss, options)
+
+    def update_begins(self) -> None:
+        """A loop calls this when the gradients of an update are complete, before its optimizer steps."""
+        if self.before_update:
+            self.before_update()
+        self.script_steps += 1
 
     def give_up(self, reason: str) -> NoReturn:
-        self.emit("unsupported", reason=reason)
+        emit = events.EventWriter(self.config.records)  # the session's own is silent in a forked data worker
+        emit.rank = self.emit.rank
+        emit(events.Unsupported(reason=reason))
         self.leave()
 
     def leave(self) -> NoReturn:
-        """Ends the rank at once: a script saves and uploads on SystemExit and in `finally`."""
+        """Ends the process at once: a script saves and uploads on SystemExit and in `finally`."""
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()

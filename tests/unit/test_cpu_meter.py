@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from autofit.probe.cpu_meter import CpuMeter
+from autofit.probe.measure.cpu_meter import CpuMeter
 
 
 def test_mapped_weights_count_once_and_temporaries_count(tmp_path):

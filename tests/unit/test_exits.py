@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from autofit.probe import exits
+from autofit.probe.same_training import exits
 
 EPOCH = 96  # samples
 LOOPS = {

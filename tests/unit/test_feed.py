@@ -6,8 +6,9 @@ import pytest
 import torch
 from accelerate.data_loader import DataLoaderShard
 
-from autofit.probe.events import CONFIG_VARIABLE, ProbeConfig, SweepPoint
-from autofit.probe.feed import Feed
+from autofit.probe.config import CONFIG_VARIABLE, ProbeConfig, SweepPoint
+from autofit.probe.loops.accelerate import PreparedLoader
+from autofit.probe.measure.feed import Feed
 from autofit.probe.session import Session
 
 DICE = random.Random(0)
@@ -28,11 +29,12 @@ def feed(tmp_path, monkeypatch, request):
     lengths, collate = getattr(request, "param", (LENGTHS, pad))
     folder = str(tmp_path)
     monkeypatch.setenv(CONFIG_VARIABLE, folder)
-    plan = ProbeConfig(
+    config = ProbeConfig(
         records=folder, scratch=folder, scan_cache=f"{folder}/sizes", owner_pid=0, settings=[SweepPoint()] * 2
     )
     rows = [{"input_ids": torch.ones(length, dtype=torch.long)} for length in lengths]
-    return Feed(Session(plan), DataLoaderShard(rows, batch_size=8, collate_fn=collate), plan.scan_cache)
+    loader = PreparedLoader(DataLoaderShard(rows, batch_size=8, collate_fn=collate))
+    return Feed(Session(config), loader, config.scan_cache)
 
 
 @pytest.mark.parametrize("feed", [(range(1, 401), pad)], indirect=True)

@@ -1,0 +1,19 @@
+"""The knobs that are really in force, read back from the live objects as training begins.
+
+Each file here has its knob's name and a function `read(loop)`, which gives the value, or None if it cannot be read.
+The micro-batch, the accumulation, the optimizer and the evaluation's batch are seen in the updates, so they have none.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+
+from ..events import KnobValue
+from ..loops.base import TrainingLoop
+
+
+def in_force(loop: TrainingLoop) -> dict[str, KnobValue]:
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    values = {name: importlib.import_module(f"{__name__}.{name}").read(loop) for name in names}
+    return {name: value for name, value in values.items() if value is not None}

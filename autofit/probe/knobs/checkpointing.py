@@ -1,0 +1,26 @@
+"""Whether activations are recomputed, and whether those that are kept move to the host."""
+
+import torch
+
+from ..loops.base import TrainingLoop
+from ..patching import lookup
+
+
+def read(loop: TrainingLoop) -> str:
+    modules = switched_on(loop.model)
+    classes = {type(module).__name__ for module in loop.model.modules()}
+    if any(map(_saves_on_host, modules)) or "OffloadWrapper" in classes or loop.state().offloads_activations:
+        return "offload"
+    return "on" if modules or "CheckpointWrapper" in classes else "off"
+
+
+def switched_on(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules that use transformers' checkpointing."""
+    return [module for module in model.modules() if vars(module).get("gradient_checkpointing") is True]
+
+
+def _saves_on_host(module: torch.nn.Module) -> bool:
+    """As transformers' own checkpointing function may, and the one that LLaMA-Factory has from Unsloth does."""
+    function = lookup(module, "_gradient_checkpointing_func")
+    names_used = lookup(function, "func.__code__.co_names") or ()
+    return "save_on_cpu" in names_used or str(lookup(function, "__self__.__name__")).startswith("Unsloth")

@@ -1,0 +1,20 @@
+"""The kinds of training loop that the probe can drive. Only these files know their libraries' loop objects.
+
+A new kind is one file with a subclass of `base.TrainingLoop`, and its name in `LOOPS`. tests/unit/test_loops.py has the
+contract that each must pass, and tests/unit/plain_torch_loop.py is the shortest whole example.
+"""
+
+from __future__ import annotations
+
+import importlib
+
+from ..session import Session
+
+LOOPS = ("accelerate.AccelerateLoop", "trainer.TrainerLoop")
+
+
+def install(session: Session) -> None:
+    for entry in LOOPS:
+        module, name = entry.split(".")
+        loop_class = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        loop_class(session).install()

@@ -1,0 +1,178 @@
+"""What the probe needs of a training loop and of its data loaders, and how it takes over the feeding."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .. import events
+from ..patching import unhooked
+from ..session import Session
+
+if TYPE_CHECKING:
+    import torch
+
+    from .packing import Packs
+
+Batch = Any  # whatever the job's collator makes
+DeepSpeedEngine = Any  # DeepSpeed is not installed where types are checked
+
+
+class Loader:
+    """One of the job's torch DataLoaders. A loop that wraps its loaders subclasses this."""
+
+    is_dealt_by_first_rank = False  # rank 0 reads the batches of all ranks
+
+    def __init__(self, given: torch.utils.data.DataLoader) -> None:
+        self.given = given  # what the job iterates
+        self.base = given  # without the loop's wrapper
+        self.sampler = given.batch_sampler  # of batches, before the loop deals them out among the ranks
+        self.dataset = given.dataset  # likewise
+
+    def micro_batch(self, world_size: int) -> int | None:
+        return getattr(self.base.batch_sampler, "batch_size", None)
+
+    def epoch_batches(self) -> int | None:
+        """On each rank. None for a stream without a length."""
+        with contextlib.suppress(TypeError):
+            return int(unhooked(type(self.given).__len__)(self.given))
+        return None
+
+    def packs(self) -> Packs | None:
+        """The data as packs of samples, if the sampler packs it."""
+        return None
+
+    def to_device(self, batch: Batch) -> Batch:
+        """Moves a batch as the loader would. A bare one leaves that to the script."""
+        return batch
+
+    def begin(self) -> None:
+        """Tells the loop's library that an epoch begins, as iterating would."""
+
+    def end(self) -> None:
+        """Tells it that the epoch is over."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    """The length and the schedule that a library's loop declares. It must step its scheduler once for each update."""
+
+    max_updates: int  # 0 or less where the epochs decide
+    epochs: float
+    accumulation: int
+    settings: dict[str, float]  # that must not follow the split of the batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopState:
+    """How a loop stands, once it has begun to fetch batches."""
+
+    models: Sequence[torch.nn.Module]  # as their engine has wrapped them; the first one trains
+    optimizers: Sequence[torch.optim.Optimizer]
+    accumulation: int = 1  # by which the backward pass divides the loss; 1 if the script accumulates by hand
+    ends_epoch_with_update: bool = False  # also when that accumulation's last window is short
+    skipped_update: bool = False  # the last one, for fp16 overflow
+    offloads_activations: bool = False
+    course: Course | None = None  # None if the script has the loop: its source then tells when it stops
+
+
+class TrainingLoop(abc.ABC):
+    """One kind of training loop. A process has one of every kind, and the job's own makes itself `session.loop`."""
+
+    saves_to_disk = False  # which takes long, so `save` is left out after an evaluation that does not fit
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    @abc.abstractmethod
+    def install(self) -> None:
+        """Hooks the loop's library with `patching.after_import`, and imports none.
+
+        The hooks call the session's `start_rank`, `before_wrapping`, `backward_begins`, `backward_ended` and
+        `update_begins`, and give the job `self.batches(...)` when it iterates a loader.
+        """
+
+    @abc.abstractmethod
+    def state(self) -> LoopState: ...
+
+    @abc.abstractmethod
+    def evaluate(self) -> tuple[events.Evaluated, int]:
+        """Runs a `short_evaluation`. Gives what was checked, and the device bytes that the whole set would add."""
+
+    @abc.abstractmethod
+    def save(self) -> events.Saved:
+        """Saves or gathers the weights, on every rank. Rank 0's answer is reported."""
+
+    @property
+    def engine(self) -> DeepSpeedEngine | None:
+        return None
+
+    def trains_on(self, loader: Loader) -> bool:
+        """Whether the loader that the job begins to iterate has the training data."""
+        import torch
+
+        return self.session.model is not None and self.model.training and bool(torch.is_grad_enabled())
+
+    def measure_gradient(self) -> None:
+        """Clips the gradient to no limit, so that `session.on_clip` hears its norm."""
+        import torch
+
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), math.inf)
+
+    # What follows is the same for every loop.
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """The model that trains, without its engine's wrapper."""
+        assert self.session.model is not None
+        return self.session.model
+
+    @property
+    def loader(self) -> torch.utils.data.DataLoader:
+        """The training's loader, without the loop's wrapper."""
+        assert self.session.fed_loader is not None
+        return self.session.fed_loader.base
+
+    @property
+    def device(self) -> torch.device:
+        return self.session.meter.device
+
+    def updates(self) -> int:
+        """A number that changes with each update, whether or not fp16 overflow made it skip."""
+        if (engine := self.engine) is not None:  # torch's hook fires twice a step under ZeRO-3 and offload
+            return int(engine.global_steps)
+        return self.session.script_steps + self.session.optimizer_steps
+
+    def batches(self, loader: Loader, own_batches: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
+        """What the job gets from a loader: the probe's batches in training and evaluation, and otherwise its own."""
+        session = self.session
+        if session.eval_batches:
+            yield from session.eval_batches(loader)
+            return
+        # Until there has been a backward pass, the loop may only have peeked at the loader that is being fed.
+        if not self._is_fed(loader) and (session.has_trained or not self.trains_on(loader)):
+            for batch in own_batches():
+                session.heartbeat.progress += 1
+                updates = self.updates()
+                yield batch
+                if self.updates() != updates:
+                    break  # a loop that trains without calling model.train()
+            else:
+                return
+            if session.has_trained:
+                session.give_up("it trains from more than one data loader")
+        if not session.has_trained:
+            from ..measure.driver import TrialDriver
+
+            session.fed_loader = loader
+            session.batches = iter(())  # closes the trial that a peek began, which takes its hooks away
+            session.batches = TrialDriver(self, loader).run()
+        for batch in session.batches:  # `yield from` would close the trial when the job leaves an epoch
+            yield batch
+
+    def _is_fed(self, loader: Loader) -> bool:
+        return self.session.fed_loader is not None and self.session.fed_loader.given is loader.given

@@ -1,0 +1,99 @@
+"""Makes the job's own loop take one update.
+
+A method that takes steps is a generator of batches. The loop consumes them, and the method goes on when the loop asks
+for the next batch, by which time the update before it is finished.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Generator, Hashable, Iterator
+from dataclasses import replace
+
+from .. import events, ranks
+from ..config import SweepPoint
+from ..knobs import checkpointing
+from ..loops.base import Batch, TrainingLoop
+from .feed import Feed
+from .memory import Memory
+from .shapes import shape_of
+
+Steps = Generator[Batch, None, None]
+
+LONGEST_WINDOW = 4096
+
+
+class Stepper:
+    """Feeds updates under one of the sweep's settings at a time. The first setting is the job as it was launched."""
+
+    def __init__(self, loop: TrainingLoop, feed: Feed, is_checkpointing: bool) -> None:
+        self.loop = loop
+        self.session = loop.session
+        self.feed = feed
+        self.memory = Memory(self.session)
+        self.settings = list(self.session.config.settings) or [SweepPoint()]
+        self.settings[0] = replace(self.settings[0], micro_batch=feed.micro_batch, checkpointing=is_checkpointing)
+        self.current = 0  # the setting's index
+        self.window = 1  # batches in an update
+        self.updates_left = math.inf  # before a script's own loop ends by itself
+        self.shapes_met: set[Hashable] = set()
+        self.is_checkpointing = is_checkpointing
+        self.switchable = checkpointing.switched_on(loop.model)
+        self._has_input_hook = hasattr(loop.model, "_require_grads_hook")
+
+    @property
+    def micro_batch(self) -> int:
+        return self.settings[self.current].micro_batch or 1
+
+    def enter(self, phase: events.PhaseName) -> None:
+        self.session.emit(events.Phase(phase=phase, setting=self.current, micro_batch=self.micro_batch))
+
+    def is_hurried(self) -> bool:
+        deadline = self.session.config.hurry_after
+        return deadline is not None and ranks.largest(self.session, time.time() - deadline)[0] > 0
+
+    def switch(self, index: int) -> None:
+        self.current = index
+        self.memory.switch(index)
+        wanted = bool(self.settings[index].checkpointing)
+        if wanted == self.is_checkpointing:
+            return
+        self.is_checkpointing = wanted
+        for module in self.switchable:
+            module.gradient_checkpointing = wanted
+        # Checkpointing makes the embeddings' output need a gradient, which costs a LoRA job memory and time.
+        if self._has_input_hook and wanted:
+            self.loop.model.enable_input_require_grads()
+        elif self._has_input_hook:
+            self.loop.model.disable_input_require_grads()
+
+    def step(self, batches: Iterator[Batch]) -> Generator[Batch, None, int]:
+        """Feeds one update, and gives the number of batches that it took."""
+        session = self.session
+        count = 0
+        updates = self.loop.updates()
+        if session.before_step:
+            session.before_step()
+        while self.loop.updates() == updates:
+            if count == LONGEST_WINDOW:
+                session.give_up(f"no optimizer step followed {count} batches")
+            session.heartbeat.progress += 1
+            session.has_generated = False
+            yield self._hand_over(next(batches))  # without a name, which would keep the batch alive
+            count += 1
+        self.updates_left -= 1
+        return count
+
+    def paced_step(self, batches: Iterator[Batch]) -> Generator[Batch, None, float]:
+        """Feeds one update, and gives the seconds that the slowest rank took."""
+        meter = self.session.meter
+        start = meter.mark()
+        self.window = yield from self.step(batches)
+        (seconds,) = ranks.largest(self.session, meter.seconds(start, meter.mark()))
+        self.session.emit(events.Pace(seconds=seconds, micro_batch=self.micro_batch))
+        return seconds
+
+    def _hand_over(self, batch: Batch) -> Batch:
+        self.shapes_met.add((self.current, shape_of(batch)))
+        return self.feed.loader.to_device(batch)

@@ -1,0 +1,182 @@
+"""A launch's first updates, which show what the loop does under its split and leave the weights as they are.
+
+They come before anything that could run out of memory, so that the job as given shows them even if it does not fit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Generator, Iterator
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .. import events, ranks
+from ..loops.base import Batch, Course
+from ..measure.stepper import Stepper
+from . import exits, fixed_randomness
+from .optimizer import preview, rate_of, settings_of, weights_of
+from .samples import Samples
+from .update_watch import UpdateWatch
+
+LEAD_UPDATES = 2  # of a script's own loop, for its counters to show their pace
+THIN_BATCH = 2  # for those, where samples cannot be shortened. Losses and norms may refuse a single one
+OVERFLOW_TRIES = 20  # fp16 halves its loss scale at each skipped update
+
+
+class LoopCheck:
+    """Reports the loop's length, learning rates and optimizer settings, and its gradient on distinct samples."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._loop = stepper.loop
+        self._session = stepper.session
+        self._course = self._loop.state().course
+        self._rate: float | None = None  # of the update that is being made
+        self._rates: dict[int, float] = {}  # by the number of updates before
+        self._settings: dict[str, float] = {}
+        self._stop = exits.Stop(None)
+        self._updates_left = math.inf
+        # Of a script's own loop, after each update:
+        self._with_own_limits: list[exits.Snapshot] = []
+        self._with_lifted_limits: list[exits.Snapshot] = []
+        self._scheduler_steps: list[dict[int, int]] = []
+
+    def run(self) -> Generator[Batch, None, float]:
+        """Gives the number of updates that are left before the loop ends by itself."""
+        feed = self._stepper.feed
+        size = feed.micro_batch or 1
+        shrinks = self._session.config.shrinks_check
+        with fixed_randomness.alike(), self._weights_held(), _uncompiled():
+            samples = Samples(feed, shrinks)
+            if self._course:
+                self._report_declared(self._course)
+            else:
+                lead_size = min(size, THIN_BATCH) if shrinks and not samples.is_short else size
+                for _ in range(LEAD_UPDATES):
+                    yield from self._update(samples.batches(lead_size))
+            for _ in range(OVERFLOW_TRIES):
+                update = yield from self._update(samples.batches(size))
+                if not self._was_skipped(update):
+                    break
+            digest = samples.digest()
+        gradient = update.gradient()
+        event = events.SplitGradient(
+            loss=gradient.loss,
+            norm=gradient.norm,
+            random=gradient.random,
+            samples=digest,
+            shortened=samples.is_short,
+            unevenness=samples.unevenness,
+            blank=update.is_blank(),
+        )
+        self._session.emit(event)
+        return self._updates_left
+
+    def _was_skipped(self, update: UpdateWatch) -> bool:
+        return not update.optimizer or self._loop.state().skipped_update
+
+    def _update(self, batches: Iterator[Batch]) -> Generator[Batch, None, UpdateWatch]:
+        update = UpdateWatch(self._loop)
+        self._rate = None
+        with update.watching():
+            window = yield from self._stepper.step(batches)
+        if self._rate is not None and not self._was_skipped(update):
+            self._rates[len(self._rates)] = self._rate
+            self._settings["gradient clipping"] = update.clipping()
+        if self._course:
+            self._report(self._rates, window)
+        else:
+            self._look_at_script()
+            if len(self._with_own_limits) >= LEAD_UPDATES:
+                self._report_observed(window)
+        return update
+
+    @contextlib.contextmanager
+    def _weights_held(self) -> Iterator[None]:
+        """An optimizer passes over weights without a gradient, and makes no state for them."""
+        hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+        def hide(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            self._rate = max(self._rate or 0.0, rate_of(optimizer))
+            self._settings.update(settings_of(optimizer))
+            for weight in weights_of(optimizer):
+                if weight.grad is not None:
+                    hidden.append((weight, weight.grad))
+                    weight.grad = None
+
+        def restore(*_: object) -> None:
+            while hidden:
+                weight, gradient = hidden.pop()
+                weight.grad = gradient
+
+        with register_optimizer_step_pre_hook(hide), register_optimizer_step_post_hook(restore):
+            yield
+
+    def _epoch_updates(self, window: int) -> int | None:
+        batches = self._stepper.feed.epoch_batches()
+        if batches is None:
+            return None
+        state = self._loop.state()
+        # A library that accumulates ends an epoch with a short update. A script that counts by hand does not.
+        if self._course or (state.accumulation == window and state.ends_epoch_with_update):
+            return math.ceil(batches / window)
+        return batches // window
+
+    def _report(self, rates: dict[int, float], window: int | None) -> None:
+        event = events.Loop(
+            rates={str(update): rate for update, rate in rates.items()},
+            settings=self._settings,
+            batches=window,
+            stop=self._stop.updates,
+            stop_where=self._stop.where,
+            stop_understood=self._stop.understood,
+        )
+        self._session.emit_once(event)
+
+    def _report_declared(self, course: Course) -> None:
+        """All is known before the first update."""
+        if course.max_updates > 0:
+            self._stop = exits.Stop(course.max_updates)
+        elif (in_epoch := self._epoch_updates(course.accumulation)) is not None:
+            self._stop = exits.Stop(math.ceil(course.epochs * in_epoch))
+        self._settings.update(course.settings)
+        schedulers = self._session.schedulers
+        rates = preview(schedulers[-1], 0, 1) if schedulers else {}
+        self._report(rates, None)
+
+    def _look_at_script(self) -> None:
+        self._with_lifted_limits.append(exits.look())
+        with self._session.arguments.own_step_limits():
+            self._with_own_limits.append(exits.look())
+        steps = {id(scheduler): int(getattr(scheduler, "last_epoch", 0)) for scheduler in self._session.schedulers}
+        self._scheduler_steps.append(steps)
+
+    def _report_observed(self, window: int) -> None:
+        lifted = self._with_lifted_limits
+        done = len(lifted)
+        self._stop = exits.stop(self._with_own_limits, lifted, done, window, self._epoch_updates(window))
+        ending = exits.stop(lifted, lifted, done, window, None).updates  # a trial's epoch has no end
+        left = math.inf if ending is None else ending - done
+        self._updates_left = -ranks.largest(self._session, -left)[0]
+        before, after = self._scheduler_steps[-2:]
+        later: dict[int, float] = {}
+        for scheduler in self._session.schedulers:  # one that holds others is made after them
+            if steps := after.get(id(scheduler), 0) - before.get(id(scheduler), 0):
+                later = preview(scheduler, len(self._rates), steps)
+        self._report(later | self._rates, window)
+
+
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Other shapes than the job's would make torch.compile build dynamic kernels, which the job will not have."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+    elif hasattr(torch.compiler, "set_stance"):
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    else:  # before torch 2.6 compiling cannot be paused, but the shapes that it saw can be forgotten
+        yield
+        torch.compiler.reset()

@@ -1,0 +1,143 @@
+"""Watches an early update, to tell whether two configurations train alike."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import events
+from ..loops.base import TrainingLoop
+from ..patching import lookup
+from .optimizer import describe, rate_of, weights_of
+
+
+def _random_state(device: torch.device) -> list[torch.Tensor]:
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    return states
+
+
+@contextlib.contextmanager
+def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
+    rates = [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, float) and ("drop" in name or (name == "p" and "Dropout" in type(module).__name__))
+    ]
+    for module, name, _ in rates:
+        setattr(module, name, 0.0)
+    try:
+        yield
+    finally:
+        for module, name, value in rates:
+            setattr(module, name, value)
+
+
+class UpdateWatch:
+    """The loss, gradient, precision and optimizer of one update, which is made without dropout."""
+
+    def __init__(self, loop: TrainingLoop) -> None:
+        self.optimizer: events.Optimizer | None = None  # stays None if fp16 overflow makes the update skip
+        self.recomputed = False  # a layer ran again in the backward pass
+        self._loop = loop
+        self._session = loop.session
+        self._losses: list[torch.Tensor] = []
+        self._norm: torch.Tensor | None = None
+        self._script_clipping = 0.0
+        self._master_bits: int | None = None
+        self._compute_dtype: str | None = None
+        self._has_output: torch.Tensor | None = None
+        self._drew_random_numbers = False
+        self._script_steps_before = loop.session.script_steps
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        session = self._session
+        session.after_backward = self._after_backward
+        session.on_clip = self._on_clip
+        session.before_update = self._before_update
+        layers = [module for module in self._loop.model.modules() if lookup(module, "weight") is not None]
+        layers = [module for module in layers if type(module).__name__.startswith(("Linear", "Conv"))]
+        handles = [module.register_forward_hook(self._after_layer) for module in layers]
+        handles += [module.register_forward_pre_hook(self._before_layer) for module in layers]
+        handles.append(register_optimizer_step_pre_hook(self._before_optimizer_step))
+        before = _random_state(self._loop.device)
+        try:
+            with _without_dropout(self._loop.model):
+                yield
+        finally:  # also when a loop that only peeked at a batch drops the generator
+            session.after_backward = session.on_clip = session.before_update = None
+            for handle in handles:
+                handle.remove()
+        self._drew_random_numbers = not all(map(torch.equal, before, _random_state(self._loop.device)))
+
+    def _before_layer(self, *_: object) -> None:
+        self.recomputed |= self._session.in_backward
+
+    def _after_layer(self, module: torch.nn.Module, inputs: object, output: torch.Tensor) -> None:
+        if not isinstance(output, torch.Tensor):
+            return
+        if self._compute_dtype is None:
+            dtype = lookup(module, "compute_dtype") or output.dtype  # bitsandbytes returns the input's type
+            self._compute_dtype = str(dtype).removeprefix("torch.")
+        if not self._losses and not self._session.in_backward:
+            self._has_output = output.detach().any()
+
+    def _after_backward(self, loss: torch.Tensor, options: Mapping[str, object]) -> None:
+        engine = self._loop.engine
+        if engine is None:
+            divisor = self._loop.state().accumulation
+        else:
+            divisor = engine.gradient_accumulation_steps() if options.get("scale_wrt_gas", True) else 1
+        self._losses.append(loss.detach().float().mean() / divisor)
+
+    def _on_clip(self, max_norm: float, norm: torch.Tensor) -> None:
+        self._norm = norm
+        if math.isfinite(max_norm):
+            self._script_clipping = float(max_norm)
+
+    def _before_update(self) -> None:
+        if self._norm is None:
+            with contextlib.suppress(RuntimeError):  # the script has unscaled its gradients itself
+                self._loop.measure_gradient()
+
+    def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        weights = weights_of(optimizer)
+        if weights and not self.optimizer:
+            self.optimizer = describe(optimizer)
+            self._master_bits = 8 * max(weights, key=lambda weight: weight.numel()).element_size()
+
+    def is_blank(self) -> bool:
+        """Whether the model's last layer gave nothing but zeros."""
+        return self._has_output is not None and not bool(self._has_output)
+
+    def clipping(self) -> float:
+        """Under DeepSpeed the script's own does nothing."""
+        engine = self._loop.engine
+        return self._script_clipping if engine is None else float(engine.gradient_clipping())
+
+    def training(self) -> events.Training:
+        optimizers = self._loop.state().optimizers
+        return events.Training(
+            stepped=self.optimizer is not None,
+            optimizer=self.optimizer,
+            master_bits=self._master_bits,
+            compute_dtype=self._compute_dtype,
+            script_stepped=self._loop.engine is None or self._session.script_steps > self._script_steps_before,
+            script_clipping=self._script_clipping,
+            clipping=self.clipping(),
+            learning_rate=rate_of(optimizers[0]) if optimizers else None,
+        )
+
+    def gradient(self) -> events.Gradient:
+        engine = self._loop.engine
+        norm = self._norm if engine is None else engine.get_global_grad_norm()
+        if norm is not None:
+            norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)  # FSDP2 gives a DTensor
+        return events.Gradient(loss=float(sum(self._losses)), norm=norm, random=self._drew_random_numbers)
