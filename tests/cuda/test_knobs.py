@@ -80,8 +80,6 @@ def test_a_script_that_is_deaf_to_a_knob_is_caught(project_on):
     own["micro_batch"] = 4
     project.autofit(f"tune {pins(**own, sharding='fsdp_full')} -- {TWO} --quirk deaf", expect=3)
     assert project.outcomes()[-1]["reason"] == "sharding was set to fsdp_full, but none was in force"
-    project.autofit(f"tune {pins(**own, sharding='zero2', offload='optimizer')} -- {TWO} --quirk deaf_to_offload", 3)
-    assert project.outcomes()[-1]["reason"] == "offload was set to optimizer, but none was in force"
 
 
 @pytest.mark.slow

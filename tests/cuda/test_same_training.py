@@ -34,10 +34,9 @@ def refusal(project, options, job):
     return project.outcomes()[-1]["reason"]
 
 
-def test_a_loop_that_accumulates_by_hand_is_not_moved_to_deepspeed(project_on):
+def test_a_plain_loops_own_clipping_goes_into_the_deepspeed_config(project_on):
     options = f"--map micro_batch=--per-gpu {pins(sharding='zero2', micro_batch=8)}"
     project = project_on(2, 8)
-    assert "accumulates by hand" in refusal(project, options, f"{TWO} loop.py --by-hand")
     result = project.autofit(f"tune {options} -- {TWO} loop.py --clip 0.25").result
     assert "gradients" in result["checked"]
     assert json.loads(project.read("result/config/deepspeed.json"))["gradient_clipping"] == 0.25

@@ -128,6 +128,16 @@ def test_an_error_that_the_script_catches_is_seen_also_under_the_benchmark_and_t
     assert given["reason"] == "rank 0 ran out of device memory, and the script caught the error"
 
 
+@pytest.mark.emulator_only
+def test_a_job_whose_allocator_retries_in_every_step_is_too_tight(project_on):
+    # Each stream keeps the block that it had, and the card has room for only one of them.
+    setup = f"{LINEAR}\nstreams = [torch.cuda.Stream() for _ in range(2)]"
+    step = ON_STREAMS.replace("86 * 2**20", "1400 * 2**20")
+    given = tune(project_on(1, 3), setup, step, expect=3)["as_given"]
+    assert given["verdict"] == "too_tight"
+    assert given["reason"] == "the allocator had to empty its cache and retry in every step"
+
+
 def test_a_job_on_the_async_pool_is_measured(project_on):
     project, step = project_on(1, 8), "    torch.empty(2**30, dtype=torch.uint8, device=batch.device)"
     with project.cards.watch() as peaks:

@@ -42,7 +42,7 @@ class Job:
     hf_token: str = ""
 
 
-if "deaf_to_offload" in sys.argv and "--deepspeed" in sys.argv:
+if "deaf_to_offload" in " ".join(sys.argv) and "--deepspeed" in sys.argv:
     with open(sys.argv[sys.argv.index("--deepspeed") + 1]) as file:
         deepspeed = json.load(file)
     deepspeed["zero_optimization"].pop("offload_optimizer", None)
@@ -59,6 +59,8 @@ if "ignores_checkpointing" in quirks:
     args.gradient_checkpointing = args.activation_checkpointing = False
 if "checks_global_batch" in quirks:
     assert args.per_device_train_batch_size * args.gradient_accumulation_steps == 16, "the recipe needs 16 samples"
+if "clips_under_deepspeed" in quirks and args.deepspeed:
+    args.hf_deepspeed_config.config["gradient_clipping"] = args.max_grad_norm = 0.25
 if "crashes" in quirks:
     raise KeyError("no column named 'text'")
 if "leaks_token" in quirks:
@@ -192,6 +194,9 @@ trainer = (InBatchTrainer if "in_batch_loss" in quirks else transformers.Trainer
 )
 if "gathers_on_device" in quirks and trainer.is_fsdp_enabled:
     trainer.accelerator.state.fsdp_plugin.optim_state_dict_config.offload_to_cpu = False
+if "saves_flat_under_fsdp" in quirks and trainer.is_fsdp_enabled:
+    save = trainer._save
+    trainer._save = lambda folder, state_dict: save(folder, {key: value.flatten() for key, value in state_dict.items()})
 if "in_order" in quirks:
     trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(rows)
 if "in_batch_loss" in quirks:
