@@ -11,10 +11,8 @@ from tests.project import GiB
 pytestmark = [pytest.mark.slow, pytest.mark.emulator_only]
 # Triton takes no time on the emulator, so Liger would win every rung by a margin that means nothing.
 JOB = "--pin fused_loss=off train.py --config job.yaml"
-# The top two leave the sharding open: DDP fits there, but ZeRO-1 is faster.
-RUNGS = {
-    8: lambda knobs: (knobs["checkpointing"], knobs["offload"]) == ("off", "none"),
-    4: lambda knobs: (knobs["checkpointing"], knobs["offload"]) == ("on", "none"),
+WIDEST_TIE = 0.1  # by which noise may keep a confirmed winner in place
+SHARDED_RUNGS = {
     2.9: lambda knobs: knobs["sharding"] != "none" and knobs["offload"] == "none",
     1.9: lambda knobs: knobs["offload"] != "none",
 }
@@ -36,10 +34,28 @@ def assert_it_trains_within(project, gib, result, record_property):
     assert max(peaks.cards) <= gib * GiB
 
 
-@pytest.mark.parametrize("gib", RUNGS)
-def test_a_rung_that_keeps_the_training(project, record_property, gib):
+def measured_speeds(project, knobs):
+    timed = (outcome for outcome in project.outcomes() if outcome["candidate"] == knobs and outcome["speed"])
+    return [outcome["speed"]["samples_per_second"] for outcome in timed]
+
+
+@pytest.mark.parametrize(("gib", "checkpointing"), [(8, "off"), (4, "on")])
+def test_where_ddp_fits_a_sharded_config_must_measure_as_fast(project, record_property, gib, checkpointing):
+    """Which engine is fastest is the clock's to say, so the winner is held against the figures that were stored."""
+    ddp = project.autofit(f"tune --memory-limit {gib}GiB --pin sharding=none {JOB}").result["knobs"]
+    assert (ddp["sharding"], ddp["checkpointing"], ddp["offload"]) == ("none", checkpointing, "none")
+
     result = project.autofit(f"tune --memory-limit {gib}GiB {JOB}").result
-    assert RUNGS[gib](result["knobs"]), result["knobs"]
+    assert (result["knobs"]["checkpointing"], result["knobs"]["offload"]) == (checkpointing, "none")
+    assert max(measured_speeds(project, result["knobs"])) >= (1 - WIDEST_TIE) * min(measured_speeds(project, ddp))
+    assert (result["changes_training"], result["global_batch"]) == ([], 4)
+    assert_it_trains_within(project, gib, result, record_property)
+
+
+@pytest.mark.parametrize("gib", SHARDED_RUNGS)
+def test_a_rung_that_only_sharding_reaches(project, record_property, gib):
+    result = project.autofit(f"tune --memory-limit {gib}GiB {JOB}").result
+    assert SHARDED_RUNGS[gib](result["knobs"]), result["knobs"]
     assert (result["changes_training"], result["global_batch"]) == ([], 4)
     assert_it_trains_within(project, gib, result, record_property)
 

@@ -1,4 +1,6 @@
-"""Generated jobs on emulated cards: whatever autofit vets must get through a whole epoch under its limit."""
+"""Generated jobs on emulated cards: whatever autofit vets must get through a whole epoch under its limit, and
+where it finds that the training cannot be kept, the leanest config must really be too large.
+"""
 
 import json
 import math
@@ -19,6 +21,7 @@ class Drawn:
     capped: bool  # by --memory-limit on a larger card; otherwise the card is this small
     flags: str
     steps: int
+    samples_per_update: int  # on each card
 
 
 def draw_job(draw):
@@ -45,7 +48,31 @@ def draw_job(draw):
     sample = longest * (14 * vocabulary + 70 * layers * hidden)
     samples = math.exp(draw.uniform(0.2, math.log(micro_batch * 1.2)))
     limit = int((CONTEXT_BYTES + 20 * weights + samples * sample) * 1.05) // MiB * MiB
-    return Drawn(cards, limit, draw.random() < 0.5, " ".join(flags), steps)
+    return Drawn(cards, limit, draw.random() < 0.5, " ".join(flags), steps, micro_batch * accumulation)
+
+
+def assert_the_leanest_config_is_too_large(project, job, command, is_sharded):
+    leanest = [
+        outcome
+        for outcome in project.outcomes()
+        if outcome["candidate"]["micro_batch"] == 1 and outcome["candidate"]["checkpointing"] != "off"
+    ]
+    assert {outcome["verdict"] for outcome in leanest} & {"device_oom", "over_limit", "too_tight"}
+    if is_sharded:  # the job has no such flags of its own
+        return
+    # Without autofit, and by its tensors, since the cache takes whatever room there is.
+    flags = "--per_device_train_batch_size 1 --per_device_eval_batch_size 1 --gradient_checkpointing"
+    flags += f" --gradient_accumulation_steps {job.samples_per_update}"
+    ran = project.run(f"{command} {flags}", expect=None, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    if ran.status:
+        assert "CUDA out of memory" in ran.err
+    else:
+        # A twentieth is headroom, and as much again is allowed for the allocator's rounding.
+        assert CONTEXT_BYTES + most_allocated(ran) > 0.9 * job.limit_bytes
+
+
+def most_allocated(ran):
+    return max(map(int, re.findall(r"most allocated: (\d+)", ran.out)))
 
 
 def test_a_vetted_config_lasts_the_epoch(tmp_path, case, record_property):
@@ -53,21 +80,25 @@ def test_a_vetted_config_lasts_the_epoch(tmp_path, case, record_property):
     gib = job.limit_bytes / GiB * (2 if job.capped else 1 / USABLE_SHARE)
     # Triton computes nothing on the emulator, and takes no time there.
     options = "--pin fused_loss=off" + f" --memory-limit {job.limit_bytes // MiB}MiB" * job.capped
+    sharding = "none"
     if job.cards > 1:  # one engine for each job keeps the launches few
-        options += f" --pin offload=none --pin sharding={('none', 'zero2', 'zero3', 'fsdp_full')[case % 4]}"
+        sharding = ("none", "zero2", "zero3", "fsdp_full")[case % 4]
+        options += f" --pin offload=none --pin sharding={sharding}"
     launcher = "python" if job.cards == 1 else f"torchrun --nproc_per_node {job.cards}"
-    command = f"-- {launcher} tiny.py --report_to none --output_dir output --disable_tqdm true {job.flags}"
-    print(f"{job.cards} cards of {gib:.2f} GiB: autofit tune {options} {command}")
+    command = f"{launcher} tiny.py --report_to none --output_dir output --disable_tqdm true {job.flags}"
+    print(f"{job.cards} cards of {gib:.2f} GiB: autofit tune {options} -- {command}")
     with emulated_cards(job.cards, gib) as cards:
         # True values take most of the time, and memory does not depend on them.
         project = Project(tmp_path / "project", {**cards.env, "NOGPU_REAL_MIB": "0.1"})
-        ran = project.autofit(f"tune {options} {command}", expect=None)
+        ran = project.autofit(f"tune {options} -- {command}", expect=None)
         assert ran.status in (0, 3), ran.err
         result = ran.result
         vetted = result if ran.status == 0 else next(iter(result["proposals"]), None)
         record_property("answer", "nothing fits" if vetted is None else "a proposal" if ran.status else "vetted")
         record_property("as given", result["as_given"]["verdict"])
         record_property("launches", result["launches"])
+        if ran.status:
+            assert_the_leanest_config_is_too_large(project, job, command, is_sharded=sharding != "none")
         if vetted is None:
             return
         with cards.watch() as peaks:
@@ -80,7 +111,7 @@ def test_a_vetted_config_lasts_the_epoch(tmp_path, case, record_property):
         return 100 * size / job.limit_bytes
 
     memory = project.trials()[vetted["confirmed_in_trial"] - 1]["outcomes"][0]["memory"]
-    allocated = max(map(int, re.findall(r"most allocated: (\d+)", trained.out)))
+    allocated = most_allocated(trained)
     record_property(
         "the epoch's tensors above the trial's, % of the limit", percent(allocated - memory["allocated_bytes"])
     )

@@ -29,6 +29,7 @@ def wait_for_moment(project, tuning, draw):
         ]
     )
     wait_until(lambda: mark.exists() or tuning.poll() is not None, 600, every=0.002)
+    assert mark.exists(), "the search ended before the moment that was drawn"
     end = time.monotonic() + draw.uniform(0, delay)
     wait_until(lambda: time.monotonic() > end or trial_count(project) > number, 60, every=0.002)
 
@@ -48,6 +49,7 @@ def test_the_search_goes_on_after_a_kill(tmp_path, case, record_property):
     wait_for_moment(project, tuning, draw)
     tuning.send_signal(number)
     tuning.communicate()
+    assert tuning.returncode in (-number, 128 + number) or (project.path / "result/run.sh").exists()
     project.assert_nothing_left(within=10)
     finished, started = trial_files(project), trial_count(project)
     assert started - len(finished) <= 1
