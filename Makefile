@@ -15,6 +15,7 @@ ENGINES := dev,transformers,deepspeed,bitsandbytes
 CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
 
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
+.PHONY: test-promises-and-package soak-kills soak-epochs
 .PHONY: self-test test-promises outside environments bench bench-overheads bench-plan bench-search
 
 demo: $(CPU)/ready
@@ -35,6 +36,10 @@ test-slurm: $(CUDA)/ready
 test-package: $(CPU)/ready
 	$(IN_CPU) pytest tests/package -n 2 --dist loadfile -m "not slow"
 
+# In one run, the files of one suite fill the time in which a worker would wait for the other's last file.
+test-promises-and-package: $(CPU)/ready
+	$(IN_CPU) pytest tests/promises tests/package -n 2 --dist loadfile -m "not slow"
+
 test-slow: $(CPU)/ready $(CUDA)/ready
 	$(IN_CPU) pytest tests/unit tests/cpu tests/promises tests/package -m slow
 	$(IN_CUDA) pytest tests/cuda tests/slurm -m slow
@@ -49,8 +54,12 @@ test-frameworks-quick: $(STACKS)
 outside: .venv-outside/stack
 	$(IN_CUDA) pytest tests/outside -v --durations=0 $(if $(ONLY),-k "$(ONLY)")
 
-soak: $(CPU)/ready $(CUDA)/ready
+soak: soak-kills soak-epochs
+
+soak-kills: $(CPU)/ready
 	$(IN_CPU) pytest tests/soak/test_kills.py -n 2 --cases=$(CASES)
+
+soak-epochs: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/soak/test_epochs.py -n 2 --cases=$(CASES)
 
 # The tests run also when the self-test has failed, since they may tell why.

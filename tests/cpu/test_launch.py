@@ -75,9 +75,10 @@ def test_a_job_with_a_config_is_tuned_trained_and_reused(project):
 def test_two_ddp_ranks_and_a_script_of_flags(project):
     launcher = "--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1"
     flags = f"--per-device-train-batch-size=8 --max_steps 2 --use_cpu {QUIET}"
-    result = project.autofit(f"tune --memory-limit 6MiB {launcher} tiny.py {flags}").result
+    options = "--memory-limit 6MiB --pin micro_batch=2 --pin checkpointing=off"
+    result = project.autofit(f"tune {options} {launcher} tiny.py {flags}").result
     assert (result["world_size"], result["global_batch"], result["as_given"]["verdict"]) == (2, 16, "over_limit")
-    assert f"--per-device-train-batch-size={result['knobs']['micro_batch']}" in result["command"]
+    assert "--per-device-train-batch-size=2" in result["command"]
     assert "gradients" in result["checked"]
     ran, peak = project.run_counting_tensors(["result/run.sh"], 6 * MiB)
     assert '{"finished": 2, "global_batch": 16}' in ran.out
@@ -177,6 +178,7 @@ def test_an_arrow_data_set_with_workers_and_paths_taken_from_the_configs_folder(
     project.write("configs/lengths.json", json.dumps([8] * 3000 + [900, 128]))
     settings = {"lengths": "lengths.json", "output_dir": "model", "max_steps": 2, "dataloader_num_workers": 1}
     project.write("configs/job.json", json.dumps({**settings, "report_to": "none"}))
-    result = project.autofit("launch --memory-limit 8MiB -- python arrow.py configs/job.json").result
+    options = "--memory-limit 8MiB --pin micro_batch=1 --pin checkpointing=off"
+    result = project.autofit(f"launch {options} -- python arrow.py configs/job.json").result
     assert (result["facts"]["data"]["longest"], result["as_given"]["verdict"]) == (128, "over_limit")
     assert (project.path / "configs/model/model.safetensors").exists()

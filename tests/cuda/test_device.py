@@ -1,12 +1,14 @@
 """What only CUDA shows."""
 
 import json
+import re
 
 import pytest
 
 from tests.cuda.jobs import SMALL, TINY, config, pins
 from tests.project import QUIET, GiB, MiB
 
+QUICK_LOOP = "habits.py --grad_accum 1 --tokens 16"  # it starts without transformers
 # Each batch is longer than the last, so no cached block is ever large enough to be used again.
 GROWING = """
 import torch, transformers
@@ -76,7 +78,8 @@ def test_a_stranger_on_one_of_two_cards_listed_backwards_by_uuid(project_on, ful
 @pytest.mark.parametrize(
     ("quirk", "reason"),
     [
-        ("runs_out", "Tried to allocate 4096.00 GiB (rank 1)"),
+        # The test above has an error on one rank that is not caught.
+        pytest.param("runs_out", "Tried to allocate 4096.00 GiB (rank 1)", marks=pytest.mark.slow),
         ("skips_on_oom", "rank 1 ran out of device memory, and the script caught the error"),
     ],
 )
@@ -90,11 +93,11 @@ def test_one_rank_out_of_memory_does_not_leave_the_other_waiting(project_on, rec
     record_property("seconds_to_verdict", project.assert_fault_cleared(within=20))
 
 
-@pytest.mark.parametrize("nvml", ["missing", "failing", "foreign-pids"])
+@pytest.mark.parametrize("nvml", ["missing", pytest.param("failing", marks=pytest.mark.slow), "foreign-pids"])
 def test_without_a_usable_nvml_the_peak_is_still_what_the_card_shows(project_on, nvml):
     project = project_on(1, 8, nvml=nvml)
     with project.cards.watch() as peaks:
-        result = project.autofit(f"tune {pins(micro_batch=8)} -- python {TINY}").result
+        result = project.autofit(f"tune {pins(micro_batch=8)} -- python {QUICK_LOOP}").result
     if project.cards.emulated or nvml == "foreign-pids":  # with no NVML, ballast cannot be told from the context
         assert result["peak_device_bytes"] == pytest.approx(peaks.cards[0], rel=0.03)
     assert result["device"] == "cuda"
@@ -103,7 +106,7 @@ def test_without_a_usable_nvml_the_peak_is_still_what_the_card_shows(project_on,
 def test_with_no_visible_card_the_job_is_tuned_on_the_cpu(project_on):
     project = project_on(1, 8)
     with project.cards.watch() as peaks:
-        result = project.autofit(f"tune {pins(micro_batch=8)} {TINY}", CUDA_VISIBLE_DEVICES="").result
+        result = project.autofit(f"tune {pins(micro_batch=8)} {QUICK_LOOP}", CUDA_VISIBLE_DEVICES="").result
     assert (result["device"], result["fingerprint"]["GPUs"], peaks.pids[0]) == ("cpu", "none", {})
 
 
@@ -124,11 +127,23 @@ def test_memory_that_climbs_with_each_step_is_too_tight_for_a_long_job(project_o
     assert "grows by 32.0 MiB" in result["as_given"]["reason"]
 
 
+def test_what_evaluation_would_keep_on_the_host_is_held_against_its_memory(project_on):
+    # Logits of 4,000 × 64 × 8,192 floats take 7.8 GiB.
+    job = f"python {TINY} --vocabulary 8192 --eval_rows 4000 --eval_accumulation_steps 1 --quirk keeps_logits"
+    options = pins(micro_batch=8, eval_batch=8, cutoff=64, optimizer="own")
+    given = project_on(1, 8).autofit(f"tune {options} -- {job}", 3, SLURM_MEM_PER_NODE="6144").result["as_given"]
+    assert given["verdict"] == "host_oom"
+    needed = re.search(r"([\d.]+) GiB of the job's 6.00 GiB of host memory", given["reason"])
+    assert 7.8 < float(needed[1]) < 10  # with the process's own
+
+
 def test_the_doctor_sees_the_cards_and_who_holds_one(project_on):
     project = project_on(2, 24)
     with project.cards.hold(1, gib=6) as stranger:
         found = project.run([*project.command("show")[:3], "doctor", "--json"]).result
     free, held = found["gpus"]
+    assert held.keys() >= {"name", "uuid", "total_bytes", "free_bytes", "holders"}
+    assert held["holders"][0].keys() >= {"pid", "used_bytes", "name"}
     assert free["free_bytes"] - held["free_bytes"] == pytest.approx(6 * 2**30, rel=0.05)
     assert stranger in [holder["pid"] for holder in held["holders"]]
     offered = {own["value"] for own in found["knobs"] if own["knob"] == "sharding" and own["offered"]}

@@ -14,10 +14,10 @@ from tests.emulator.job import measure
 @pytest.mark.parametrize(
     ("count", "options", "measured_gib", "tolerance"),
     [
-        pytest.param(1, "--micro-batch 4", 67.460, 0.001, id="full"),
+        pytest.param(1, "--micro-batch 4", 67.460, 0.001, id="full", marks=pytest.mark.slow),
         pytest.param(2, "--micro-batch 2 --layout fsdp1", 33.738, 0.001, id="full-fsdp"),
         # These two peak in activations, which depend on the versions of transformers and peft.
-        pytest.param(1, "--micro-batch 4 --lora", 24.871, 0.05, id="lora"),
+        pytest.param(1, "--micro-batch 4 --lora", 24.871, 0.05, id="lora", marks=pytest.mark.slow),
         pytest.param(1, "--micro-batch 4 --lora --nf4 --autocast", 19.250, 0.05, id="qlora"),
     ],
 )
@@ -46,6 +46,7 @@ def test_a_tiny_model_learns_as_on_the_cpu(cards, tmp_path):
     assert card["losses"] == pytest.approx(cpu["losses"], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.emulator_only
 def test_a_full_size_checkpoint_takes_no_disk_or_ram(cards, full_size_model, tmp_path):
     """ZeRO-3, since it also gathers and clones the weights on the host."""

@@ -20,13 +20,13 @@ def test_llama_3b_reports_the_peak_that_nvml_shows(project_on, full_size_model, 
     options = "--pin fused_loss=off"
     if count > 1:  # the whole space takes minutes more; test_ladder.py searches it
         options += " --pin allocator=default --pin checkpointing=on --pin sharding=fsdp_grad"
-    result = project.autofit(f"launch {options} train.py --config job.yaml").result
+    result = project.autofit(f"tune {options} train.py --config job.yaml").result
     assert (result["as_given"]["verdict"], result["global_batch"]) == ("device_oom", 8 * count)
-    assert steps_trained(project) == 2
-    assert "save" in result["checked"]
+    assert ("save" in result["checked"], result["changes_training"]) == (True, [])
 
     with project.cards.watch() as peaks:
         project.run(["result/run.sh"])
+    assert steps_trained(project) == 2
     record_property("reported_over_nvml", round(result["peak_device_bytes"] / max(peaks.cards), 4))
     assert result["peak_device_bytes"] == pytest.approx(max(peaks.cards), rel=0.03)
 

@@ -1,5 +1,7 @@
 """Loops that run out of memory as given: what is shown of them before that, and what is not claimed."""
 
+import pytest
+
 from tests.cuda.jobs import pins
 
 HABITS = f"{pins()} -- python habits.py --tokens 65536 --max_steps 48"
@@ -20,6 +22,7 @@ def test_a_job_that_does_not_fit_still_shows_its_loop_and_its_gradient(project_o
     assert "split_check" not in [trial["request"]["purpose"] for trial in project.trials()]
 
 
+@pytest.mark.slow
 def test_a_loop_that_counts_batches_keeps_a_split_that_does_not_fit(project_on):
     result = project_on(1, 1.5).autofit(f"tune {HABITS} --habit counts_batches", expect=3).result
     assert "and after 12 under the job's own" in result["reason"]

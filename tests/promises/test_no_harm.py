@@ -37,7 +37,7 @@ def test_a_long_last_sample_and_long_evaluation_samples_are_both_allowed_for(pro
 
 def test_a_stream_is_stretched_to_the_cutoff_and_the_result_says_so(project):
     job = f"{JOB} --usual_length 8 --max_length 64 --quirk streams"
-    ran = project.autofit(f"tune --memory-limit 6MiB --pin checkpointing=off {job}")
+    ran = project.autofit(f"tune --memory-limit 6MiB --pin micro_batch=2 --pin checkpointing=off {job}")
     assert ran.result["as_given"]["verdict"] == "over_limit"
     assert "stretched to the cutoff" in ran.result["unchecked"]["worst_batch"]
 
@@ -53,12 +53,12 @@ def test_a_job_with_checkpoints_keeps_its_split_and_they_are_not_touched(project
     assert "checkpoints" in result["left_out"]["micro_batch"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_after_a_signal_no_rank_lives_on_and_the_search_goes_on(project, number):
+def test_after_sigkill_no_rank_lives_on_and_the_search_goes_on(project):
+    """tests/soak/test_kills.py has the other signals, and SIGINT in its first case."""
     line = f"tune {AS_IT_IS} {JOB}"
     tuning = project.start(line)
     wait_until(lambda: len(list(project.path.glob("result/trials/2/records/*"))) > 0, 120)
-    tuning.send_signal(number)
+    tuning.send_signal(signal.SIGKILL)
     tuning.communicate()
     project.assert_nothing_left(within=10)
 

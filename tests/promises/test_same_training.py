@@ -12,7 +12,11 @@ JOB = "--memory-limit 4MiB -- python habits.py"
             "counts_batches --max_steps 480",
             "after 15 updates under 1 × 32, and after 120 under the job's own (habits.py:",
         ),
-        ("scales_lr", "the base learning rate follows the split: 0.00025 under the job's own, and 3.125e-05 under"),
+        pytest.param(
+            "scales_lr",
+            "the base learning rate follows the split: 0.00025 under the job's own, and 3.125e-05 under",
+            marks=pytest.mark.slow,  # the next test and test_reuse.py see the same objection
+        ),
         ("warms_up_in_batches", "the learning rate of update 1 is 0.0004 under 1 × 32, and 5e-05 under the job's own"),
         (
             "in_batch,bf16",

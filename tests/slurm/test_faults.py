@@ -5,6 +5,7 @@ import json
 import re
 
 import psutil
+import pytest
 
 from tests.cuda.jobs import pins
 from tests.project import wait_until
@@ -51,6 +52,7 @@ def test_scancel(on_cluster):
     assert not project.trials()
 
 
+@pytest.mark.slow
 def test_the_time_limit(on_cluster):
     project = on_cluster()
     with project.paused_in("trial-1", submitter(project, "", "--time=1")) as job:
