@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, Field, FrozenInstanceError, asdict, dataclass, field, fields
 from time import time as now
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -33,10 +33,33 @@ _KINDS: dict[str, type[Event]] = {}
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 class _Frozen:
-    """Makes each subclass a frozen, keyword-only dataclass."""
+    """Makes each subclass a frozen, keyword-only dataclass.
+
+    They share these methods, since generating them for every class would slow the start of each process in a trial.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Field[object]]]
+    _defaults: ClassVar[dict[str, object]]  # MISSING for a field that has none
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, frozen=True, kw_only=True)
+        dataclass(cls, init=False, repr=False, eq=False, kw_only=True)
+        cls._defaults = {each.name: each.default for each in fields(cls)}
+
+    def __init__(self, **values: object) -> None:
+        if "time" in self._defaults:
+            values.setdefault("time", now())
+        vars(self).update(self._defaults, **values)
+        if len(vars(self)) > len(self._defaults) or any(value is MISSING for value in vars(self).values()):
+            raise TypeError(f"{type(self).__name__} has the fields {list(self._defaults)}, and got {list(values)}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(name)
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(**{vars(self)})"
 
 
 class Event(_Frozen):
@@ -421,13 +444,14 @@ class Log(Event, kind="log"):
     sandbox: SandboxReport
 
 
-_NESTED = {"flags": Flag, "optimizer": Optimizer, "steps": StepTiming, "sandbox": SandboxReport}  # by field
+# The classes within events, by the name of their field.
+_NESTED = {"flags": Flag, "optimizer": Optimizer, "steps": StepTiming, "sandbox": SandboxReport}
 
 
-def _build(cls: Any, data: Any) -> Any:
+def _build(cls: type[_Frozen], data: Any) -> Any:
     if isinstance(data, list):
         return [_build(cls, item) for item in data]
-    values = {name: value for name, value in data.items() if name in cls.__dataclass_fields__ and name != "kind"}
+    values = {name: value for name, value in data.items() if name in cls._defaults}
     for name in values.keys() & _NESTED.keys():
         if values[name] is not None:
             values[name] = _build(_NESTED[name], values[name])

@@ -1,4 +1,8 @@
+import dataclasses
 import json
+import time
+
+import pytest
 
 from autofit.probe import events
 
@@ -26,3 +30,14 @@ def test_unknown_kinds_unknown_keys_and_torn_lines_are_passed_over(tmp_path):
     ]
     (tmp_path / "5.jsonl").write_text("\n".join(lines))
     assert events.EventReader(str(tmp_path)).new() == [events.OutOfMemory(time=2, pid=5, rank=1)]
+
+
+def test_an_event_is_frozen_and_takes_exactly_its_fields():
+    event = events.Exit(status=1)
+    assert event.time == pytest.approx(time.time(), abs=60)
+    assert dataclasses.replace(event, task=2) == events.Exit(status=1, task=2, time=event.time) != event
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        event.status = 0
+    for values in ({}, {"status": 1, "rank": 0}):
+        with pytest.raises(TypeError, match="Exit has the fields"):
+            events.Exit(**values)

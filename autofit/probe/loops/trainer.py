@@ -55,7 +55,7 @@ class TrainerLoop(AccelerateLoop):
         after_import("accelerate.data_loader", self._hook_lengths)
 
     def state(self) -> LoopState:
-        names = ("learning_rate", "warmup_steps", "warmup_ratio")  # transformers 5 has dropped the last
+        names = ("learning_rate", "warmup_steps", "warmup_ratio")  # recent transformers has no ratio
         course = Course(
             max_updates=self._asked.max_steps,
             epochs=self._asked.num_train_epochs,
@@ -130,7 +130,7 @@ class TrainerLoop(AccelerateLoop):
         args.output_dir = self.session.output_folders.add(output)
         if args.output_dir != output:
             self._asked = dataclasses.replace(self._asked, output_dir=os.path.abspath(os.path.expanduser(output)))
-        if lookup(args, "logging_dir"):  # transformers 5 has dropped it
+        if lookup(args, "logging_dir"):  # recent transformers has none
             args.logging_dir = self.session.output_folders.add(args.logging_dir)
         args.report_to = []
         args.push_to_hub = False

@@ -61,7 +61,7 @@ def _silence_wandb(scratch: str, module: ModuleType) -> None:
 def _silence_swanlab(scratch: str, module: ModuleType) -> None:
     around(module, "init")(_with_arguments(mode="disabled", logdir=scratch))
     around(module, "login")(_nothing)
-    around(module, "register_callbacks", optional=True)(_nothing)  # early versions have no callbacks
+    around(module, "register_callbacks", optional=True)(_nothing)  # not in its early versions
 
 
 def _silence_mlflow(scratch: str, module: ModuleType) -> None:
