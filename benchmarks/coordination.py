@@ -3,7 +3,6 @@ but in place of a launch each plays back the records of 8 ranks, which a small r
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -12,60 +11,64 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from autofit.cluster import assembly
 from autofit.cluster.discovery import LeaderDiscovery
 from autofit.cluster.follower import Follower
 from autofit.cluster.identity import TaskIdentity
 from autofit.cluster.leader import Leader
+from autofit.cluster.messages import Leave, Start
 from autofit.core.options import Options
 from autofit.core.serial import build
 from autofit.core.trial import Trial
-from autofit.hardware.host import HostMemory
 from autofit.job.job import Job
-from autofit.probe.events import ProbeConfig, Reader
-from autofit.run import judge
-from autofit.run.launch import Machine
+from autofit.probe import events
+from autofit.probe.config import ProbeConfig
+from autofit.run.launch import POLL_SECONDS, Launch
+from autofit.run.request import LaunchRequest
 from autofit.run.runner import Runner
-from autofit.secrets.hiding import Secrets
+from autofit.run.trial import judge
+from autofit.run.trial.observe import observe
 from autofit.store.folder import put_on_disk
-from autofit.tuning import assembly, recipe
 from autofit.tuning.context import Context
-from autofit.tuning.follow import follow
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ["tiny.py", "--use_cpu", "--report_to", "none", "--output_dir", "output", "--max_steps", "2"]
 RANKS_PER_NODE, REPEATS, SECONDS = 8, 5, 6.0
 
 
-class Playback:
+class Playback(Launch):
+    """Stands in for one node's launch."""
+
     def __init__(self, task: int, tasks: int) -> None:
-        self._first, self._world, self._started = task * RANKS_PER_NODE, tasks * RANKS_PER_NODE, time.time()
-        self._script = json.loads(Path("records.json").read_text())
+        self._first = task * RANKS_PER_NODE
+        self._world = tasks * RANKS_PER_NODE
+        self._started = time.time()
+        self._script = [events.parse(data) for data in json.loads(Path("records.json").read_text())]
 
-    def news(self, wait_seconds: float) -> list[dict[str, Any]]:
+    def poll(self, wait_seconds: float = POLL_SECONDS) -> list[events.Event]:
         time.sleep(wait_seconds)
-        records = []
-        while self._script and self._script[0]["time"] <= time.time() - self._started:
-            record = self._script.pop(0)
-            ranks = range(self._first, self._first + RANKS_PER_NODE) if record["rank"] else [0] * (self._first == 0)
-            sizes = {"world_size": self._world} if record["kind"] == "device" else {}
-            records += [{**record, **sizes, "rank": rank, "pid": rank + 1, "time": time.time()} for rank in ranks]
-        return records
+        news = []
+        while self._script and self._script[0].time <= time.time() - self._started:
+            event = self._script.pop(0)
+            if isinstance(event, events.Device):
+                event = dataclasses.replace(event, world_size=self._world)
+            if event.rank:
+                ranks = range(self._first, self._first + RANKS_PER_NODE)
+                news += [dataclasses.replace(event, rank=rank, pid=rank + 1, time=time.time()) for rank in ranks]
+            elif self._first == 0:
+                news.append(dataclasses.replace(event, pid=1, time=time.time()))
+        return news
 
-    def account(self) -> dict[str, Any]:
-        return {"kind": "log", "time": time.time(), "pid": 0}
+    def close(self) -> None:
+        pass
 
 
-def machine(task: int, tasks: int) -> Any:
-    class Simulated(Machine):
-        @contextlib.contextmanager
-        def start(self, *_: Any) -> Iterator[Any]:
-            yield Playback(task, tasks)
-
-    return Simulated(host=HostMemory({}), secrets=Secrets([], {}))
+class PlayingFollower(Follower):
+    def start(self, order: Start, job: Job) -> Launch:
+        order.recipe.render(job, Options(), self._index, order.port)
+        return Playback(self._index, job.rendezvous.launchers)
 
 
 def job_of(task: int, tasks: int) -> Job:
@@ -86,7 +89,7 @@ def record_a_trial() -> None:
     command = [sys.executable, "-m", "autofit", "tune", "--out=real", *pins, "--", "torchrun", "--nproc_per_node=2"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     subprocess.run([*command, *SCRIPT], env=os.environ | loopback, check=True, stderr=subprocess.DEVNULL)
-    records = Reader("real/trials/1/records").new()
+    records = list(map(events.to_json, events.EventReader("real/trials/1/records").new()))
     everyones = {record["kind"] for record in records if record["rank"]}
     records = [record for record in records if record["rank"] or record["kind"] not in everyones]
     end = max(record["time"] for record in records if record["kind"] == "done")
@@ -98,26 +101,27 @@ def record_a_trial() -> None:
 def lead(tasks: int) -> list[float]:
     """Seconds from the order to each trial until its verdict."""
     agents = [subprocess.Popen([sys.executable, __file__, str(task), str(tasks)]) for task in range(1, tasks)]
-    team = Leader(meeting(0, tasks).host(lambda _: None) if agents else ())
-    context = Context(job_of(0, tasks), Options(out=Path("result")), team)
+    leader = Leader(meeting(0, tasks).host(lambda _: None) if agents else ())
+    context = Context(job_of(0, tasks), Options(out=Path("result")), leader)
     nodes = [dataclasses.replace(node, host_bytes=2**40) for node in context.nodes]
-    runner = Runner(machine=machine(0, tasks), others=team, nodes=nodes)
+    runner = Runner(leader, lambda _: Playback(0, tasks))
     real = build(Trial, json.loads(Path("real/trials/1/trial.json").read_text()))
     problem, seconds = context.problem(real.facts, real.request.launched), []
     for number in range(1, REPEATS + 1):
         started, folder = time.monotonic(), Path(f"result/trials/{number}").absolute()
         candidate = problem.given.replace(micro_batch=4, accumulation=2)
-        written = context.job.write(candidate, problem, folder / "config", 29400)
-        put_on_disk(written)
-        plan = ProbeConfig(records="", scratch="scratch", scan_cache="", owner_pid=0)
-        how = recipe.of(written, candidate, problem)
-        team.tell("trial", folder=str(folder), plan=dataclasses.asdict(plan), port=29400, recipe=how)
-        seen = runner.observe(written, plan, folder, lambda r: judge.fault(r, real.request, problem, True) and None)
-        (outcome,) = judge.judge(number, real.request, seen, problem).outcomes
-        assert outcome.speed and len(seen.reading.ranks) == tasks * RANKS_PER_NODE, outcome
+        rendered = context.job.write(candidate, problem, folder / "config", 29400)
+        put_on_disk(rendered)
+        config = ProbeConfig(records="", scratch="scratch", scan_cache="", owner_pid=0)
+        request = LaunchRequest(job=rendered, port=29400, candidate=candidate, problem=problem, probe=config)
+        observation = observe(
+            runner, request, nodes, lambda seen: judge.fault(seen, real.request, problem, True) and None
+        )
+        (outcome,) = judge.judge(number, real.request, observation, problem).outcomes
+        assert outcome.speed and len(observation.seen.ranks) == tasks * RANKS_PER_NODE, outcome
         seconds.append(time.monotonic() - started)
-    team.tell("leave", status=0)
-    for member in team.members:
+    leader.tell(Leave(0))
+    for member in leader.members:
         member.channel.close()
     assert not any(agent.wait() for agent in agents)
     return seconds
@@ -127,8 +131,8 @@ def main() -> None:
     if len(sys.argv) == 3:
         task, tasks = map(int, sys.argv[1:])
         job = job_of(task, tasks)
-        follower = Follower(*meeting(task, tasks).join(**assembly.hello(job, job.environment)))
-        sys.exit(follow(follower, job, Options(), machine(task, tasks)))
+        channel, index = meeting(task, tasks).join(assembly.hello(job, job.environment))
+        sys.exit(PlayingFollower(channel, index, job, Options()).follow())
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])

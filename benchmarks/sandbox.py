@@ -14,15 +14,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from autofit.core.options import Options
+from autofit.hardware.host import HostMemory
+from autofit.hardware.node import Node
 from autofit.job.job import Job
-from autofit.probe.events import ProbeConfig
-from autofit.run.launch import LOG, RECORDS, Machine
-from autofit.run.runner import Observation
+from autofit.probe.config import ProbeConfig
+from autofit.run.request import LaunchRequest
 from autofit.run.sandbox import tiers
-from autofit.run.trial_events import TrialEvents
-from autofit.tuning.context import Context
-from autofit.tuning.sandboxing import Sandboxing
+from autofit.run.sandbox.policy import SandboxPolicy
+from autofit.run.trial import LOG, RECORDS
+from autofit.run.trial.events import TrialEvents
+from autofit.run.trial.launch import TrialLaunch
+from autofit.run.trial.observe import Observation
 
 FILES, BATCH = 512, 32
 LOADS = "import torch, accelerate"
@@ -58,20 +60,23 @@ def run(tier: str, script: str, root: Path) -> tuple[float, float, str]:
         started = time.perf_counter()
         output = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
         return 0.0, time.perf_counter() - started, output
-    context = Context(Job(command, environment, {}), Options(out=root / "result", scratch=root))
+    job = Job(command, environment, {})
+    nodes = [Node.here(environment)]
     folder = Path(tempfile.mkdtemp(dir=root))
-    plan = ProbeConfig(
+    config = ProbeConfig(
         records=str(folder / RECORDS), scratch=str(root / "scratch"), scan_cache="", owner_pid=os.getpid()
     )
     testing = time.perf_counter()
-    sandboxing = Sandboxing(context)
+    policy = SandboxPolicy(job, nodes, root, root / "result")
     started = time.perf_counter()
-    plan, reading = sandboxing.enclose(plan), TrialEvents()
-    with Machine(host=context.host, secrets=context.secrets).start(context.job.as_given(), plan, folder) as launch:
-        while not reading.all("exit"):
-            reading.add(launch.news(0.2))
-    sandboxing.review(plan, Observation(reading=reading, seconds=0))
-    sandboxing.close()
+    config = policy.enclose(config)
+    seen = TrialEvents()
+    launch = TrialLaunch(LaunchRequest(job=job.as_given(), probe=config), HostMemory(environment), job.secrets)
+    while launch.status is None:
+        seen.add(launch.poll())
+    launch.close()
+    policy.review(config, Observation(seen=seen, seconds=0))
+    policy.close()
     return started - testing, time.perf_counter() - started, (folder / LOG).read_text()
 
 

@@ -10,19 +10,20 @@ from collections.abc import Iterator
 
 from autofit.cli import arguments, options
 from autofit.cli.arguments import Arguments
-from autofit.cluster import identity as seats
-from autofit.cluster import spread, wrappers
+from autofit.cluster import assembly, identity, spread, wrappers
 from autofit.cluster.discovery import LeaderDiscovery
 from autofit.cluster.identity import TaskIdentity
 from autofit.cluster.leader import Leader
+from autofit.cluster.messages import Leave
 from autofit.core.errors import Exit, NodeError, OutOfScopeError, UsageError
 from autofit.core.result import Result, Status
 from autofit.hardware import slurm
 from autofit.job.job import Job, resolve_program
 from autofit.report.progress import say
 from autofit.report.summary import summary
+from autofit.run.processes import become
 from autofit.store.folder import RUNS, as_json
-from autofit.tuning import assembly, handover
+from autofit.tuning import handover
 from autofit.tuning.context import Context
 from autofit.tuning.tune import tune
 
@@ -31,8 +32,12 @@ _LOOK_ALIKE = ("--memory-limit", "--pin", "--allow", "--retune", "--time-budget"
 
 
 class Task:
+    """This process, as one of the job's tasks."""
+
     def __init__(self, verb: str, parsed: Arguments) -> None:
-        self._verb, self._parsed, self._command = verb, parsed, parsed.command
+        self._verb = verb
+        self._parsed = parsed
+        self._command = parsed.command
         self._options = options.read(parsed.own)
         self._again = [verb, *parsed.own_words]
         told = os.environ.pop(_SRUN_VARIABLE, None)
@@ -49,18 +54,19 @@ class Task:
             job = Job(self._command, os.environ, self._options.places)
             if job.rendezvous.hosts and slurm.step_tasks(os.environ) == 1:
                 return self._spread(job)
-            seat = seats.take(job.rendezvous, os.environ)
+            task = identity.take(job.rendezvous, os.environ)
         except OutOfScopeError as error:
             return self._unvetted(error, Leader())
         except UsageError as error:  # the other tasks must hear of it
-            job, seat = error, seats.from_srun(os.environ)
-        if seat.index != 0:
-            return self._follow(seat, job)
-        with self._gathered(seat, job) as team:
+            job = error
+            task = identity.from_srun(os.environ)
+        if task.index != 0:
+            return self._follow(task, job)
+        with self._gathered(task, job) as leader:
             if isinstance(job, UsageError):
                 raise job
-            status = self._lead(job, team)
-            team.tell("leave", status=status)
+            status = self._lead(job, leader)
+            leader.tell(Leave(status))
             return status
 
     def _go_inside(self) -> None:
@@ -71,72 +77,74 @@ class Task:
         if wrappers.enters_container(self._command):
             say("starting autofit inside the container, where it must be installed and see the result folder")
         srun = {_SRUN_VARIABLE: json.dumps(wrappers.lasting_srun_options(self._command))} if name == "srun" else {}
-        handover.become(command, {**os.environ, **srun})
+        become(command, {**os.environ, **srun})
 
     def _spread(self, job: Job) -> int:
         if by_srun := spread.by_srun(job, self._again):
             command, environment = by_srun
-            handover.become(resolve_program(command, environment, implied=False), environment)
+            become(resolve_program(command, environment, implied=False), environment)
         return spread.by_ssh(job, self._again)
 
-    def _meeting(self, seat: TaskIdentity) -> LeaderDiscovery:
-        return LeaderDiscovery(seat, self._options.out or RUNS, os.environ)
+    def _discovery(self, task: TaskIdentity) -> LeaderDiscovery:
+        return LeaderDiscovery(task, self._options.out or RUNS, os.environ)
 
-    def _follow(self, seat: TaskIdentity, job: Job | UsageError) -> int:
+    def _follow(self, task: TaskIdentity, job: Job | UsageError) -> int:
         # Imported here, so that a reuse on one node does not wait for the code that runs trials.
         from autofit.cluster.follower import Follower
-        from autofit.tuning.follow import follow
 
-        if not seat.by_srun and sys.stderr.isatty():
+        if not task.by_srun and sys.stderr.isatty():
             say("this node follows the first, which reports for all")
         try:
-            follower = Follower(*self._meeting(seat).join(**assembly.hello(job, os.environ)))
-            return follow(follower, job if isinstance(job, Job) else None, self._options)
-        except UsageError as error:
-            if slurm.task(os.environ) == 1 and isinstance(error, NodeError):
+            channel, index = self._discovery(task).join(assembly.hello(job, os.environ))
+            return Follower(channel, index, job if isinstance(job, Job) else None, self._options).follow()
+        except NodeError as error:
+            if slurm.task(os.environ) == 1:
                 print(f"autofit: error: {error}\nhint: {error.hint}", file=sys.stderr)  # the leader cannot say it
             raise
 
     @contextlib.contextmanager
-    def _gathered(self, seat: TaskIdentity, job: Job | UsageError) -> Iterator[Leader]:
+    def _gathered(self, task: TaskIdentity, job: Job | UsageError) -> Iterator[Leader]:
         try:
-            team = Leader(self._meeting(seat).host(say) if seat.count > 1 else ())
+            leader = Leader(self._discovery(task).host(say) if task.count > 1 else ())
         except UsageError as absence:
             raise job if isinstance(job, UsageError) else absence from None
         finally:
-            if seat.claim:
-                seat.claim.close()
+            if task.claim:
+                task.claim.close()
         try:
-            yield team
+            yield leader
         except BaseException as error:
-            stopped = error.code if isinstance(error, SystemExit) else Exit.USAGE
-            team.tell("leave", status=error.exit if isinstance(error, UsageError) else stopped)
+            status: int = error.exit if isinstance(error, UsageError) else Exit.USAGE
+            if isinstance(error, SystemExit) and isinstance(error.code, int):
+                status = error.code
+            leader.tell(Leave(status))
             raise
 
-    def _lead(self, job: Job, team: Leader) -> int:
+    def _lead(self, job: Job, leader: Leader) -> int:
         warnings = [f"{warning.message}; {warning.hint}" for warning in job.warnings]
         for word in job.arguments:
             if arguments.own_flag(word) in _LOOK_ALIKE:
                 warnings.append(f"{word} comes after the script, so it is the script's; autofit's options go before it")
         try:
-            warnings += assembly.check(job, team)
+            warnings += assembly.check(job, leader)
         except OutOfScopeError as error:
-            return self._unvetted(error, team)
+            return self._unvetted(error, leader)
         for warning in warnings:
             say(f"warning: {warning}")
-        context = Context(job, self._options, team, self._srun)
+        context = Context(job, self._options, leader, self._srun)
         tuned = tune(context)
-        say(f"{'reusing the stored result, ' * tuned.reused}{summary(tuned.result, str(context.folder))}")
+        text = summary(tuned.result, str(context.folder))
+        say(f"reusing the stored result, {text}" if tuned.reused else text)
         self._print(tuned.result)
         if self._verb == "launch" and (tuned.result.status is Status.VETTED or tuned.runs_as_given):
             handover.train(context, tuned.result)
         return tuned.result.status.exit
 
-    def _unvetted(self, error: OutOfScopeError, team: Leader) -> int:
+    def _unvetted(self, error: OutOfScopeError, leader: Leader) -> int:
         say(f"this job cannot be tuned: {error}")
         self._print(Result(status=Status.UNVETTED, reason=str(error)))
         if self._verb == "launch":
-            handover.as_given(self._command, team)
+            handover.as_given(self._command, leader)
         return Status.UNVETTED.exit
 
     def _print(self, result: Result) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hmac
 import json
 import secrets
 import socket
-from typing import Any
 
-Message = dict[str, Any]
+from autofit.cluster.messages import Message
+from autofit.core.serial import build
 
 HANDSHAKE_SECONDS = 10.0
 _NONCE_BYTES = 16
@@ -17,14 +18,17 @@ _FIRST_BYTES = 2**20  # until the other end has proved itself
 _LARGEST_BYTES = 2**28
 # A node that has lost power closes nothing: the kernel finds that out within two minutes.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9, "TCP_USER_TIMEOUT": 120_000, "TCP_NODELAY": 1}
+_KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}
 
 
 class Channel:
-    """Both ends' nonces and a count go into each signature, so no message can be replayed, reflected or dropped."""
+    """One end of a connection. Signatures hold both nonces and a count, so none is replayed, reflected or dropped."""
 
     def __init__(self, connection: socket.socket, key: bytes, *, leads: bool) -> None:
-        self._socket, self._file = connection, connection.makefile("rb")
-        self._leads, self._sent, self._received = leads, 0, 0
+        self._socket = connection
+        self._file = connection.makefile("rb")
+        self._leads = leads
+        self._sent = self._received = 0
         connection.settimeout(HANDSHAKE_SECONDS)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEP_ALIVE.items():
@@ -42,8 +46,8 @@ class Channel:
     def _signature(self, by_leader: bool, count: int, body: bytes) -> bytes:
         return hmac.digest(self._key, b"%d %d " % (by_leader, count) + body, "sha256").hex().encode()
 
-    def send(self, kind: str, /, **values: Any) -> None:
-        body = json.dumps({"kind": kind, **values}).encode() + b"\n"
+    def send(self, message: Message) -> None:
+        body = json.dumps([type(message).__name__, dataclasses.asdict(message)]).encode() + b"\n"
         self._socket.sendall(self._signature(self._leads, self._sent, body) + b" " + body)
         self._sent += 1
 
@@ -58,8 +62,8 @@ class Channel:
         except (OSError, ValueError):  # the second if this end has been closed
             return None
         self._received += 1
-        message: Message = json.loads(body)
-        return message
+        kind, fields = json.loads(body)
+        return build(_KINDS[kind], fields)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

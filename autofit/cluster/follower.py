@@ -1,25 +1,44 @@
-"""A follower's line to the leader, and its part in a trial."""
+"""What every task but the first does: it runs the leader's launches on its own node, and then the leader's answer."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import os
 import queue
+import shutil
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
-from autofit.cluster.channel import Channel, Message
-from autofit.core.errors import NodeError
+from autofit.cluster.channel import Channel
+from autofit.cluster.messages import Error, Go, Leave, Message, News, Prepare, Ready, Start
+from autofit.config.editor import RenderedJob
+from autofit.core.errors import NodeError, UsageError
+from autofit.core.options import Options
+from autofit.hardware import gpus
+from autofit.hardware.host import HostMemory
+from autofit.job.job import Job
+from autofit.probe.events import Event, to_json
 from autofit.run.launch import Launch
-from autofit.run.runner import POLL_SECONDS
+from autofit.run.processes import become
+from autofit.run.request import LaunchRequest
+from autofit.run.sandbox import policy, scratch
+from autofit.run.trial import RECORDS
+from autofit.run.trial.launch import TrialLaunch
+from autofit.store.folder import RUNS, task_folder
 
 _BEAT_SECONDS = 5.0
 
 
 class Follower:
-    def __init__(self, channel: Channel, index: int) -> None:
-        self.index, self._channel = index, channel
+    """Carries out the leader's orders. Without a job it has said so in its Hello, and is only dismissed."""
+
+    def __init__(self, channel: Channel, index: int, job: Job | None, options: Options) -> None:
+        self._channel = channel
+        self._index = index
+        self._job = job
+        self._options = options
         self._orders: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -28,31 +47,73 @@ class Follower:
             self._orders.put(order)
         self._orders.put(None)
 
-    def send(self, kind: str, /, **values: Any) -> None:
+    def _send(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # the listener reports the loss
-            self._channel.send(kind, sent=time.time(), **values)
+            self._channel.send(message)
 
-    def order(self) -> Message:
-        order = self._orders.get()
-        if order is None:
-            raise NodeError("task 0, which leads the search, is gone", "run the same command again to go on.")
-        return order
-
-    def wait_for_leader_to_end(self) -> None:
-        """With --kill-on-bad-exit, a task that failed sooner would cut off the leader's last lines."""
+    def follow(self) -> int:
+        """Gives the leader's exit status, unless it becomes the training."""
+        while not isinstance(order := self._orders.get(), Leave):
+            if order is None:
+                raise NodeError("task 0, which leads the search, is gone", "run the same command again to go on.")
+            if self._job:
+                try:
+                    self._obey(order, self._job)
+                except (UsageError, OSError) as error:
+                    hint = error.hint if isinstance(error, UsageError) else "mend that, and run the same command again."
+                    self._send(Error(self._job.secrets.hide(str(error)), hint))
+        # Wait for the leader to end: with --kill-on-bad-exit, a task that failed sooner would cut off its last lines.
         with contextlib.suppress(queue.Empty):
             self._orders.get(timeout=10)
+        return order.status
 
-    def attend(
-        self, start: Callable[[], contextlib.AbstractContextManager[Launch]], after: Callable[[], object]
-    ) -> None:
-        """Reports on a launch until the leader has a new order, which is to stop or to leave."""
-        with start() as launch:
-            told = 0.0
+    def _obey(self, order: Message, job: Job) -> None:
+        match order:
+            case Start():
+                gpus_before = gpus.visible(job.environment) or []
+                last_events = self._report_on(self.start(order, job))
+                gpus.wait_until_free(gpus_before)
+                self._send_news(last_events)
+                self._send(Ready())
+            case Prepare():
+                self._training = RenderedJob(command=job.command, environment=job.environment)
+                if order.recipe:
+                    self._training = order.recipe.render(job, self._options, self._index, None)
+                self._send(Ready())
+            case Go():
+                become(self._training.command, self._training.environment)
+
+    def start(self, order: Start, job: Job) -> Launch:
+        if order.recipe:
+            rendered = order.recipe.render(job, self._options, self._index, order.port)
+        else:
+            rendered = job.as_given(order.port)
+        if order.probe is None:
+            return Launch(LaunchRequest(job=rendered))
+        folder = task_folder(Path(order.probe.records).parent, self._index)
+        shutil.rmtree(folder, ignore_errors=True)  # of an earlier attempt, on a node that does not share the folder
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch_folder = scratch.choose(self._options.scratch, self._options.out or RUNS)
+        config = dataclasses.replace(
+            order.probe,
+            records=str(folder / RECORDS),
+            scratch=str(scratch_folder / f"{os.path.basename(order.probe.scratch)}-{self._index}"),
+            owner_pid=os.getpid(),
+            outputs=list(dict.fromkeys([*order.probe.outputs, *map(str, job.outputs(rendered.folder))])),
+            held_before_bytes=gpus.held_bytes(),
+        )
+        request = LaunchRequest(job=rendered, probe=policy.for_follower(config, job))
+        return TrialLaunch(request, HostMemory(job.environment), job.secrets)
+
+    def _report_on(self, launch: Launch) -> list[Event]:
+        """Until the leader has a new order, which is to stop or to leave. Gives the last events."""
+        with contextlib.closing(launch):
+            told_at = 0.0
             while self._orders.empty():
-                if (records := launch.news(POLL_SECONDS)) or time.monotonic() - told > _BEAT_SECONDS:
-                    self.send("news", records=records)
-                    told = time.monotonic()
-            last = [*launch.news(0), launch.account()]
-        after()
-        self.send("stopped", records=last)
+                if (events := launch.poll()) or time.monotonic() - told_at > _BEAT_SECONDS:
+                    self._send_news(events)
+                    told_at = time.monotonic()
+            return launch.last_events()
+
+    def _send_news(self, events: list[Event]) -> None:
+        self._send(News(list(map(to_json, events)), sent_at=time.time()))

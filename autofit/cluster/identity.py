@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from autofit.config.refs import whole_number
 from autofit.core.errors import OutOfScopeError, UsageError
@@ -14,8 +14,10 @@ from autofit.launchers.rendezvous import Rendezvous
 from autofit.store.fingerprint import digest
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskIdentity:
+    """A task's number among those of its job, and how the job is known."""
+
     index: int | None = 0  # None: a follower, whose number the leader gives
     count: int = 1
     job: str = ""  # a name that all its tasks arrive at, and no other job's
@@ -31,22 +33,22 @@ def from_srun(environment: Mapping[str, str]) -> TaskIdentity:
 
 def take(rendezvous: Rendezvous, environment: Mapping[str, str]) -> TaskIdentity:
     """srun's word counts before the command's, in which every node may look like the first."""
-    seat, count = from_srun(environment), rendezvous.launchers
-    if seat.by_srun and (seat.count != count or rendezvous.hosts):
-        each = "starts all nodes itself" if rendezvous.hosts else f"is for {count} node{'s' * (count > 1)}"
-        raise OutOfScopeError(f"srun started {seat.count} tasks, and the command of each {each}")
-    if seat.by_srun or count == 1:
-        return TaskIdentity(
-            index=seat.index, count=count, job=seat.job, by_srun=seat.by_srun, address=rendezvous.address
-        )
+    task = dataclasses.replace(from_srun(environment), address=rendezvous.address)
+    count = rendezvous.launchers
+    if task.by_srun and (task.count != count or rendezvous.hosts):
+        nodes = "1 node" if count == 1 else f"{count} nodes"
+        each = "starts all nodes itself" if rendezvous.hosts else f"is for {nodes}"
+        raise OutOfScopeError(f"srun started {task.count} tasks, and the command of each {each}")
+    if task.by_srun or count == 1:
+        return dataclasses.replace(task, count=count)
     job = digest([rendezvous.address, rendezvous.port, rendezvous.run_id, count])
     if rendezvous.ranks_itself:
         claim = _claim(rendezvous)
-        return TaskIdentity(index=0 if claim else None, count=count, job=job, address=rendezvous.address, claim=claim)
+        return dataclasses.replace(task, index=0 if claim else None, count=count, job=job, claim=claim)
     index = whole_number(rendezvous.rank)
     if index is None or index >= count:
         raise UsageError(f"this node's rank is {rendezvous.rank!r}", f"give each node its own, from 0 to {count - 1}.")
-    return TaskIdentity(index=index, count=count, job=job, address=rendezvous.address)
+    return dataclasses.replace(task, index=index, count=count, job=job)
 
 
 def _claim(rendezvous: Rendezvous) -> socket.socket | None:
@@ -63,8 +65,8 @@ def _claim(rendezvous: Rendezvous) -> socket.socket | None:
 def is_here(address: str) -> bool:
     """Whether the address is one of this machine's."""
     with contextlib.suppress(OSError, UnicodeError):
-        for family, kind, _, _, place in socket.getaddrinfo(address.strip("[]"), 0, type=socket.SOCK_STREAM):
+        for family, kind, _, _, endpoint in socket.getaddrinfo(address.strip("[]"), 0, type=socket.SOCK_STREAM):
             with contextlib.suppress(OSError), socket.socket(family, kind) as attempt:
-                attempt.bind(place)
+                attempt.bind(endpoint)
                 return True
     return False

@@ -1,107 +1,118 @@
-"""The leader's hold on the other tasks. A job with one task has a team without members."""
+"""The first task's hold on the others."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import queue
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from autofit.cluster.channel import Channel, Message
+from autofit.cluster.channel import Channel
+from autofit.cluster.messages import Error, Go, Hello, Message, News, Prepare, Ready, Start, Stop
+from autofit.cluster.recipe import Recipe
 from autofit.core.errors import NodeError, UsageError
-from autofit.core.serial import build
 from autofit.core.units import duration
-from autofit.hardware.node import Node
-from autofit.probe.events import Record
+from autofit.run.request import LaunchRequest
+
+if TYPE_CHECKING:
+    from autofit.probe.events import Event
 
 SILENCE_SECONDS = 180.0  # longer than a follower waits for its processes and their GPU memory to go
 _AGAIN = "run the same command again, or requeue the job; it goes on from the finished trials."
 
 
-@dataclasses.dataclass
 class Member:
-    index: int
-    channel: Channel
-    hello: Message
-    node: Node
-    heard: float = 0.0
-    clock_lag: float = math.inf  # the least by which a message has arrived after its own stamp
+    """A follower, as the leader sees it."""
+
+    def __init__(self, index: int, channel: Channel, hello: Hello) -> None:
+        self.index = index
+        self.channel = channel
+        self.hello = hello
+        self.node = hello.node
+        self.heard_at = 0.0
+        self.clock_lag_seconds = math.inf  # the least by which a message has arrived after its own stamp
 
     def __str__(self) -> str:
         return f"task {self.index} on {self.node.name}"
 
+    def events_in(self, message: Message) -> Iterator[Event]:
+        """With this task's number, and in the leader's time."""
+        from autofit.probe.events import parse  # a reused result does not wait for it
+
+        for data in message.events if isinstance(message, News) else ():
+            if event := parse(data | {"task": self.index, "time": data["time"] + self.clock_lag_seconds}):
+                yield event
+
 
 class Leader:
-    def __init__(self, arrivals: Sequence[tuple[Channel, Message]] = (), silence: float = SILENCE_SECONDS) -> None:
-        self.members = [
-            Member(index, channel, hello, build(Node, hello["node"]))
-            for index, (channel, hello) in enumerate(arrivals, 1)
-        ]
-        self._silence = silence
+    """Gives orders to the followers, of which a job with one task has none. It is a Runner's `OtherNodes`."""
+
+    def __init__(self, members: Sequence[Member] = (), silence_seconds: float = SILENCE_SECONDS) -> None:
+        self.members = members
+        self._silence_seconds = silence_seconds
         self._inbox: queue.SimpleQueue[tuple[Member, Message | None]] = queue.SimpleQueue()
-        for member in self.members:
+        for member in members:
             threading.Thread(target=self._listen, args=(member,), daemon=True).start()
 
     def _listen(self, member: Member) -> None:
         while message := member.channel.receive():
-            member.heard = time.monotonic()
-            member.clock_lag = min(member.clock_lag, time.time() - message["sent"])
+            member.heard_at = time.monotonic()
+            if isinstance(message, News):
+                member.clock_lag_seconds = min(member.clock_lag_seconds, time.time() - message.sent_at)
             self._inbox.put((member, message))
         self._inbox.put((member, None))
 
-    def tell(self, kind: str, /, **values: Any) -> None:
+    def tell(self, order: Message) -> None:
         for member in self.members:
-            member.heard = time.monotonic()
+            member.heard_at = time.monotonic()
             with contextlib.suppress(OSError):  # its listener reports the loss
-                member.channel.send(kind, **values)
+                member.channel.send(order)
 
-    def _next(self, waiting_for: Sequence[Member], wait_seconds: float) -> tuple[Member, Message] | None:
+    def _next(self, waiting_for: Collection[Member], wait_seconds: float) -> tuple[Member, Message] | None:
         try:
-            member, message = self._inbox.get(timeout=wait_seconds) if wait_seconds else self._inbox.get_nowait()
+            member, message = self._inbox.get(timeout=wait_seconds)
         except queue.Empty:
-            if mute := next((m for m in waiting_for if time.monotonic() - m.heard > self._silence), None):
-                raise NodeError(f"{mute} has not answered for {duration(self._silence)}", _AGAIN) from None
+            for member in waiting_for:
+                if time.monotonic() - member.heard_at > self._silence_seconds:
+                    silence = duration(self._silence_seconds)
+                    raise NodeError(f"{member} has not answered for {silence}", _AGAIN) from None
             return None
         if message is None:
             raise NodeError(f"{member} is gone: it was killed, or its node or the network failed", _AGAIN)
-        if message["kind"] == "error":
-            raise UsageError(f"{member}: {message['message']}", message["hint"])
+        if isinstance(message, Error):
+            raise UsageError(f"{member}: {message.message}", message.hint)
         return member, message
 
-    def _answers(self, kind: str) -> list[tuple[Member, Message]]:
-        """All that comes until each member has sent one of this kind."""
-        waiting, heard = {member.index: member for member in self.members}, []
+    def wait(self) -> list[Event]:
+        """Until each member has carried out the last order. Gives the events that came meanwhile."""
+        waiting = list(self.members)
+        events: list[Event] = []
         while waiting:
-            if answer := self._next(list(waiting.values()), 1.0):
-                heard.append(answer)
-                if answer[1]["kind"] == kind:
-                    del waiting[answer[0].index]
-        return heard
+            if answer := self._next(waiting, 1.0):
+                member, message = answer
+                events += member.events_in(message)
+                if isinstance(message, Ready):
+                    waiting.remove(member)
+        return events
 
-    def hand_over(self, **order: Any) -> None:
-        """In two steps, so that no node starts a training that another cannot join."""
-        self.tell("prepare", **order)
-        self._answers("ready")
-        self.tell("go")
+    def hand_over(self, training: LaunchRequest | None = None) -> None:
+        """In two steps, so that no node starts a training that another cannot join. None is the job as given."""
+        self.tell(Prepare(Recipe.of(training) if training else None))
+        self.wait()
+        self.tell(Go())
 
-    # The runner's `Others`.
+    def start(self, request: LaunchRequest) -> None:
+        self.tell(Start(Recipe.of(request), request.port, request.probe))
 
-    def news(self) -> list[Record]:
-        records = []
+    def poll(self) -> list[Event]:
+        events: list[Event] = []
         while answer := self._next(self.members, 0):
-            records += _records(*answer)
-        return records
+            member, message = answer
+            events += member.events_in(message)
+        return events
 
-    def stop(self) -> None:
-        self.tell("stop")
-
-    def last_words(self) -> list[Record]:
-        return [record for answer in self._answers("stopped") for record in _records(*answer)]
-
-
-def _records(member: Member, message: Message) -> list[Record]:
-    return [{**r, "task": member.index, "time": r["time"] + member.clock_lag} for r in message.get("records", ())]
+    def kill(self) -> None:
+        self.tell(Stop())

@@ -22,14 +22,16 @@ from autofit.hardware import slurm
 from autofit.job.job import Job
 from autofit.launchers import hostfile
 from autofit.launchers.rendezvous import reference
+from autofit.run.processes import shell_status
 from autofit.secrets.hiding import Secrets
 from autofit.store import run_script
 
 _FORWARDED = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW", WAIT_VARIABLE)  # but for the last, as DeepSpeed does
+_BY_ACCELERATE = ("HF_", "PATH", "LD_LIBRARY_PATH", "WANDB_")
 _PER_TASK = re.compile(r"S(LURM|RUN)_(NTASKS_PER_\w+|\w+_PER_TASK|GPU_BIND)")
 _GRACE_SECONDS = 15
 # Without a terminal, sshd leaves a command running when its client dies. It does close the command's stdin.
-_TIED_TO_CLIENT = "exec 3<&0; {} </dev/null 3<&- & job=$!; (cat <&3; kill $job) >/dev/null 2>&1 & wait $job"
+_TIED = "exec 3<&0; {} </dev/null 3<&- & job=$!; (cat <&3; kill $job) >/dev/null 2>&1 & wait $job"
 
 
 def _given_by_deepspeed(environment: Mapping[str, str]) -> dict[str, str]:
@@ -47,9 +49,11 @@ def _on_each_node(job: Job, own: list[str], address: str | None) -> str:
 
 def by_srun(job: Job, own: list[str]) -> tuple[list[str], dict[str, str]] | None:
     """The command and its environment, if the hosts are nodes of this allocation."""
-    hosts, address, environment = job.rendezvous.hosts, job.rendezvous.address, job.environment
+    hosts = job.rendezvous.hosts
+    environment = job.environment
     if not set(hosts) <= set(slurm.node_names(environment)):
         return None
+    address = job.rendezvous.address
     line = _on_each_node(job, own, slurm.address_of(hosts[0], environment) if address == hosts[0] else address)
     placement = [f"--nodelist={','.join(hosts)}", f"--ntasks={len(hosts)}", "--distribution=arbitrary"]
     command = ["srun", *placement, "--cpu-bind=none", "--kill-on-bad-exit", "sh", "-c"]
@@ -60,37 +64,39 @@ def by_srun(job: Job, own: list[str]) -> tuple[list[str], dict[str, str]] | None
 
 def by_ssh(job: Job, own: list[str]) -> int:
     """Gives the status of the first node to fail, which ends the others."""
-    environment, line = job.environment, _on_each_node(job, own, job.rendezvous.address)
-    everything = "--deepspeed_multinode_launcher" in line  # accelerate passes its whole environment on
-    wanted = (*_FORWARDED, *(("HF_", "PATH", "LD_LIBRARY_PATH", "WANDB_") if everything else ()))
-    variables = {n: v for n, v in environment.items() if n.startswith(wanted) or (everything and is_carried(n))}
-    variables = {name: value for name, value in variables.items() if name.isidentifier()} | _given_by_deepspeed(
-        environment
-    )
+    line = _on_each_node(job, own, job.rendezvous.address)
+    names = [name for name in job.environment if name.startswith(_FORWARDED)]
+    if "--deepspeed_multinode_launcher" in line:  # accelerate passes its whole environment on
+        names += [name for name in job.environment if name.startswith(_BY_ACCELERATE) or is_carried(name)]
+    variables = {name: job.environment[name] for name in names if name.isidentifier()}
+    variables |= _given_by_deepspeed(job.environment)
     exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in variables.items())
-    port = Argv(job.command).get("--ssh_port")
-    ssh = ["ssh", "-o", "BatchMode=yes", *(["-p", port] if port else [])]
+    ssh = ["ssh", "-o", "BatchMode=yes"]
+    if port := Argv(job.command).get("--ssh_port"):
+        ssh += ["-p", port]
     with contextlib.ExitStack() as stack:
         clients = []
         for rank, host in enumerate(job.rendezvous.hosts):
-            script = (
-                f"cd {shlex.quote(os.getcwd())} || exit 2; {exports}NODE_RANK={rank}; {_TIED_TO_CLIENT.format(line)}"
-            )
+            script = f"cd {shlex.quote(os.getcwd())} || exit 2; {exports}NODE_RANK={rank}; {_TIED.format(line)}"
             client = subprocess.Popen([*ssh, "--", host, f"sh -c {shlex.quote(script)}"], stdin=subprocess.PIPE)
             stack.callback(_hang_up, client)
             clients.append(client)
-        return _first_failure(clients)
+        return shell_status(_first_failure(clients))
 
 
 def _first_failure(clients: list[subprocess.Popen[bytes]]) -> int:
-    status, deadline = 0, float("inf")
+    """The other clients get a while to end by themselves."""
     while True:
         statuses = [client.poll() for client in clients]
-        if not status and any(statuses):
-            status, deadline = next(filter(None, statuses)), time.monotonic() + _GRACE_SECONDS
-        if None not in statuses or time.monotonic() > deadline:
-            return status if status >= 0 else 128 - status
+        failed = [status for status in statuses if status]
+        if failed or None not in statuses:
+            break
         time.sleep(0.2)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        for client in clients:
+            client.wait(deadline - time.monotonic())
+    return failed[0] if failed else 0
 
 
 def _hang_up(client: subprocess.Popen[bytes]) -> None:

@@ -12,25 +12,14 @@ import shlex
 import sys
 from collections.abc import Iterator
 
-from autofit import launchers
+from autofit import frameworks, launchers
 from autofit.launchers.base import is_python
 
 _SHELLS = ("bash", "sh", "dash", "zsh")
 _CONTAINERS = ("apptainer", "singularity", "enroot")
-_OTHERS = (
-    "srun",
-    "uv",
-    "poetry",
-    "pixi",
-    "conda",
-    "mamba",
-    "micromamba",
-    "env",
-    "nice",
-    "numactl",
-    "taskset",
-    "stdbuf",
-)
+_CONTAINER_WORD = re.compile(rf"\b({'|'.join(_CONTAINERS)})\s|--container(-image|-name)?\b")
+_ENVIRONMENTS = ("uv", "poetry", "pixi", "conda", "mamba", "micromamba")
+_PREFIXES = ("srun", "env", "nice", "numactl", "taskset", "stdbuf")
 # srun's options that take no value, or only after "=".
 _VALUELESS = re.compile(
     r"-[XHlZOsEQuv]*([IKk].*)?|--(bcast|compress|contiguous|disable-status|exact|exclusive|hold|immediate|label|nice|"
@@ -45,7 +34,7 @@ _TOKEN = re.compile(r"""#[^\n]*|\\\n|([;&|()\n])|((?:[^\s'"\\;&|()]|\\.|'[^']*'|
 
 
 def is_wrapped(command: list[str]) -> bool:
-    return os.path.basename(command[0]) in (*_SHELLS, *_CONTAINERS, *_OTHERS)
+    return os.path.basename(command[0]) in (*_SHELLS, *_CONTAINERS, *_ENVIRONMENTS, *_PREFIXES)
 
 
 def _srun_options(command: list[str]) -> Iterator[list[str]]:
@@ -65,42 +54,44 @@ def lasting_srun_options(command: list[str]) -> list[str]:
 
 
 def enters_container(command: list[str]) -> bool:
-    return any(re.search(rf"\b({'|'.join(_CONTAINERS)})\s|--container(-image|-name)?\b", f"{w} ") for w in command)
+    return any(_CONTAINER_WORD.search(f"{word} ") for word in command)
 
 
 def with_autofit(command: list[str], own: list[str]) -> list[str] | None:
     """`own` is autofit's verb and options. None if no launcher, or no one launcher, can be told."""
     program = ["autofit"] if enters_container(command) else [sys.executable, "-m", "autofit"]
-    place = _place(command)
-    if place is None:
+    position = _find_launcher(command)
+    if position is None:
         return None
-    index, offset = place
+    index, offset = position
     words = [*program, *own, "--"]
     if offset is None:
         return [*command[:index], *words, *command[index:]]
     text = command[index]
     # What follows the launcher, such as an upload, is meant for after the training, which `tune` does not reach.
     start = max(found[0][0] for found in _commands(text) if found and found[0][0] <= offset)
-    last = "exec " * (own[0] == "tune" and not text[:start].rstrip().endswith(("exec", "time")))
+    needs_exec = own[0] == "tune" and not text[:start].rstrip().endswith(("exec", "time"))
+    last = "exec " if needs_exec else ""
     text = f"{text[:start]}{last}{text[start:offset]}{shlex.join(words)} {text[offset:]}"
     return [*command[:index], text, *command[index + 1 :]]
 
 
 def inner(command: list[str]) -> list[str]:
     """The launcher's own command, where no shell has to run to tell it. Otherwise the command as it is."""
-    place = _place(command)
-    return command[place[0] :] if place and place[1] is None else command
+    position = _find_launcher(command)
+    return command[position[0] :] if position and position[1] is None else command
 
 
-def _place(words: list[str]) -> tuple[int, int | None] | None:
+def _find_launcher(words: list[str]) -> tuple[int, int | None] | None:
     """The launcher's word, or the word that is a shell's script and the launcher's offset in it."""
-    first, doubtful = 1 + sum(map(len, _srun_options(words))), None
+    first = 1 + sum(map(len, _srun_options(words)))
+    doubtful = None
     for index in range(first, len(words)):
         before = words[index - 1]
         if re.fullmatch(r"-\w*c", before) and any(os.path.basename(word) in _SHELLS for word in words[:index]):
             offset = _offset_in(words[index])
             return None if offset is None else (index, offset)
-        if launchers.is_named_by(words[index:]):
+        if frameworks.begins_command(words[index:]):
             if index == first or not re.fullmatch(r"--?\w[\w-]*", before):
                 return doubtful if doubtful and is_python(words[index]) else (index, None)
             if before not in _NAMING:  # it may be the value of any other option too
@@ -123,9 +114,10 @@ def _offset_in(script: str) -> int | None:
     found = []
     for command in filter(None, _commands(script)):
         words = [word for _, word in command]
-        place = (0, None) if launchers.is_named_by(words) else _place(words) if is_wrapped(words) else None
-        if place and place[1] is None:
-            found.append((command[place[0]][0], launchers.is_bare_python(words[place[0] :])))
+        own = inner(words) if is_wrapped(words) and not frameworks.begins_command(words) else words
+        if frameworks.begins_command(own):
+            offset, _ = command[-len(own)]
+            found.append((offset, launchers.is_bare_python(own)))
     # A bare interpreter beside a launcher prepares data or the like.
     chosen = [offset for offset, bare in found if not bare] or [offset for offset, _ in found]
     return chosen[0] if len(chosen) == 1 else None

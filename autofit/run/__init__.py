@@ -1,7 +1,6 @@
-"""Starts, watches and stops one launch, and says what came of it.
+"""Starts, watches and stops one launch, on one node or many.
 
-A `launch` runs a written job on one node, under the `guardian` and with the probe injected, and tells of it in records.
-`runner.observe` gathers all nodes' records in a `Reading` while the `watchdog` decides when to stop. `judge` turns the
-reading into a Trial.
-Imports `job`, `hardware`, `diagnose`, `core` and `probe.records`.
+The `runner` takes a `LaunchRequest`, tells what happens as events, and gives a `LaunchResult`. On each node a `launch`
+runs the command under a `guardian`, so that no process outlives it. `trial` adds the probe, the log, the watchdog and
+the verdict, and `sandbox` keeps a trial from the user's files. The other nodes are reached through `cluster`.
 """

@@ -1,4 +1,4 @@
-"""From a trial's records of what it read to the `Reads` that reuse rests on: only the job's inputs count."""
+"""From a trial's events about what it read to the `Reads` that reuse rests on: only the job's inputs count."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from autofit.config.editor import mentioned_paths
 from autofit.config.environment import matters
@@ -14,11 +15,14 @@ from autofit.config.settings import Setting
 from autofit.core.paths import portable
 from autofit.core.units import MiB
 from autofit.job.job import Job
-from autofit.probe.events import Record
+from autofit.run.sandbox.files import lineage, within, within_any
 from autofit.store import contents, reads
 from autofit.store.contents import digest
 from autofit.store.folder import RUNS
 from autofit.store.reads import DERIVED, Reads
+
+if TYPE_CHECKING:  # a reused result does not wait for the events' classes to load
+    from autofit.probe.events import Installed, Read
 
 MOST_FILES = 100_000  # beyond it, a folder counts by the names in it
 _HASHED_BYTES = 256 * MiB  # beyond it, a file counts by its size and date
@@ -29,16 +33,8 @@ _WORD = re.compile(r"[A-Za-z]{2}")  # a seed or a step count may be a shard's nu
 _CACHE_VARIABLE = re.compile(r"(HF|HUGGINGFACE|TRANSFORMERS|TORCH\w*|TRITON|CUDA)_\w*(CACHE|HOME|EXTENSIONS)\w*")
 
 
-def _within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
-
-
 def _parents(paths: Iterable[str]) -> set[str]:
-    found: set[str] = set()
-    for path in paths:
-        while (path := os.path.dirname(path)) not in found:
-            found.add(path)
-    return found
+    return {outer for folder in set(map(os.path.dirname, paths)) for outer in lineage(folder)}
 
 
 def _on_disk(job: Job, settings: Iterable[Setting]) -> list[str]:
@@ -49,14 +45,19 @@ def _on_disk(job: Job, settings: Iterable[Setting]) -> list[str]:
 
 def outputs_of(job: Job, result_folder: Path) -> list[str]:
     """Where the job and autofit write, as far as the settings tell."""
-    own = (s for s in job.settings() if s.is_output or s.is_derived or s.names_checkpoint)
+    own = (one for one in job.settings() if one.is_output or one.is_derived or one.names_checkpoint)
     paths = [*_on_disk(job, own), str(result_folder), os.path.abspath(RUNS)]
-    return [path for path in paths if not _within(os.getcwd(), path)]
+    return [path for path in paths if not within(os.getcwd(), path)]
 
 
 class Recorder:
-    def __init__(self, job: Job, result_folder: Path, so_far: Reads) -> None:
-        self._job, self.reads, self._here = job, so_far, os.getcwd()
+    """Adds one trial's reads to those of the earlier ones."""
+
+    def __init__(self, job: Job, result_folder: Path, so_far: Reads, started: float) -> None:
+        """`started` is when the trial began: a file that is newer may not be what it read."""
+        self._job = job
+        self.reads = so_far
+        self._here = os.getcwd()
         so_far.python = portable(os.path.dirname(job.python))
         self._outputs = outputs_of(job, result_folder)
         self._ours = [str(result_folder), os.path.abspath(RUNS), *map(str, job.files)]
@@ -64,36 +65,32 @@ class Recorder:
         foreign = (*_SYSTEM, *_CACHES, *caches, os.path.dirname(os.path.dirname(job.python)))
         self._foreign = [os.path.abspath(os.path.expanduser(folder)) for folder in foreign]
         self._hashed_bytes = 0
-        self._started = 0.0
+        self._started = started
 
     def _is_input(self, path: str, opened: bool) -> bool:
-        if any(_within(path, folder) for folder in self._ours) or _LIBRARIES_OWN.search(path):
+        if within_any(path, self._ours) or _LIBRARIES_OWN.search(path):
             return False
-        if DERIVED.search(os.path.basename(path)) or any(_within(path, folder) for folder in self._outputs):
+        if DERIVED.search(os.path.basename(path)) or within_any(path, self._outputs):
             # A .env is an input, and data may be kept in a cache or beside the outputs.
             return opened and os.path.isfile(path) and not re.search(r"/(checkpoint|step|epoch)[-_]\d+/", path)
         # A project may lie in /usr/src. In the Hub's cache, a ref tells which revision of a model is the latest.
-        foreign = (folder for folder in self._foreign if _within(path, folder))
-        return "/refs/" in path or all(_within(self._here, folder) and _within(path, self._here) for folder in foreign)
+        foreign = (folder for folder in self._foreign if within(path, folder))
+        return "/refs/" in path or all(within(self._here, folder) and within(path, self._here) for folder in foreign)
 
-    def add(
-        self, records: Sequence[Record], installed: Sequence[Record], scratch: Sequence[str], started: float
-    ) -> None:
-        """`started` is when the trial began: a file that is newer may not be what it read."""
-        self._started = started
+    def add(self, uses: Iterable[Read], installed: Iterable[Installed], scratch: Sequence[str]) -> None:
         by_how: dict[str, dict[str, None]] = {}
-        for record in records:
-            was_written = record["how"] == "opened" and record["name"] in by_how.get("written", ())
-            if not (was_written or any(_within(record["name"], folder) for folder in scratch)):
-                by_how.setdefault(record["how"], {})[record["name"]] = None
+        for use in uses:
+            was_written = use.how == "opened" and use.name in by_how.get("written", ())
+            if not (was_written or within_any(use.name, scratch)):
+                by_how.setdefault(use.how, {})[use.name] = None
 
         def seen(*hows: str) -> list[str]:
             return [name for how in hows for name in by_how.get(how, ())]
 
-        written, opened = set(seen("written")), set(seen("opened", "module"))
-        files = [
-            path for path in seen("opened", "module", "looked_at", "named") if self._is_input(path, path in opened)
-        ]
+        written = set(seen("written"))
+        opened = set(seen("opened", "module"))
+        files = seen("opened", "module", "looked_at", "named")
+        files = [path for path in files if self._is_input(path, path in opened)]
         files = [path for path in files if path not in written or (path in opened and os.path.isfile(path))]
         # A missing file counts, since the job would read it if it were there.
         files = [path for path in files if os.path.isdir(os.path.dirname(path)) and not os.path.isdir(path)]
@@ -126,7 +123,7 @@ class Recorder:
     def _add_modules(self, paths: list[str]) -> None:
         self.reads.modules = sorted({*self.reads.modules, *map(portable, paths)})
         for entry in filter(None, self._job.environment.get("PYTHONPATH", "").split(os.pathsep)):
-            for path in (path for path in paths if _within(path, os.path.abspath(entry))):
+            for path in (path for path in paths if within(path, os.path.abspath(entry))):
                 top = Path(path).relative_to(os.path.abspath(entry)).parts[0]
                 self.reads.on_path[top] = reads.entry_with(top, self._job.environment)
 
@@ -139,51 +136,54 @@ class Recorder:
         for path in sorted(set(_on_disk(self._job, parts))):
             is_pattern = glob.has_magic(path[len(self._here) :]) and os.sep in path[len(self._here) + 1 :]
             for found in glob.glob(path) if is_pattern else [path]:
-                if os.path.exists(found) and not _within(self._here, found) and self._is_input(found, opened=False):
+                if os.path.exists(found) and not within(self._here, found) and self._is_input(found, opened=False):
                     yield found
 
     def _add_folders(self, listed: list[str], named: list[str], files: list[str], written: set[str]) -> None:
-        record, outputs = self.reads, list(map(portable, self._outputs))
-        with_reads, with_writes = _parents(files), _parents([*written, *self._outputs])
+        outputs = list(map(portable, self._outputs))
+        only_written = _parents([*written, *self._outputs]) - _parents(files)
         pending = [(folder, False) for folder in listed] + [(folder, True) for folder in named]
         walked = set()
-        while pending and len(record.folders) < MOST_FILES:
+        while pending and len(self.reads.folders) < MOST_FILES:
             folder, with_subfolders = pending.pop()
-            real, key = os.path.realpath(folder), portable(folder)
-            only_written = folder in with_writes and folder not in with_reads
-            if real in walked or only_written or not (os.path.isdir(folder) and self._is_input(folder, opened=False)):
+            real = os.path.realpath(folder)
+            key = portable(folder)
+            is_input = os.path.isdir(folder) and self._is_input(folder, opened=False)
+            if real in walked or folder in only_written or not is_input:
                 continue
             walked.add(real)
-            if key not in record.folders:
+            if key not in self.reads.folders:
                 made = (path for path in (*written, *self._outputs, *self._ours) if os.path.dirname(path) == folder)
-                record.own += map(portable, made)
-                if _within(self._here, folder):  # logs and notes come and go there
+                self.reads.own += map(portable, made)
+                if within(self._here, folder):  # logs and notes come and go there
                     beside = (path for path in files if os.path.dirname(path) == folder and not path.endswith(".py"))
-                    record.suffixes[key] = sorted({os.path.splitext(path)[1] for path in beside} - {""})
-                record.folders[key] = digest(record.listing(key, outputs))
-            entries = [os.path.join(folder, name) for name in record.listing(key, outputs)]
+                    self.reads.suffixes[key] = sorted({os.path.splitext(path)[1] for path in beside} - {""})
+                self.reads.folders[key] = digest(self.reads.listing(key, outputs))
+            entries = [os.path.join(folder, name) for name in self.reads.listing(key, outputs)]
             self._add_files(filter(os.path.isfile, entries))
             pending += [(entry, True) for entry in entries if with_subfolders and os.path.isdir(entry)]
 
-    def _add_installed(self, records: Iterable[Record]) -> None:
-        record, new = self.reads, dict[str, set[str]]()
-        for package, modules in (pair for told in records for pair in told["modules"].items()):
-            new.setdefault(portable(package), set()).update(modules)
+    def _add_installed(self, installed: Iterable[Installed]) -> None:
+        new: dict[str, set[str]] = {}
+        for event in installed:
+            for package, files in event.modules.items():
+                new.setdefault(portable(package), set()).update(files)
         for package, modules in new.items():
-            record.installed[package] = sorted(modules.union(record.installed.get(package, ())))
-            record.installed_sizes[package] = reads.sizes_in(package, record.installed[package])
+            self.reads.installed[package] = sorted(modules.union(self.reads.installed.get(package, ())))
+            self.reads.installed_sizes[package] = reads.sizes_in(package, self.reads.installed[package])
 
     def _add_variables(self, of_libraries: list[str], of_script: list[str], reads_all: bool) -> None:
-        record, environment = self.reads, self._job.environment
-        record.all_variables |= reads_all
-        record.script_variables = sorted({*record.script_variables, *of_script})
-        for name in (*of_libraries, *of_script, *(environment if reads_all else ())):
+        environment = self._job.environment
+        self.reads.all_variables |= reads_all
+        self.reads.script_variables = sorted({*self.reads.script_variables, *of_script})
+        in_bulk = list(environment) if reads_all else []
+        for name in of_libraries + of_script + in_bulk:
             if matters(name, by_script=name in of_script):
-                record.variables[name] = reads.of_variable(name, environment)
+                self.reads.variables[name] = reads.of_variable(name, environment)
 
     def _add_names(self, opened: set[str]) -> None:
         """`--name` is usually the run's. Where the job opens a file by such a setting, it chooses an input."""
-        inputs = [portable(path) for path in opened if not any(_within(path, own) for own in self._ours)]
+        inputs = [portable(path) for path in opened if not within_any(path, self._ours)]
         for setting in self._job.settings():
             value = setting.value
             if setting.is_volatile and not setting.names_checkpoint and isinstance(value, str) and _WORD.search(value):
@@ -198,9 +198,9 @@ class Recorder:
             if not (isinstance(setting.value, str) and _is_path(setting)):
                 continue
             folder = os.path.abspath(os.path.expanduser(setting.value))
-            if any(_within(path, folder) for path in read):
+            if any(within(path, folder) for path in read):
                 self.reads.outputs = [label for label in self.reads.outputs if label != setting.label]
-            elif any(_within(path, folder) for path in written) and setting.label not in self.reads.outputs:
+            elif any(within(path, folder) for path in written) and setting.label not in self.reads.outputs:
                 self.reads.outputs.append(setting.label)
 
 

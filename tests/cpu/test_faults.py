@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 
 from autofit.hardware.host import HostMemory
-from autofit.run.trial_events import TrialEvents
-from autofit.run.vitals import Vitals
-from autofit.run.watchdog import Patience, Watchdog
+from autofit.probe.config import ProbeConfig
+from autofit.probe.events import Busy
+from autofit.run.sandbox.in_memory import FilesInMemory
+from autofit.run.trial.events import TrialEvents
+from autofit.run.trial.vitals import Vitals
+from autofit.run.trial.watchdog import Watchdog
 from tests.project import QUIET, GiB, wait_until
 
 AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin cutoff=64 --pin optimizer=own"
@@ -90,11 +93,12 @@ def test_a_slow_load_is_no_hang(tmp_path, loading, verdict):
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {'import time' + chr(10) + loading!r}])"
     with subprocess.Popen([sys.executable, "-c", parent], start_new_session=True) as process:
         try:
-            vitals, reading = Vitals(process.pid, tmp_path / "log", HostMemory({})), TrialEvents()
-            watchdog = Watchdog(Patience(loading=3))
+            files = FilesInMemory(ProbeConfig(records="", scratch=str(tmp_path / "none"), scan_cache="", owner_pid=0))
+            vitals, reading = Vitals(process.pid, tmp_path / "log", HostMemory({}), files), TrialEvents()
+            watchdog = Watchdog(loading_seconds=3)
             end, failure = time.monotonic() + (30 if verdict else 7), None
             while time.monotonic() < end and not (failure := watchdog.check(reading)):
-                reading.add([{"kind": "busy", "pid": 0}] * vitals.is_working(reading))
+                reading.add([Busy()] * vitals.is_working(reading))
                 time.sleep(0.1)
         finally:
             os.killpg(process.pid, signal.SIGKILL)

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from autofit.run.trial_events import TrialEvents
-from autofit.run.watchdog import Patience, Watchdog
+from autofit.probe.events import Beat, Pace, Phase
+from autofit.run.trial.events import TrialEvents
+from autofit.run.trial.watchdog import Watchdog
 from tests.project import Project, cpu_environment
 
 # On a clock of its own: a batch of 8 takes 0.1 s, and 1 s more if its shape is new.
@@ -83,14 +84,11 @@ def test_building_kernels_is_told_from_running_them():
 def test_a_recompile_is_no_hang_and_a_hang_after_it_is_one(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    reading, watchdog = TrialEvents(), Watchdog(Patience())
-    rank = {"pid": 1, "rank": 0}
-    reading.add(
-        [{**rank, "kind": "phase", "phase": "timing"}, {**rank, "kind": "pace", "seconds": 1, "micro_batch": 1}]
-    )
+    reading, watchdog = TrialEvents(), Watchdog()
+    reading.add([Phase(phase="timing"), Pace(seconds=1, micro_batch=1)])
 
     def verdict_after(seconds, compiling):
-        reading.add([{**rank, "kind": "beat", "progress": 7, "compiling": compiling}])
+        reading.add([Beat(progress=7, host_bytes=0, compiling=compiling)])
         assert watchdog.check(reading) is None
         clock[0] += seconds
         failure = watchdog.check(reading)

@@ -2,7 +2,7 @@
 
 import json
 
-from autofit.run.runner import free_port
+from autofit.hardware.node import free_port
 from tests.cuda.jobs import pins
 from tests.cuda.test_sandbox import preparations, write_job
 from tests.promises.test_sandbox import need

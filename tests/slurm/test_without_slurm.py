@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from autofit.run.runner import free_port
+from autofit.hardware.node import free_port
 from tests.cuda.jobs import pins
 from tests.emulator.cards import emulated_cards
 from tests.project import JOBS, Project

@@ -11,16 +11,16 @@ import pytest
 from autofit.cluster import identity
 from autofit.cluster.channel import Channel
 from autofit.cluster.discovery import LeaderDiscovery
-from autofit.cluster.follower import Follower
 from autofit.cluster.leader import Leader
+from autofit.cluster.messages import Hello, News, Ready
 from autofit.core.errors import NodeError, OutOfScopeError, UsageError
-from autofit.hardware.node import Node
+from autofit.hardware.node import Node, free_port
 from autofit.launchers.rendezvous import Rendezvous
-from autofit.run.runner import free_port
-from autofit.run.trial_events import TrialEvents
+from autofit.probe import events
+from autofit.run.trial.events import TrialEvents
 from tests.project import GiB, wait_until
 
-NODE = {"name": "second", "gpus": None, "host_bytes": GiB}
+HELLO = Hello(node=Node(name="second", gpus=None, host_bytes=GiB))
 
 
 def meeting(folder, index, count=2, wait="20s"):
@@ -36,9 +36,10 @@ def pool():
 
 @pytest.fixture
 def pair(tmp_path, pool):
-    joining = pool.submit(meeting(tmp_path, 1).join, node=NODE)
-    team = Leader(meeting(tmp_path, 0).host(print), silence=0.3)
-    return team, Follower(*joining.result())
+    """The leader, and the follower's end of the channel."""
+    joining = pool.submit(meeting(tmp_path, 1).join, HELLO)
+    leader = Leader(meeting(tmp_path, 0).host(print), silence_seconds=0.3)
+    return leader, joining.result()[0]
 
 
 def test_callers_without_the_key_neither_join_nor_hold_the_job_up(tmp_path, pool):
@@ -50,43 +51,44 @@ def test_callers_without_the_key_neither_join_nor_hold_the_job_up(tmp_path, pool
     with socket.create_connection(place), socket.create_connection(place) as babbler:
         babbler.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
         other_job = Channel(socket.create_connection(place), b"another job's key", leads=False)
-        other_job.send("hello", index=1, node=NODE, who="other")
+        other_job.send(Hello(index=1, node=HELLO.node, settings="other"))
         assert other_job.receive() is None
         assert not hosting.done()
-        meeting(tmp_path, 1).join(node=NODE, who="ours")
-        assert [hello["who"] for _, hello in hosting.result(5)] == ["ours"]
+        meeting(tmp_path, 1).join(Hello(node=HELLO.node, settings="ours"))
+        assert [member.hello.settings for member in hosting.result(5)] == ["ours"]
     assert not list(tmp_path.iterdir())
 
 
 def test_a_message_that_is_sent_again_ends_the_line(pair):
-    team, follower = pair
-    follower.send("news", records=[])
-    follower._channel._sent -= 1
-    follower.send("news", records=[])
+    leader, channel = pair
+    channel.send(News([], sent_at=time.time()))
+    channel._sent -= 1
+    channel.send(News([], sent_at=time.time()))
     with pytest.raises(NodeError, match="task 1 on second is gone"):
-        team.last_words()
+        leader.wait()
 
 
 def test_a_task_that_falls_silent_is_given_up(pair):
-    team, _ = pair
-    team.stop()
+    leader, _ = pair
+    leader.kill()
     with pytest.raises(NodeError, match="task 1 on second has not answered"):
-        team.last_words()
+        leader.wait()
 
 
-def test_records_come_in_the_leaders_time_whatever_the_nodes_clock(pair):
-    team, follower = pair
-    follower._channel.send("stopped", sent=1000.0, records=[{"kind": "oom", "time": 997.0}])
-    (record,) = team.last_words()
-    assert (record["task"], record["time"]) == (1, pytest.approx(time.time() - 3, abs=1))
+def test_events_come_in_the_leaders_time_whatever_the_nodes_clock(pair):
+    leader, channel = pair
+    channel.send(News([events.to_json(events.OutOfMemory(time=997.0))], sent_at=1000.0))
+    channel.send(Ready())
+    (event,) = leader.wait()
+    assert (event.task, event.time) == (1, pytest.approx(time.time() - 3, abs=1))
 
 
 def test_followers_without_a_rank_are_numbered_and_a_rank_given_twice_is_refused(tmp_path, pool):
-    joining = [pool.submit(meeting(tmp_path, None, 3).join) for _ in range(2)]
+    joining = [pool.submit(meeting(tmp_path, None, 3).join, HELLO) for _ in range(2)]
     assert len(meeting(tmp_path, 0, 3).host(print)) == 2
     assert sorted(joined.result()[1] for joined in joining) == [1, 2]
     for _ in range(2):
-        pool.submit(meeting(tmp_path, 1, 3, wait="1s").join)
+        pool.submit(meeting(tmp_path, 1, 3, wait="1s").join, HELLO)
     with pytest.raises(UsageError, match="two nodes have the rank 1"):
         meeting(tmp_path, 0, 3).host(print)
 
@@ -111,13 +113,13 @@ def test_without_ranks_the_node_that_takes_the_endpoint_leads():
 
 def test_host_memory_is_summed_by_node_and_held_against_that_nodes_limit():
     large, small = Node(name="large", gpus=None, host_bytes=100), Node(name="small", gpus=None, host_bytes=10)
-    reading = TrialEvents(nodes=[large, small, small])
-    reading.add({"kind": "beat", "task": task, "pid": 1, "host_bytes": size} for task, size in enumerate([60, 4, 3]))
-    assert reading.fullest_host() == (small, 7)
+    seen = TrialEvents(nodes=[large, small, small])
+    seen.add(events.Beat(task=task, progress=0, host_bytes=size) for task, size in enumerate([60, 4, 3]))
+    assert seen.fullest_host() == (1, 7)
 
 
 def test_a_slow_nodes_news_does_not_turn_the_phase_back():
-    reading = TrialEvents()
+    seen = TrialEvents()
     steps = [(0, 0), (0, 1), (1, 0)]
-    reading.add({"kind": "phase", "task": task, "pid": 1, "phase": "worst_step", "setting": at} for task, at in steps)
-    assert reading.setting == 1
+    seen.add(events.Phase(task=task, phase="worst_step", setting=at) for task, at in steps)
+    assert seen.current.setting == 1

@@ -11,20 +11,22 @@ import psutil
 import pytest
 
 from autofit.hardware.host import HostMemory
-from autofit.probe.events import ProbeConfig
+from autofit.probe.config import ProbeConfig
+from autofit.probe.events import Device
 from autofit.probe.heartbeat import host_bytes
 from autofit.run.sandbox.in_memory import FilesInMemory
-from autofit.run.trial_events import TrialEvents
-from autofit.run.vitals import Vitals
+from autofit.run.trial.events import TrialEvents
+from autofit.run.trial.vitals import Vitals
 from tests.project import MiB
 
 
 @pytest.mark.parametrize("statm", ["9 9 0 0 0 0 0", ""], ids=["gVisor", "no memory figures"])
 def test_reading_counts_as_work_where_proc_has_other_fields(tmp_path, monkeypatch, statm):
     (tmp_path / "log").touch()
-    reading = TrialEvents()
+    seen = TrialEvents()
+    files = files_in(tmp_path / "scratch")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-        reading.ranks[0, child.pid] = {}
+        seen.add([Device(pid=child.pid, device="cpu", world_size=1)])
         shutil.copy("/proc/stat", tmp_path)
         for pid in (os.getpid(), child.pid):
             (tmp_path / str(pid)).mkdir()
@@ -33,7 +35,7 @@ def test_reading_counts_as_work_where_proc_has_other_fields(tmp_path, monkeypatc
         (tmp_path / f"{child.pid}/io").write_text(counters)
         (tmp_path / f"{child.pid}/statm").write_text(statm)
         monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
-        assert Vitals(os.getpid(), tmp_path / "log", HostMemory({})).is_working(reading)
+        assert Vitals(os.getpid(), tmp_path / "log", HostMemory({}), files).is_working(seen)
 
 
 @pytest.fixture

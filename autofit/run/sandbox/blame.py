@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 
-from autofit.probe.events import Confinement
+from autofit.probe.config import Confinement
 from autofit.run.sandbox.files import listing, nearest_folder, within
 
 _REFUSED = {
@@ -71,9 +71,9 @@ def refusal(tier: str, lines: list[str]) -> str | None:
         if not paths or any(map(_is_allowed, paths)):
             return line
     if tier == "overlay" and os.geteuid() != 0:  # `rmtree(ignore_errors=True)` hides EOVERFLOW, and the folder stays
-        return next(
-            (line for line in filter(_STILL_THERE.search, lines) if any(map(_is_foreign, paths_in(line)))), None
-        )
+        for line in filter(_STILL_THERE.search, lines):
+            if any(map(_is_foreign, paths_in(line))):
+                return line
     return None
 
 

@@ -7,9 +7,9 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from autofit.probe.events import Confinement
+from autofit.probe.config import Confinement
 from autofit.run.sandbox import home, landlock, mounts
-from autofit.run.sandbox.files import listing, nearest_folder, new_root, remove, within_any
+from autofit.run.sandbox.files import SHM, lineage, listing, new_root, remove, within_any
 
 # A unix socket's path has 108 bytes, and multiprocessing and others add up to 50 to the temporary folder's.
 _LONGEST_TEMPORARY = 50
@@ -27,12 +27,10 @@ def folders(sandbox: Confinement, scratch: str, caches: list[str]) -> Iterator[N
     try:
         os.makedirs(scratch, mode=0o700, exist_ok=True)
         for cache in caches:
-            existing, path = nearest_folder(cache), cache
+            missing = [path for path in lineage(cache) if not os.path.isdir(path)]
             with contextlib.suppress(OSError):
                 os.makedirs(cache)
-                while path != existing:
-                    made.append(path)
-                    path = os.path.dirname(path)
+                made += missing
         yield
     finally:
         for path in (*exposed, _short_link(scratch), scratch):
@@ -54,7 +52,7 @@ def confine(sandbox: Confinement, scratch: str, temporary: str) -> dict[str, str
 
 
 def _short_link(scratch: str) -> str:
-    return os.path.join("/dev/shm", "." + os.path.basename(scratch))
+    return os.path.join(SHM, "." + os.path.basename(scratch))
 
 
 def _own_temporary(scratch: str, temporary: str) -> str:

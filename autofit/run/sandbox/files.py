@@ -8,6 +8,9 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 
+SYSTEM = ("/dev", "/proc", "/sys")
+SHM = "/dev/shm"
+
 
 def within(path: str, root: str) -> bool:
     return path == root or path.startswith(root.rstrip("/") + "/")
@@ -17,11 +20,17 @@ def within_any(path: str, roots: Iterable[str]) -> bool:
     return any(within(path, root) for root in roots)
 
 
+def lineage(path: str) -> Iterator[str]:
+    """An absolute path and its ancestors, from the nearest to /."""
+    yield path
+    while path != os.path.dirname(path):
+        path = os.path.dirname(path)
+        yield path
+
+
 def nearest_folder(path: str) -> str:
     """The path itself or its closest ancestor that is a folder."""
-    while not os.path.isdir(path):
-        path = os.path.dirname(path)
-    return path
+    return next(filter(os.path.isdir, lineage(path)))
 
 
 def new_root(path: str) -> str:

@@ -10,16 +10,8 @@ import subprocess
 import sys
 import weakref
 
+from autofit.run.processes import STOP_SIGNALS, command_for
 from autofit.run.sandbox.files import remove
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-
-
-def command_for(module: str) -> list[str]:
-    """Runs a module's `main` on the standard library alone, which is quick and deaf to the job's PYTHON variables."""
-    root = os.path.abspath(os.path.join(os.path.dirname(__file__), "../../.."))
-    code = f"import sys; sys.path.append({root!r}); from {module} import main; sys.exit(main())"
-    return [sys.executable, "-I", "-S", "-c", code]
 
 
 class Home:
@@ -45,7 +37,7 @@ def hold(path: str, kind: int = fcntl.LOCK_SH) -> None:
 
 
 def main() -> int:
-    for number in STOP_SIGNALS:  # SLURM signals every process of a job
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     sys.stdin.buffer.readline()
     hold(sys.argv[1], fcntl.LOCK_EX)

@@ -12,7 +12,7 @@ from pathlib import Path
 from autofit.core.units import MiB
 from autofit.hardware import disks
 from autofit.hardware.host import read_numbers
-from autofit.probe.events import ProbeConfig
+from autofit.probe.config import ProbeConfig
 
 _REST = 20  # times as long as a count took, before the next
 _NOTICED_BYTES = 16 * MiB  # reading a process's mappings holds it up, so less growth than this is let pass
@@ -26,13 +26,15 @@ class _Process:
 
 
 class FilesInMemory:
-    def __init__(self, plan: ProbeConfig) -> None:
-        folder, name = os.path.split(plan.scratch)
+    """Keeps count of them, for one trial on one node."""
+
+    def __init__(self, config: ProbeConfig) -> None:
+        folder, name = os.path.split(config.scratch)
         # A node's other tasks share its memory, and their scratch has the same name but for a number at its end.
         trial = os.path.join(folder, "-".join(name.split("-")[:2]))
         self._patterns = [glob.escape(trial) + "*"] if disks.is_in_memory(folder) else []
-        if plan.sandbox.home and disks.is_in_memory(plan.sandbox.home):
-            self._patterns.append(glob.escape(plan.sandbox.home))
+        if config.sandbox.home and disks.is_in_memory(config.sandbox.home):
+            self._patterns.append(glob.escape(config.sandbox.home))
         self._names: set[tuple[int, str]] = set()  # each with its inode
         self._processes: dict[int, _Process] = {}
         self._next_count = 0.0
@@ -67,7 +69,8 @@ class FilesInMemory:
         shared = status.get("RssShmem", 0) * 1024
         if "RssShmem" in status and abs(shared - known.shared_bytes) > _NOTICED_BYTES:
             self.count(now=True)
-            known.shared_bytes, known.mapped_bytes = shared, self._mapped_bytes(pid)
+            known.shared_bytes = shared
+            known.mapped_bytes = self._mapped_bytes(pid)
         if peak_bytes > known.peak_bytes:
             known.peak_bytes = peak_bytes
             return max(peak_bytes - known.mapped_bytes, 0)
@@ -75,7 +78,8 @@ class FilesInMemory:
         return max(status.get("RssAnon", 0) * 1024 + shared - known.mapped_bytes, 0)
 
     def _mapped_bytes(self, pid: int) -> int:
-        total, is_counted = 0, False
+        total = 0
+        is_counted = False
         with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/smaps", errors="surrogateescape") as smaps:
             for line in smaps:
                 fields = line.rstrip("\n").split(maxsplit=5)

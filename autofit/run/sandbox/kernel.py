@@ -8,11 +8,18 @@ import os
 import re
 from typing import NamedTuple
 
-MS_RDONLY, MS_REMOUNT, MS_BIND, MS_MOVE, MS_REC = 1, 1 << 5, 1 << 12, 1 << 13, 1 << 14
-MS_UNBINDABLE, MS_PRIVATE = 1 << 17, 1 << 18
+MS_RDONLY = 1
+MS_REMOUNT = 1 << 5
+MS_BIND = 1 << 12
+MS_MOVE = 1 << 13
+MS_REC = 1 << 14
+MS_UNBINDABLE = 1 << 17
+MS_PRIVATE = 1 << 18
 _RESTRICTIONS = {"nosuid": 2, "nodev": 4, "noexec": 8, "nosymfollow": 256}
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_PR_CAPBSET_READ, _PR_CAPBSET_DROP = 23, 24
+_CLONE_NEWNS = 0x20000
+_CLONE_NEWUSER = 0x10000000
+_PR_CAPBSET_READ = 23
+_PR_CAPBSET_DROP = 24
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay", "rootfs"}
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -70,14 +77,14 @@ def unshare_mounts() -> None:
 def _unshare_user() -> None:
     """A child that stays outside writes the id maps, since only from there can root map every id."""
     lacking = [number for number in range(64) if _libc.prctl(_PR_CAPBSET_READ, ctypes.c_long(number), 0, 0, 0) == 0]
-    pid, (wait, go) = os.getpid(), os.pipe()
+    wait, go = os.pipe()
     mapper = os.fork()
     if mapper == 0:
         status = 1
         try:
             os.close(go)
             if os.read(wait, 1):
-                _map_ids(pid)
+                _map_ids(os.getppid())
                 status = 0
         finally:
             os._exit(status)

@@ -7,11 +7,13 @@ import os
 import struct
 import sys
 
-from autofit.probe.events import Confinement
+from autofit.probe.config import Confinement
 from autofit.run.sandbox import kernel
 from autofit.run.sandbox.endpoints import endpoints
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
+_CREATE_RULESET = 444  # system calls, with the same numbers on every architecture
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
 _ASK_VERSION = _RULE_PATH_BENEATH = 1
 _PR_SET_NO_NEW_PRIVS = 38
 _WRITE_FILE = 1 << 1

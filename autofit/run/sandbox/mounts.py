@@ -8,21 +8,12 @@ import itertools
 import os
 import stat
 
-from autofit.probe.events import Confinement
-from autofit.run.sandbox import kernel
+from autofit.probe.config import Confinement
+from autofit.run.sandbox import files, kernel
 from autofit.run.sandbox.endpoints import endpoints
-from autofit.run.sandbox.files import (
-    files_under,
-    is_folder,
-    link_or_copy,
-    listing,
-    nearest_folder,
-    within,
-    within_any,
-)
+from autofit.run.sandbox.files import SYSTEM, lineage, within, within_any
 from autofit.run.sandbox.kernel import MS_BIND, MS_MOVE, MS_PRIVATE, MS_RDONLY, MS_REC, MS_REMOUNT, MS_UNBINDABLE
 
-_SYSTEM = ("/dev", "/proc", "/sys")
 _MANY_FOLDERS = 64
 _MIRRORED_FOLDERS = 200
 
@@ -46,7 +37,8 @@ class _Tree:
     """Builds the job's view under `root`. Until that becomes /, every other path is still the real one."""
 
     def __init__(self, sandbox: Confinement, root: str) -> None:
-        self._sandbox, self._root = sandbox, root
+        self._sandbox = sandbox
+        self._root = root
         self._mounts = kernel.mounts()
         self._numbers = itertools.count()
         self._overlaid: list[str] = []
@@ -62,7 +54,7 @@ class _Tree:
         self._cover("/")
         if self._error and not self._overlaid:
             raise self._error
-        writable = [path for path in sandbox.writable if os.path.isdir(path) and path not in _SYSTEM]
+        writable = [path for path in sandbox.writable if os.path.isdir(path) and path not in SYSTEM]
         inside = [path for path in sandbox.protected if within_any(path, sandbox.writable) and os.path.exists(path)]
         for path in sorted({*writable, *inside}, key=len):
             if path in writable:
@@ -83,7 +75,7 @@ class _Tree:
     def _bind_read_only(self, path: str) -> None:
         self._bind(path)
         for point in {path, *(point for point in self._mounts if within(point, path))}:
-            if within_any(point, _SYSTEM) and point not in self._sandbox.protected:
+            if within_any(point, SYSTEM) and point not in self._sandbox.protected:
                 continue
             flags = MS_REMOUNT | MS_BIND | MS_RDONLY | self._mount_of(point).restrictions
             try:
@@ -94,16 +86,15 @@ class _Tree:
                     raise
 
     def _mount_of(self, path: str) -> kernel.Mount:
-        while path not in self._mounts and path != "/":
-            path = os.path.dirname(path)
-        return self._mounts.get(path, kernel.Mount("rootfs", True, 0))
+        mounts = (self._mounts[point] for point in lineage(path) if point in self._mounts)
+        return next(mounts, kernel.Mount("rootfs", True, 0))
 
     def _is_named(self, folder: str) -> bool:
         return any(within(path, folder) for path in self._sandbox.protected)
 
     def _cover(self, path: str) -> None:
         """Overlays as much of this read-only folder as can be."""
-        if path in _SYSTEM:
+        if path in SYSTEM:
             return
         mount = self._mount_of(path)
         below = [point for point in self._mounts if point != path and within(point, path)]
@@ -120,13 +111,13 @@ class _Tree:
             self._cover(point)
 
     def _parts(self, folder: str) -> list[str]:
-        paths = [os.path.join(folder, name) for name in listing(folder)]
+        paths = [os.path.join(folder, name) for name in files.listing(folder)]
         if len(paths) > _MANY_FOLDERS:
             paths = list(filter(self._is_named, paths))
-        return [path for path in paths if path not in self._mounts and is_folder(path)]
+        return [path for path in paths if path not in self._mounts and files.is_folder(path)]
 
     def _overlay(self, path: str) -> bool:
-        if not is_folder(path) or not os.access(path, os.X_OK):
+        if not files.is_folder(path) or not os.access(path, os.X_OK):
             return False
         layer = os.path.join(self._sandbox.layers, str(next(self._numbers)))
         upper = os.path.join(layer, "upper")
@@ -134,15 +125,16 @@ class _Tree:
         os.mkdir(os.path.join(layer, "work"))
         self._fill(upper, path)
         # By descriptor, since the options cannot hold every name.
-        lower, own = os.open(path, os.O_PATH), os.open(layer, os.O_PATH)
+        lower = os.open(path, os.O_PATH)
+        own = os.open(layer, os.O_PATH)
         options = f"lowerdir=/proc/self/fd/{lower},upperdir=/proc/self/fd/{own}/upper,workdir=/proc/self/fd/{own}/work"
-        options += ",index=off,metacopy=off," + ("redirect_dir=on" if self._privileged else "userxattr")
+        options += ",index=off,metacopy=off"
+        options += ",redirect_dir=on" if self._privileged else ",userxattr"
+        restrictions = self._mount_of(path).restrictions
         try:
             for more in (",volatile", ""):  # without it, which is before Linux 5.10, unmounting syncs all of scratch
                 try:
-                    kernel.mount(
-                        "overlay", self._root + path, self._mount_of(path).restrictions, "overlay", options + more
-                    )
+                    kernel.mount("overlay", self._root + path, restrictions, "overlay", options + more)
                 except OSError as error:
                     self._error = error
                     continue
@@ -159,16 +151,13 @@ class _Tree:
         prefix = path.rstrip("/")
         folders = {path}
         for tree in self._sandbox.kept:
-            for name in files_under(tree + prefix):
-                link_or_copy(tree + prefix + name, upper + name)
+            for name in files.files_under(tree + prefix):
+                files.link_or_copy(tree + prefix + name, upper + name)
                 folders.add(os.path.dirname(prefix + name) or "/")
         if not self._privileged:
-            named = [nearest_folder(place) for place in self._sandbox.protected if within(place, path)]
+            named = [files.nearest_folder(own) for own in self._sandbox.protected if within(own, path)]
             folders.update(_unmapped_folders([folder for folder in named if within(folder, path)]))
-        for folder in list(folders):
-            while folder != path:
-                folder = os.path.dirname(folder)
-                folders.add(folder)
+        folders = {outer for folder in folders for outer in lineage(folder) if within(outer, path)}
         for folder in sorted(filter(os.path.isdir, folders), reverse=True):
             _mirror(folder, upper + folder[len(prefix) :])
 
@@ -183,7 +172,7 @@ def _takes_attribute(folder: str, name: str) -> bool:
 
 def _unmapped_folders(named: list[str]) -> list[str]:
     """The named folders and the nearest in them: copying up one of another owner or group fails with EOVERFLOW."""
-    found, pending = list(named), [folder for folder in named if os.access(folder, os.W_OK)]
+    pending = [folder for folder in named if os.access(folder, os.W_OK)]
     for folder in itertools.islice(pending, _MIRRORED_FOLDERS):
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for entry in itertools.islice(entries, _MIRRORED_FOLDERS):
@@ -191,7 +180,7 @@ def _unmapped_folders(named: list[str]) -> list[str]:
                     status = entry.stat()
                     if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
                         pending.append(entry.path)
-    return found + pending[:_MIRRORED_FOLDERS]
+    return named + pending[:_MIRRORED_FOLDERS]
 
 
 def _mirror(folder: str, copy: str) -> None:

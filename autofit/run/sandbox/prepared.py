@@ -7,11 +7,12 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from autofit.probe.events import WHITEOUT, Confinement
-from autofit.run.sandbox.files import files_under, link_or_copy, listing, new_root, remove, unlock, within, within_any
+from autofit.probe.config import WHITEOUT, Confinement
+from autofit.probe.events import DataReady
+from autofit.run.sandbox import files
+from autofit.run.sandbox.files import lineage, link_or_copy, new_root, remove, within, within_any
 
 # Never data, and no sign that the data beside them is unfinished.
 _PASSING = re.compile(r".*\.(log|lock|pid|out|err)|(.*[._-])?logs?([._-].*)?\.(txt|csv|jsonl?)|events\.out\..*|lock")
@@ -24,23 +25,15 @@ _RUN_NOTES = re.compile(
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib(64)?/python3[.\d]*t?)/")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mark:
-    """A moment at which the job had finished with its data."""
-
-    time_ns: int  # by the clock of the layers' file system
-    unfinished: Sequence[str]  # files that were open for writing
-
-
-def written(sandbox: Confinement) -> dict[str, str]:
+def written_by_trial(sandbox: Confinement) -> dict[str, str]:
     """For each path that a finished trial wrote or deleted, the file in its layer."""
-    unlock(sandbox.layers)
+    files.unlock(sandbox.layers)
     found: dict[str, str] = {}
-    for number in sorted(listing(sandbox.layers), key=int):  # of two that cover a path, the later lies on top
+    for number in sorted(files.listing(sandbox.layers), key=int):  # of two that cover a path, the later lies on top
         layer = os.path.join(sandbox.layers, number)
         with contextlib.suppress(OSError):  # one that could not be mounted has no root
-            root, upper = os.readlink(f"{layer}/root").rstrip("/"), f"{layer}/upper"
-            found |= {root + name: upper + name for name in files_under(upper)}
+            root = os.readlink(f"{layer}/root").rstrip("/")
+            found |= {root + name: f"{layer}/upper{name}" for name in files.files_under(f"{layer}/upper")}
     return found
 
 
@@ -50,18 +43,18 @@ def lay_shadow(sandbox: Confinement, layer: int) -> None:
     os.makedirs(shadow)
     os.symlink("/", os.path.join(os.path.dirname(shadow), "root"))
     for tree in sandbox.kept:
-        for name in files_under(tree):
+        for name in files.files_under(tree):
             link_or_copy(tree + name, shadow + name)
 
 
-def keep_bytecode(files: dict[str, str], tree: str) -> None:
+def keep_bytecode(written: dict[str, str], tree: str) -> None:
     """That of installed libraries goes where Python would have put it. The project's own stays in `tree`."""
-    for path, file in files.items():
+    for path, file in written.items():
         folder, name = os.path.split(path)
         source = os.path.join(os.path.dirname(folder), name.partition(".")[0] + ".py")
         if not (folder.endswith("/__pycache__") and name.endswith(".pyc") and os.path.isfile(file)):
             continue
-        if not os.path.isfile(source) or source in files:
+        if not os.path.isfile(source) or source in written:
             continue
         with contextlib.suppress(OSError):
             if not _LIBRARY.search(path) or (within(path, os.getcwd()) and os.getcwd() != "/"):
@@ -87,20 +80,21 @@ class Prepared:
     def paths(self) -> list[str]:
         return list(self._stamps)
 
-    def drop(self, roots: Iterable[str]) -> None:
-        roots = list(roots)
+    def drop(self, roots: Sequence[str]) -> None:
         self._store({path: self.tree + path for path in self._stamps if not within_any(path, roots)})
 
     def changed(self) -> list[str]:
         """Files that a trial wrote to although it found them there."""
         return [path for path, stamp in self._stamps.items() if _stamp(self.tree + path) != stamp]
 
-    def take(self, files: dict[str, str], mark: Mark, started_ns: int, left_out: Sequence[str]) -> None:
-        """Replaces the tree by what this trial had ready at the mark."""
-        deletes = any(_is_whiteout(file) for file in files.values())
-        new, spoiled = {}, set()
-        for path, file in files.items():
-            name, status = os.path.basename(path), os.lstat(file)
+    def take(self, written: dict[str, str], ready: DataReady, started_ns: int, left_out: Sequence[str]) -> None:
+        """Replaces the tree by what this trial had written when its data was ready."""
+        deletes = any(_is_whiteout(file) for file in written.values())
+        new = {}
+        spoiled = set()
+        for path, file in written.items():
+            name = os.path.basename(path)
+            status = os.lstat(file)
             if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)) or name.startswith(WHITEOUT):
                 continue
             if _PASSING.fullmatch(name) or "/__pycache__/" in path or within_any(path, left_out):
@@ -109,39 +103,29 @@ class Prepared:
                 continue
             # A file of the user's that was renamed looks new, but has its old time.
             moved = deletes and status.st_mtime_ns < started_ns and path not in self._stamps
-            if moved or status.st_mtime_ns > mark.time_ns or path in mark.unfinished:
+            if moved or status.st_mtime_ns > ready.time_ns or path in ready.unfinished:
                 folder = os.path.dirname(path)
                 spoiled.add(path if os.path.isdir(folder) else folder)  # a job takes a folder for all that it holds
             else:
                 new[path] = file
-        new = {path: file for path, file in new.items() if spoiled.isdisjoint(_lineage(path))}
-        folders = {os.path.dirname(path) for path in new if not _is_note(path)}
-        with_data = folders | {outer for folder in folders for outer in _lineage(folder) if not os.path.isdir(outer)}
+        new = {path: file for path, file in new.items() if spoiled.isdisjoint(lineage(path))}
+        folders = {os.path.dirname(path) for path in new if not _RUN_NOTES.fullmatch(os.path.basename(path))}
+        with_data = folders | {outer for folder in folders for outer in lineage(folder) if not os.path.isdir(outer)}
         self._store({path: file for path, file in new.items() if os.path.dirname(path) in with_data})
 
-    def _store(self, files: dict[str, str]) -> None:
+    def _store(self, written: dict[str, str]) -> None:
         fresh = self.tree + ".new"
         try:
             os.makedirs(fresh)
-            for path, file in files.items():
+            for path, file in written.items():
                 link_or_copy(file, fresh + path)
             remove(self.tree)
             os.rename(fresh, self.tree)
-            self._stamps = {path: _stamp(self.tree + path) for path in files}
+            self._stamps = {path: _stamp(self.tree + path) for path in written}
         except OSError:  # a part would pass for the whole
             remove(fresh)
             remove(self.tree)
             self._stamps = {}
-
-
-def _lineage(path: str) -> Iterator[str]:
-    while path != "/":
-        yield path
-        path = os.path.dirname(path)
-
-
-def _is_note(path: str) -> bool:
-    return bool(_RUN_NOTES.fullmatch(os.path.basename(path)))
 
 
 def _is_whiteout(file: str) -> bool:

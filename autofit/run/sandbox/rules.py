@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import getpass
 import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from autofit.probe.events import ProbeConfig
+from autofit.probe.config import ProbeConfig
 from autofit.run.sandbox import kernel
-from autofit.run.sandbox.files import listing, within, within_any
+from autofit.run.sandbox.files import SHM, SYSTEM, listing, within, within_any
 
-SYSTEM = ("/dev", "/proc", "/sys")
-SHM = "/dev/shm"
 _HUB_PARTS = ("hub", "datasets", "modules", "xet", "assets", "evaluate", "metrics")
 _CACHE_PARTS = (*(f"huggingface/{part}" for part in _HUB_PARTS), "torch/hub", "torch/kernels", "torch_extensions")
 # Of a folder that many programs share, only these parts: people keep checkpoints and data in ~/.cache too.
@@ -60,53 +59,65 @@ def inductor_cache(environment: Mapping[str, str]) -> str:
     return environment.get("TORCHINDUCTOR_CACHE_DIR") or default
 
 
-def caches(plan: ProbeConfig, environment: Mapping[str, str]) -> list[str]:
+def caches(config: ProbeConfig, environment: Mapping[str, str]) -> list[str]:
     """The known caches, whether or not they exist. None of them holds or is anything of the user's."""
     home = home_folder(environment)
     known = {os.path.join(home, ".cache"): _CACHE_PARTS, os.path.join(home, ".nv"): ()}
     known[os.path.join(environment.get("TRITON_HOME") or home, ".triton")] = ()
     known[inductor_cache(environment)] = ()
     known |= {environment[name]: parts for name, parts in _CACHE_VARIABLES.items() if environment.get(name)}
-    outputs = [path for path in map(real, plan.outputs) if not within(os.getcwd(), path)]
+    outputs = [path for path in map(real, config.outputs) if not within(os.getcwd(), path)]
     found = []
     for name, parts in known.items():
         if real(name) in (os.getcwd(), home):
             continue
         paths = [real(os.path.join(name, part)) for part in parts] or [real(name)]  # parts are often links
-        may_be_made = _is_free(real(name), plan, environment)
-        found += [path for path in paths if (may_be_made or os.path.isdir(path)) and _is_free(path, plan, environment)]
-    return [path for path in dict.fromkeys(found) if not within_any(path, outputs)]
+        may_be_made = _is_free(real(name), config, environment)
+        found += [path for path in paths if may_be_made or os.path.isdir(path)]
+    found = [path for path in found if _is_free(path, config, environment) and not within_any(path, outputs)]
+    return list(dict.fromkeys(found))
 
 
-def writable(plan: ProbeConfig, environment: Mapping[str, str]) -> list[str]:
-    own = [plan.scratch, plan.records, os.path.dirname(plan.scan_cache)]
-    if plan.sandbox.tier != "overlay":
-        own.append(plan.sandbox.layers)
+def for_this_node(config: ProbeConfig, environment: Mapping[str, str], hide: Callable[[str], str]) -> ProbeConfig:
+    """With this node's writable folders, and without the paths that would put a secret in plan.json."""
+    sandbox = dataclasses.replace(
+        config.sandbox,
+        writable=_writable(config, environment),
+        protected=[path for path in config.sandbox.protected if hide(path) == path],
+        mount_layers=_mount_layers(config),
+    )
+    return dataclasses.replace(config, outputs=[path for path in config.outputs if hide(path) == path], sandbox=sandbox)
+
+
+def _writable(config: ProbeConfig, environment: Mapping[str, str]) -> list[str]:
+    own = [config.scratch, config.records, os.path.dirname(config.scan_cache)]
+    if config.sandbox.tier != "overlay":
+        own.append(config.sandbox.layers)
     services = [value for name, value in environment.items() if _SERVICE_VARIABLES.fullmatch(name)]
     shared = map(real, filter(os.path.isdir, ["/tmp/nvidia-mps", *services, *_preloaded_state(environment)]))
-    found = [*SYSTEM, real(SHM), *map(real, filter(None, own)), *caches(plan, environment)]
-    return list(dict.fromkeys(found + [path for path in shared if _is_free(path, plan, environment)]))
+    found = [*SYSTEM, real(SHM), *map(real, filter(None, own)), *caches(config, environment)]
+    return list(dict.fromkeys(found + [path for path in shared if _is_free(path, config, environment)]))
 
 
 def node_layer(node_name: str) -> int:
     return zlib.crc32(os.fsencode(node_name)) + 1
 
 
-def mount_layers(plan: ProbeConfig) -> dict[str, int]:
+def _mount_layers(config: ProbeConfig) -> dict[str, int]:
     """Nodes share the disks that hold the project and the result, and any that is remote. The rest are their own."""
-    if not plan.sandbox.node_layer or sys.platform != "linux":
+    if not config.sandbox.node_layer or sys.platform != "linux":
         return {}
-    shared = {os.stat(path).st_dev for path in (os.getcwd(), os.path.dirname(plan.records))}
+    shared = {os.stat(path).st_dev for path in (os.getcwd(), os.path.dirname(config.records))}
     layers = {}
     for point, mount in kernel.mounts().items():
         with contextlib.suppress(OSError):
             is_own = mount.is_local and os.stat(point).st_dev not in shared
-            layers[point] = plan.sandbox.node_layer if is_own else 0
+            layers[point] = config.sandbox.node_layer if is_own else 0
     return layers
 
 
-def _is_free(folder: str, plan: ProbeConfig, environment: Mapping[str, str]) -> bool:
-    guarded = (*plan.sandbox.protected, os.getcwd(), home_folder(environment), temporary_folder(environment), "/tmp")
+def _is_free(folder: str, config: ProbeConfig, environment: Mapping[str, str]) -> bool:
+    guarded = (*config.sandbox.protected, os.getcwd(), home_folder(environment), temporary_folder(environment), "/tmp")
     return not any(within(path, folder) for path in guarded)
 
 

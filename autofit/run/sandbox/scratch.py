@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import os
 import tempfile
+from pathlib import Path
 
 from autofit.hardware import disks
 from autofit.run.sandbox.files import free_bytes, nearest_folder
 
 _OTHER_TEMPORARY = ("/tmp", "/var/tmp")
+
+
+def choose(named: Path | None, results: Path) -> Path:
+    return Path(os.path.abspath(named or default_folder(os.path.abspath(results))))
 
 
 def default_folder(results: str) -> str:

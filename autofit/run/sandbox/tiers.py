@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 
 from autofit.core.errors import UsageError, choices_hint
 from autofit.core.sandbox import SandboxFacts
-from autofit.probe.events import Confinement
+from autofit.probe.config import Confinement
+from autofit.run.processes import command_for
 from autofit.run.sandbox import entry, landlock, rules
-from autofit.run.sandbox.files import nearest_folder, remove, within
-from autofit.run.sandbox.home import command_for
+from autofit.run.sandbox.files import SHM, SYSTEM, nearest_folder, remove, within
 
 VARIABLE = "AUTOFIT_SANDBOX"
 TIERS = ("overlay", "landlock", "python")  # strongest first
@@ -40,8 +40,8 @@ def describe(tier: str, why_not_stronger: str, protected: Sequence[str] = ()) ->
         cannot_stop = "chmod, chown and utime by compiled code and by other programs"
         if landlock.version() < 3:
             cannot_stop = f"truncate, {cannot_stop}"
-        if any(within(path, rules.SHM) for path in protected):  # a rule cannot leave out a part of a folder
-            cannot_stop += f", or their writes in {rules.SHM}"
+        if any(within(path, SHM) for path in protected):  # a rule cannot leave out a part of a folder
+            cannot_stop += f", or their writes in {SHM}"
     return SandboxFacts(tier=tier, cannot_stop=cannot_stop, why_not_stronger=why_not_stronger)
 
 
@@ -68,11 +68,11 @@ def _test(tier: str, environment: Mapping[str, str], scratch: str, protected: Se
     folders = {nearest_folder(path) for path in protected}
     folders = {folder for folder in folders if rules.can_be_protected(folder) and os.access(folder, os.W_OK)}
     if tier == "landlock":
-        folders = {folder for folder in folders if not within(folder, rules.SHM)}
+        folders = {folder for folder in folders if not within(folder, SHM)}
     # Few jobs write straight into these, so it is enough if they are read-only.
     optional = {rules.home_folder(environment), rules.temporary_folder(environment), "/"} - {os.getcwd()}
     sandbox = Confinement(
-        tier=tier, home=f"{own}/home", protected=list(protected), writable=[*rules.SYSTEM, f"{own}/scratch"]
+        tier=tier, home=f"{own}/home", protected=list(protected), writable=[*SYSTEM, f"{own}/scratch"]
     )
     order = {
         "sandbox": dataclasses.asdict(sandbox),
@@ -92,13 +92,17 @@ def _test(tier: str, environment: Mapping[str, str], scratch: str, protected: Se
     except subprocess.TimeoutExpired:
         remove(own)
         return "its test did not end"
-    return done.stdout.strip() or (f"its test ended with status {done.returncode}" if done.returncode else "")
+    if done.returncode and not done.stdout.strip():
+        return f"its test ended with status {done.returncode}"
+    return done.stdout.strip()
 
 
 def main() -> int:
     """The test's own process. It stays outside, to look for the files and to clear up even if autofit is killed."""
     order = json.load(sys.stdin)
-    sandbox, own, files = Confinement(**order["sandbox"]), order["own"], order["files"]
+    sandbox = Confinement(**order["sandbox"])
+    own = order["own"]
+    files = order["files"]
     try:
         os.mkdir(own, 0o700)
         os.makedirs(sandbox.layers)

@@ -6,7 +6,8 @@ import contextlib
 import os
 import re
 
-_LEAST_LIMIT_BYTES, _LIMIT_BYTES = 2**15, 4 * 2**20
+_LEAST_LIMIT_BYTES = 2**15
+_LIMIT_BYTES = 4 * 2**20
 
 
 class CappedLog:
@@ -23,21 +24,19 @@ class CappedLog:
 
     def drain(self, pipe: int) -> None:
         while chunk := os.read(pipe, 2**16):
-            self.write(chunk)
-
-    def write(self, chunk: bytes) -> None:
-        self._text += chunk
-        self._printed_bytes += len(chunk)
-        with contextlib.suppress(OSError):
-            if len(self._text) > self._limit_bytes:
-                self._cut()
-            self._stored += os.pwrite(self._fd, memoryview(self._text)[self._stored :], self._stored)
+            self._text += chunk
+            self._printed_bytes += len(chunk)
+            with contextlib.suppress(OSError):
+                if len(self._text) > self._limit_bytes:
+                    self._cut()
+                self._stored += os.pwrite(self._fd, memoryview(self._text)[self._stored :], self._stored)
 
     def _cut(self) -> None:
         part = self._limit_bytes // 4
         if self._head_bytes is None:
             self._head_bytes = self._boundary(part)
-        head, tail = self._text[: self._head_bytes], self._text[self._boundary(len(self._text) - part) :]
+        head = self._text[: self._head_bytes]
+        tail = self._text[self._boundary(len(self._text) - part) :]
         cut = self._printed_bytes - len(head) - len(tail)
         self._text = head + f"\n[autofit cut {cut:,} bytes from this log here]\n".encode() + tail
         self._stored = min(self._stored, len(head))

@@ -1,0 +1,22 @@
+"""What to launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autofit.config.editor import RenderedJob
+from autofit.core.candidate import Candidate
+from autofit.core.problem import Problem
+from autofit.probe.config import ProbeConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchRequest:
+    """This node's job, and what it was rendered from. Each other node renders the same from its own command."""
+
+    job: RenderedJob
+    port: int | None = None  # for the job's rendezvous, in place of its own
+    candidate: Candidate | None = None  # None, like `problem`, for the job as given
+    problem: Problem | None = None
+    memory_fraction: float | None = None
+    probe: ProbeConfig | None = None  # only a trial has one

@@ -1,0 +1,157 @@
+"""From what was observed to a verdict on each candidate."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import statistics
+
+from autofit.core.problem import Problem
+from autofit.core.trial import Fault, Memory, Outcome, Purpose, Request, Trial, Verdict
+from autofit.core.units import MiB, size
+from autofit.diagnose.failures import may_lack_memory
+from autofit.guards.in_force import not_in_force, wrong_accumulation
+from autofit.guards.same_training import trains_differently
+from autofit.probe import events
+from autofit.run.trial.events import TrialEvents
+from autofit.run.trial.observe import Observation
+
+_CHECKS = ("load", "worst_batch", "optimizer_step", "eval", "save")
+
+
+def fault(seen: TrialEvents, request: Request, problem: Problem, same_variant: bool) -> Fault | None:
+    """What the guards find, while the launch runs."""
+    launched = request.launched
+    facts = seen.facts()
+    settled = seen.knobs()
+    if launched.checkpointing == "on" and not any(event.stepped for event in seen.all(events.KnobsInForce)):
+        settled.pop("checkpointing", None)  # a model that calls torch's checkpoint shows it only in its backward pass
+    return (
+        not_in_force(launched, dataclasses.replace(facts, knobs=settled), problem)
+        or trains_differently(launched, facts, problem, same_variant)
+        or wrong_accumulation(launched, facts, problem)
+    )
+
+
+def judge(number: int, request: Request, observation: Observation, problem: Problem) -> Trial:
+    seen = observation.seen
+    outcomes = (_outcome(index, request, observation, problem) for index in range(len(request.candidates)))
+    unchecked = _unchecked(observation, problem)
+    return Trial(
+        number=number,
+        request=request,
+        outcomes=tuple(outcome for outcome in outcomes if outcome),
+        seconds=observation.seconds,
+        facts=seen.facts(),
+        gradient=None if observation.fault else seen.gradient(),
+        loop=None if observation.fault else seen.loop(),
+        checked=tuple(check for check in _CHECKS if check not in unchecked),
+        unchecked=unchecked,
+        error=observation.failure.detail if observation.failure else "",
+        out_of_scope=observation.out_of_scope,
+    )
+
+
+def _only_eval_or_save_broke(observation: Observation, request: Request, problem: Problem) -> bool:
+    """Evaluation and saving are called otherwise than the script calls them, which must not condemn its own engine."""
+    failure = observation.failure
+    if not (failure and failure.verdict.is_breakdown and observation.seen.is_past_steps):
+        return False
+    own = (request.launched.sharding, request.launched.offload) == (problem.given.sharding, problem.given.offload)
+    return own or failure.verdict is Verdict.DISK_FULL
+
+
+def _outcome(index: int, request: Request, observation: Observation, problem: Problem) -> Outcome | None:
+    """None if the launch did not get far enough to tell."""
+    seen = observation.seen
+    candidate = request.candidates[index]
+    is_sweep = request.purpose is Purpose.SWEEP
+    window = seen.knobs().get("accumulation")
+    fits = Outcome(
+        candidate=candidate,
+        verdict=Verdict.FITS,
+        window=window if isinstance(window, int) else request.window,
+        memory=seen.memory(index),
+        speed=seen.speed(index, candidate.accumulation if is_sweep else None),
+    )
+
+    def failed(verdict: Verdict, reason: str, phase: str) -> Outcome:
+        return dataclasses.replace(fits, verdict=verdict, reason=reason, phase=phase)
+
+    if observation.fault or observation.out_of_scope:
+        found = observation.fault or Fault(Verdict.CRASHED, observation.out_of_scope, ())
+        outcome = dataclasses.replace(failed(found.verdict, found.reason, "load"), memory=None, speed=None)
+        return None if index else dataclasses.replace(outcome, blame=found.blame)
+    failure = observation.failure
+    if failure and index == seen.current.setting and not _only_eval_or_save_broke(observation, request, problem):
+        outcome = failed(failure.verdict, failure.reason, seen.phase)
+        memory = fits.memory if seen.fits(index) else None
+        return dataclasses.replace(outcome, memory=memory, may_lack_memory=may_lack_memory(failure.reason))
+    memory = fits.memory
+    tightest = seen.tightest(index)
+    if memory is None or tightest is None or (index and not seen.peaks(index)):
+        return None
+    if memory.exceeds(problem.options.headroom):
+        outcome = failed(Verdict.OVER_LIMIT, _over_limit(seen, tightest, memory, problem), tightest.phase)
+        return dataclasses.replace(outcome, is_projected=bool(tightest.projected_bytes))
+    task, host_bytes = seen.fullest_host()
+    host_limit_bytes = seen.nodes[task].host_bytes
+    if host_bytes > host_limit_bytes * (1 - problem.options.headroom):
+        reason = f"it needs {size(host_bytes)} of the job's {size(host_limit_bytes)} of host memory{seen.where(task)}"
+        return failed(Verdict.HOST_OOM, reason, "eval" if seen.all(events.HostProjection) else "step")
+    if strain := _strain(seen, index, memory, problem):
+        return failed(Verdict.TOO_TIGHT, strain, "step")
+    saved = seen.last(events.Saved)
+    if saved and saved.fault and candidate.sharding != problem.given.sharding:
+        return dataclasses.replace(failed(Verdict.BAD_SAVE, saved.fault, "save"), blame=("sharding",))
+    return fits if seen.fits(index) and (fits.speed or not is_sweep) else None
+
+
+def _over_limit(seen: TrialEvents, tightest: events.Memory, memory: Memory, problem: Problem) -> str:
+    needs = f"it needs {size(memory.device_bytes)}"
+    if tightest.projected_bytes:
+        needs += " for the whole evaluation set (projected)"
+    if len(seen.nodes) == 1:
+        return f"{needs}, of {size(problem.budget_bytes)} with headroom"
+    budget_bytes = (memory.capacity_bytes or 0) * (1 - problem.options.headroom)  # the nodes' GPUs may differ
+    return f"{needs}, of {size(budget_bytes)} with headroom{seen.where(tightest.task, tightest.rank)}"
+
+
+def _strain(seen: TrialEvents, index: int, memory: Memory, problem: Problem) -> str | None:
+    for timing in seen.timings(index):
+        # A cache that is held in is emptied as a matter of course, and the speed has that in it.
+        if len(timing.steps) > 1 and not memory.cache_held and all(step.retries for step in timing.steps):
+            return "the allocator had to empty its cache and retry in every step"
+        growth = [after.allocated_bytes - before.allocated_bytes for before, after in itertools.pairwise(timing.steps)]
+        # Only steady growth counts: batches of different sizes make the figure go up and down.
+        if len(growth) > 1 and min(growth) >= max(max(growth) / 2, MiB):
+            step_bytes = statistics.fmean(growth)
+            if step_bytes * (problem.total_steps or 0) > problem.budget_bytes - memory.device_bytes:
+                return f"memory grows by {size(step_bytes)} with each step, and would run out before the end"
+    return None
+
+
+def _unchecked(observation: Observation, problem: Problem) -> dict[str, str]:
+    """Why, for each check that was not made."""
+    seen = observation.seen
+    reasons = {}
+    data = seen.last(events.Data)
+    if data and not data.whole:
+        stretched = "stretched to the cutoff" if problem.given.cutoff else "used as it is, since no cutoff is known"
+        rows = f"of {data.rows:,} rows" if data.rows else "rows of a stream"
+        reasons["worst_batch"] = f"only {data.scanned:,} {rows} were scanned; the largest batch was {stretched}"
+    training = seen.last(events.Training)
+    if not (training and training.stepped):
+        reasons["optimizer_step"] = "fp16 overflow made every update skip"
+    for check, event in (("eval", seen.last(events.Evaluated)), ("save", seen.last(events.Saved))):
+        if event is None and observation.failure and seen.phase == check:
+            reasons[check] = f"it failed: {observation.failure.reason}"
+        elif event is None:
+            reasons[check] = "the trial did not get that far"
+        elif isinstance(event, events.Evaluated) and event.absent:
+            reasons[check] = "the job does not evaluate"
+        elif isinstance(event, events.Saved) and event.fault:
+            reasons[check] = f"{event.fault}, as with the job's own settings"
+        elif reason := event.unchecked or event.partial:
+            reasons[check] = reason
+    return reasons
