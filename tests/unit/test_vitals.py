@@ -12,11 +12,12 @@ import pytest
 
 from autofit.hardware.host import HostMemory
 from autofit.probe.config import ProbeConfig
-from autofit.probe.events import Device
+from autofit.probe.events import Device, Pace, Phase
 from autofit.probe.heartbeat import host_bytes
 from autofit.run.sandbox.in_memory import FilesInMemory
 from autofit.run.trial.events import TrialEvents
 from autofit.run.trial.vitals import Vitals
+from autofit.run.trial.watchdog import Watchdog
 from tests.project import MiB
 
 
@@ -88,3 +89,28 @@ def test_a_ranks_host_memory_is_read_also_where_only_its_sum_is_given(tmp_path):
     (tmp_path / "linux").write_text("VmRSS:\t 90 kB\nRssAnon:\t 30 kB\nRssFile:\t 50 kB\nRssShmem:\t 10 kB\n")
     (tmp_path / "gvisor").write_text("Name:\tpython\nVmSize:\t900 kB\nVmRSS:\t90 kB\n")
     assert [host_bytes(str(tmp_path / name)) for name in ("linux", "gvisor")] == [40 * 1024, 90 * 1024]
+
+
+@pytest.mark.parametrize(
+    ("load_seconds", "news", "bound_seconds"),
+    [
+        (1, [Phase(phase="first_step")], 120),
+        (1, [Phase(phase="save"), Pace(seconds=1, micro_batch=1)], 120),
+        (100, [Phase(phase="first_step")], 200),
+        (100, [Phase(phase="eval"), Pace(seconds=1, micro_batch=1)], 200),
+        (1, [Phase(phase="timing"), Pace(seconds=10, micro_batch=1)], 50),
+        (1, [Phase(phase="timing", micro_batch=4), Pace(seconds=10, micro_batch=2)], 100),
+    ],
+)
+def test_the_watchdogs_bound_follows_the_jobs_own_pace(monkeypatch, load_seconds, news, bound_seconds):
+    clock = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    seen, watchdog = TrialEvents(), Watchdog()
+    clock[0] += load_seconds
+    assert watchdog.check(seen) is None
+    seen.add(news)
+    for seconds in (0, bound_seconds - 1):
+        clock[0] += seconds
+        assert watchdog.check(seen) is None
+    clock[0] += 2
+    assert watchdog.check(seen).verdict == "hang"
