@@ -184,7 +184,7 @@ class Cluster:
         self.run(Request(purpose=Purpose.AS_GIVEN, candidates=(given,), window=given.accumulation))
         prior = self.prior if traced else Arithmetic(self.problem)
         answer = search(
-            lambda: (self.problem, self.trials), self.run, make_prior=lambda *_: prior, precedents=lambda _: earlier
+            lambda: (self.problem, self.trials), self.run, make_prior=lambda *_: prior, warm_starts=lambda _: earlier
         )
         return answer.confirmed.request.launched if answer.confirmed else None
 

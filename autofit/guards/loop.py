@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
+from autofit.core.answer import Objection
 from autofit.core.facts import LoopFacts
+from autofit.core.problem import Problem
 
 # A short last update, or its absence, makes an epoch one update longer or shorter, and the schedule with it.
 STOP_TOLERANCE = 0.01
 RATE_TOLERANCE = 0.02
+_MOST_UNEVENNESS = 0.1
 _SETTING_NAMES = {"learning_rate": "learning rate", "warmup_steps": "warm-up", "warmup_ratio": "warm-up"}
 
 
-@dataclass(frozen=True)
-class Objection:
-    """Why the split stays."""
+def uneven_slack(loop: LoopFacts | None, problem: Problem) -> float:
+    """By how much two splits may differ only because a mean over each micro-batch weighs uneven samples otherwise."""
+    return 0.0 if loop is None or problem.trainer.sums_tokens else min(loop.unevenness, _MOST_UNEVENNESS)
 
-    cause: str
-    cure: str
-    is_shown: bool = True  # False: the training may be the same, but nothing shows it
+
+def _count(updates: int | None) -> str:
+    return "no set number of" if updates is None else f"{updates:,}"
 
 
 def settings_differ(own: LoopFacts, other: LoopFacts, split: str) -> Objection | None:
@@ -35,17 +37,18 @@ def settings_differ(own: LoopFacts, other: LoopFacts, split: str) -> Objection |
 def course_differs(own: LoopFacts, other: LoopFacts, split: str) -> Objection | None:
     """`own` is the loop under the job's split, and `other` under `split`."""
     if own.stop != other.stop and not math.isclose(own.stop or 0, other.stop or 0, rel_tol=STOP_TOLERANCE):
-        where = f" ({own.stop_where or other.stop_where})" * bool(own.stop_where or other.stop_where)
-        own_count, count = (f"{stop:,}" if stop is not None else "no set number of" for stop in (own.stop, other.stop))
-        cause = f"the loop would stop after {count} updates under {split}, and after {own_count} under the job's own"
-        return Objection(cause + where, "count its length in updates, not in batches, and drop no batch")
+        cause = f"the loop would stop after {_count(other.stop)} updates under {split}, "
+        cause += f"and after {_count(own.stop)} under the job's own"
+        if where := own.stop_where or other.stop_where:
+            cause += f" ({where})"
+        return Objection(cause, "count its length in updates, not in batches, and drop no batch")
     if objection := settings_differ(own, other, split):
         return objection
     peak = max(own.rates.values(), default=0.0)
     for update in sorted(map(int, own.rates.keys() & other.rates.keys())):
         before, after = own.rates[str(update)], other.rates[str(update)]
         # Near its end a schedule is near zero, where one update more or less is a large share.
-        slack = RATE_TOLERANCE * peak * (own.stop != other.stop)
+        slack = 0.0 if own.stop == other.stop else RATE_TOLERANCE * peak
         is_reached = own.stop is None or update < own.stop
         if is_reached and not math.isclose(before, after, rel_tol=RATE_TOLERANCE, abs_tol=slack):
             cause = f"the learning rate of update {update + 1:,} is {after:.3g} under {split}, and {before:.3g} under"

@@ -78,6 +78,11 @@ class Knob:
         """Empty for a number."""
         return self.domain.values if isinstance(self.domain, Choices) else ()
 
+    @property
+    def is_blamed_whole(self) -> bool:
+        """Whether one value that fails a guard condemns all but the job's own: a number with too many to try each."""
+        return isinstance(self.domain, Numbers) and (self.changes_training or not self.domain.is_searched)
+
     def parse(self, text: str) -> int | str:
         return self.domain.parse(self.name, text)
 

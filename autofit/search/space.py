@@ -31,9 +31,18 @@ class Tier:
         return has_values and all(candidate[knob] in values for knob, values in self.competing.items())
 
 
+def searched_knobs() -> list[str]:
+    """The knobs whose values are listed. The split and the evaluation batch have code of their own."""
+    return [name for name, knob in KNOBS.items() if knob.domain.is_searched or knob.changes_training]
+
+
 def _combinations(base: Candidate, values: Mapping[str, Sequence[Value]]) -> Iterator[Candidate]:
     for combination in itertools.product(*values.values()):
         yield base.replace(**dict(zip(values, combination, strict=True)))
+
+
+def _count_heavier(knob: Knob, value: Value, values: Sequence[Value]) -> int:
+    return sum(knob.domain.takes_more_memory(other, value) for other in values)
 
 
 class Space:
@@ -41,9 +50,9 @@ class Space:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        searched = [knob for knob in KNOBS.values() if knob.domain.is_searched or knob.changes_training]
-        self._values = {knob.name: self._values_of(knob) for knob in searched}
-        self._free = {knob.name: self._values[knob.name] for knob in searched if not knob.changes_training}
+        self._pins = problem.options.pins
+        self._values = {name: self._values_of(KNOBS[name]) for name in searched_knobs()}
+        self._free = {name: values for name, values in self._values.items() if not KNOBS[name].changes_training}
         self._candidates = functools.cache(self._enumerate)
         self.tiers = self._tiers()
 
@@ -52,12 +61,8 @@ class Space:
         if self.problem.given[knob.name] is None and not (knob.changes_training or knob.name in self._pins):
             return [None]
         if knob.changes_training and not knob.choices:  # the number that gives up the least comes first
-            return sorted(values, key=lambda value: sum(knob.domain.takes_more_memory(v, value) for v in values))
+            return sorted(values, key=lambda value: _count_heavier(knob, value, values))
         return values
-
-    @property
-    def _pins(self) -> Mapping[str, Sequence[Value]]:
-        return self.problem.options.pins
 
     def _tiers(self) -> list[Tier]:
         given = self.problem.given
@@ -80,7 +85,7 @@ class Space:
 
     def bases(self, tier: Tier) -> list[Candidate]:
         """The job's own config, with its training changed as the tier says: one for each value that competes."""
-        eval_batch = max(self.problem.options.pins.get("eval_batch", ()), default=self.problem.given.eval_batch)
+        eval_batch = max(self._pins.get("eval_batch", ()), default=self.problem.given.eval_batch)
         return list(_combinations(self.problem.given.replace(eval_batch=eval_batch, **tier.values), tier.competing))
 
     def layouts(self, base: Candidate) -> Iterator[Candidate]:
@@ -119,6 +124,10 @@ class Space:
         if template is tier:
             return self._candidates(tier)
         return [candidate.replace(**tier.values) for candidate in self._candidates(template)]
+
+    def savings(self, candidate: Candidate) -> int:
+        """How many steps towards less memory it has taken, by what the knobs say of their values."""
+        return sum(_count_heavier(KNOBS[name], candidate[name], values) for name, values in self._free.items())
 
     def left_out(self) -> dict[str, str]:
         """The reason for each "knob=value" that no candidate has, and for each number that must stay as it is."""

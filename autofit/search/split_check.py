@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from autofit.core.answer import Objection
 from autofit.core.candidate import Candidate
 from autofit.core.facts import LoopFacts
 from autofit.core.problem import Problem
 from autofit.core.trial import Purpose, Request, Trial
-from autofit.guards import loop
 from autofit.guards.gradients import disagreement, same_start
-from autofit.guards.loop import Objection
+from autofit.guards.loop import course_differs, uneven_slack
 from autofit.knobs import numerics_of, training_of
-from autofit.search.gradients import uneven_slack
+from autofit.report import left_out
 
 
 @dataclass(frozen=True)
 class Finding:
+    """What the launches so far say of the winner's split."""
+
     objection: Objection | None = None
     request: Request | None = None  # the launch that would tell; the objection is then only provisional
     gradients_agree: bool = False
-    own_stop: int | None = None
+    own_stop: int | None = None  # updates under the job's own split
 
 
 def applies(winner: Candidate, given: Candidate) -> bool:
@@ -30,107 +33,85 @@ def applies(winner: Candidate, given: Candidate) -> bool:
     return winner.micro_batch != given.micro_batch and winner.samples_per_rank == given.samples_per_rank
 
 
-def _name(candidate: Candidate) -> str:
-    return f"{candidate.micro_batch} × {candidate.accumulation}"
+def check(confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> Finding:
+    if not applies(confirmed.request.launched, problem.given):
+        return Finding()
+    if confirmed.loop is None:
+        return Finding(left_out.LOOP_NOT_SEEN)
+    comparison = _Comparison(confirmed, confirmed.loop, trials, problem)
+    course = comparison.of_course()
+    return course if course.objection else dataclasses.replace(comparison.of_gradient(), own_stop=course.own_stop)
 
 
-def _unshown(cause: str, cure: str) -> Objection:
-    return Objection(f"the gradient could not be compared between splits, since {cause}", cure, is_shown=False)
+class _Comparison:
+    """The winner's loop beside those of the launches that made the same update by another split."""
 
-
-def _gradient_objection(mine: LoopFacts, theirs: LoopFacts, problem: Problem, *pair: Candidate) -> Objection | None:
-    winner, other = pair
-    assert mine.gradient and theirs.gradient
-    if mine.samples != theirs.samples:
-        return _unshown("each launch got other samples", "seed the data's order")
-    if not same_start(mine.gradient, theirs.gradient):
-        return _unshown("each launch began from other weights", "seed the model")
-    slack = uneven_slack(mine, problem)
-    terms = max(winner.accumulation, other.accumulation)
-    difference = disagreement(mine.gradient, theirs.gradient, problem.facts.compute_bits, terms, slack)
-    if difference:
-        cause = f"the gradient depends on the split ({_name(winner)} against {_name(other)}): {difference}"
-        if math.isclose(
-            mine.gradient.loss * other.accumulation, theirs.gradient.loss * winner.accumulation, rel_tol=0.02
-        ):
-            return Objection(f"{cause}, as it adds up over the micro-batches", "divide the loss by the accumulation")
-        if mine.random:
-            cause += ", though random draws may be why"
-        return Objection(cause, "use a loss that is a mean over samples which do not see each other")
-    if not mine.gradient.norm:
-        return _unshown("it was zero on the samples that were tried", "start from weights that still have a loss")
-    return None
-
-
-class SplitCheck:
-    def __init__(self, confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> None:
-        self._problem, self._winner, self._mine = problem, confirmed.request.launched, confirmed.loop
-        winner = self._winner
+    def __init__(self, confirmed: Trial, loop: LoopFacts, trials: Sequence[Trial], problem: Problem) -> None:
+        self._problem = problem
+        self._loop = loop
+        self._winner = winner = confirmed.request.launched
         others = [
             trial
             for trial in trials
             if trial.variant == confirmed.variant
             and training_of(trial.request.launched) == training_of(winner)
-            and trial.request.launched.samples_per_rank == winner.samples_per_rank
-            and trial.request.launched.micro_batch != winner.micro_batch
+            and applies(winner, trial.request.launched)
         ]
         # A difference under the winner's own engine and kernels can only be the split's.
-        self._others = sorted(others, key=lambda trial: not self._is_twin(trial))
+        self._decisive = [trial for trial in others if numerics_of(trial.request.launched) == numerics_of(winner)]
+        self._others = self._decisive + [trial for trial in others if trial not in self._decisive]
 
-    def _is_twin(self, trial: Trial) -> bool:
-        return numerics_of(trial.request.launched) == numerics_of(self._winner)
-
-    def _ask(self, micro_batch: int) -> Request | None:
-        """The winner under another split, unless that has been tried."""
-        if any(self._is_twin(trial) and trial.request.launched.micro_batch == micro_batch for trial in self._asked):
-            return None
-        twin = self._winner.replace(micro_batch=micro_batch, accumulation=self._winner.samples_per_rank // micro_batch)
-        return Request(purpose=Purpose.SPLIT_CHECK, candidates=(twin,), window=twin.accumulation)
-
-    @property
-    def _asked(self) -> list[Trial]:
-        return [trial for trial in self._others if trial.request.purpose is Purpose.SPLIT_CHECK]
-
-    def run(self) -> Finding:
-        if self._mine is None:
-            return Finding(_unshown("the loop's first updates were not seen", "see the trial's log"))
-        course = self._course(self._mine)
-        if course.objection:
-            return course
-        gradient = self._gradient(self._mine)
-        return Finding(gradient.objection, gradient.request, gradient.gradients_agree, course.own_stop)
-
-    def _course(self, mine: LoopFacts) -> Finding:
-        own = self._problem.given.micro_batch
+    def of_course(self) -> Finding:
+        """The number of updates, and the learning rate of each."""
+        own_size = self._problem.given.micro_batch
         for trial in self._others:
-            if trial.request.launched.micro_batch == own and trial.loop:
-                objection = loop.course_differs(trial.loop, mine, _name(self._winner))
-                if objection is None or self._is_twin(trial):
+            if trial.request.launched.micro_batch == own_size and trial.loop:
+                objection = course_differs(trial.loop, self._loop, left_out.split(self._winner))
+                if objection is None or trial in self._decisive:
                     return Finding(objection, own_stop=trial.loop.stop)
-        cause = "the loop could not be watched under the job's own split, which fails even on short samples"
-        return Finding(Objection(cause, "give the job more memory for one tuning", is_shown=False), self._ask(own))
+        return Finding(left_out.OWN_SPLIT_FAILS, self._request(own_size))
 
-    def _gradient(self, mine: LoopFacts) -> Finding:
-        if mine.blank or any(trial.loop and trial.loop.blank for trial in self._others):
+    def of_gradient(self) -> Finding:
+        if self._loop.blank or any(trial.loop and trial.loop.blank for trial in self._others):
             return Finding()
-        if mine.gradient is None:
-            return Finding(_unshown("it was not finite", "see whether the job diverges"))
+        if self._loop.gradient is None:
+            return Finding(left_out.NO_FINITE_GRADIENT)
         for trial in self._others:
-            if trial.loop and trial.loop.gradient and trial.loop.shortened == mine.shortened:
-                objection = _gradient_objection(mine, trial.loop, self._problem, self._winner, trial.request.launched)
-                if objection is None or self._is_twin(trial):
+            if trial.loop and trial.loop.gradient and trial.loop.shortened == self._loop.shortened:
+                objection = self._gradient_objection(trial.loop, trial.request.launched)
+                if objection is None or trial in self._decisive:
                     return Finding(objection, gradients_agree=objection is None)
-        objection = _unshown("no other micro-batch fits", "give the job more memory for one tuning")
-        return Finding(objection, self._next_witness())
+        # Try the job's own split, unless it has run out of memory on these samples. Then the smallest other.
+        own_size = self._problem.given.micro_batch
+        own_failed = any(trial.loop and not trial.loop.gradient for trial in self._decisive_at(own_size))
+        update = self._winner.samples_per_rank
+        smallest = min(size for size in range(1, update + 1) if update % size == 0 and size != self._winner.micro_batch)
+        request = None if own_failed else self._request(own_size)
+        return Finding(left_out.NO_OTHER_SPLIT_FITS, request or self._request(smallest))
 
-    def _next_witness(self) -> Request | None:
-        """The job's own split, unless it has run out of memory on these samples. Then the smallest other."""
-        own, update = self._problem.given.micro_batch, self._winner.samples_per_rank
-        smallest = next(
-            size for size in range(1, update + 1) if update % size == 0 and size != self._winner.micro_batch
-        )
-        twins = (t.loop for t in self._others if t.request.launched.micro_batch == own and self._is_twin(t))
-        own_failed = any(seen and not seen.gradient for seen in twins)
-        if not own_failed and (request := self._ask(own)):
-            return request
-        return self._ask(smallest)
+    def _gradient_objection(self, theirs: LoopFacts, other: Candidate) -> Objection | None:
+        mine = self._loop
+        winner = self._winner
+        assert mine.gradient and theirs.gradient
+        if mine.samples != theirs.samples:
+            return left_out.OTHER_SAMPLES
+        if not same_start(mine.gradient, theirs.gradient):
+            return left_out.OTHER_WEIGHTS
+        slack = uneven_slack(mine, self._problem)
+        terms = max(winner.accumulation, other.accumulation)
+        if difference := disagreement(mine.gradient, theirs.gradient, self._problem.facts.compute_bits, terms, slack):
+            losses = (mine.gradient.loss / winner.accumulation, theirs.gradient.loss / other.accumulation)
+            is_summed = math.isclose(*losses, rel_tol=0.02)
+            return left_out.gradient_differs(winner, other, difference, is_summed=is_summed, is_random=mine.random)
+        return None if mine.gradient.norm else left_out.ZERO_GRADIENT
+
+    def _decisive_at(self, micro_batch: int) -> list[Trial]:
+        return [trial for trial in self._decisive if trial.request.launched.micro_batch == micro_batch]
+
+    def _request(self, micro_batch: int) -> Request | None:
+        """A launch of the winner under another split, unless it has had one."""
+        if any(trial.request.purpose is Purpose.SPLIT_CHECK for trial in self._decisive_at(micro_batch)):
+            return None
+        accumulation = self._winner.samples_per_rank // micro_batch
+        candidate = self._winner.replace(micro_batch=micro_batch, accumulation=accumulation)
+        return Request(purpose=Purpose.SPLIT_CHECK, candidates=(candidate,), window=accumulation)

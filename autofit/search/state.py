@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from autofit.core.answer import Objection
 from autofit.core.candidate import Candidate
-from autofit.core.trial import Outcome, Trial
-from autofit.guards.loop import Objection
+from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
 from autofit.knobs import SPLIT, numerics_of
+from autofit.search import split_check
 from autofit.search.estimator import Estimator
 from autofit.search.evidence import Evidence
-from autofit.search.faults import without_outside_faults
+from autofit.search.failures import outside_fault
 from autofit.search.space import Space, Tier
 
 FRAGMENT_SHARE = 0.5  # of the activations: what batches of changing size may strand in the default allocator's blocks
@@ -19,12 +20,16 @@ Estimate = Callable[[Sequence[Outcome]], Estimator]
 
 
 class SearchState:
+    """The space, the evidence and the estimator together. A candidate is open until something rules it out."""
+
     def __init__(self, space: Space, trials: Sequence[Trial], estimate: Estimate) -> None:
-        self.space, self.problem, self._estimate = space, space.problem, estimate
-        self.trials = without_outside_faults(trials)
-        known_cause = self.problem.split_matters()
-        self.split_objection = Objection(known_cause, "") if known_cause else None
+        self.space = space
+        self.problem = space.problem
+        self.trials = [trial for count, trial in enumerate(trials, 1) if not outside_fault(trials[:count])]
         self.holds_numerics = False  # another engine or kernel was faster, but its gradients could not be compared
+        self.split_objection = self._earlier_split_objection()
+        self.lean_first: dict[Tier, list[Candidate]] = {}  # each tier's order, once `escalation` has sorted it
+        self._estimate = estimate
         self._rejected: list[Outcome] = []
         self._learn()
 
@@ -32,39 +37,46 @@ class SearchState:
         self.evidence = Evidence(self.problem, self.trials, self._rejected)
         self.estimator = self._estimate(self.evidence.outcomes)
 
+    def _earlier_split_objection(self) -> Objection | None:
+        """What one split has shown holds for the others, also when that config no longer leads."""
+        if known_cause := self.problem.split_matters():
+            return Objection(known_cause, "")
+        for trial in self.trials:
+            has_fitted = any(outcome.verdict is Verdict.FITS for outcome in trial.outcomes)
+            if trial.request.purpose is Purpose.CONFIRM and trial.loop and has_fitted:
+                finding = split_check.check(trial, self.trials, self.problem)
+                if finding.objection and not finding.request:
+                    return finding.objection
+        return None
+
     def reject(self, objection: Outcome | None) -> bool:
-        """Whether it changes anything."""
+        """Adds a failed check to the evidence, and says whether it is news."""
         if objection is None or objection in self._rejected:
             return False
         self._rejected.append(objection)
         self._learn()
         return True
 
-    def object_to_split(self, objection: Objection) -> bool:
-        """Whether the split must now stay."""
+    def object_to_split(self, objection: Objection | None) -> bool:
+        """Records it, and says whether the split must stay for it."""
         self.split_objection = self.split_objection or objection
-        return self.holds_split()
-
-    def may_change_split(self) -> bool:
-        """The user has said so, or checkpoints that the job will resume from have another split already."""
-        options, resumed, given = self.problem.options, self.problem.resumed, self.problem.given
-        has_changed = resumed is not None and resumed.micro_batch != given.micro_batch
-        other_update = self.problem.global_batch != self.problem.topology.global_batch(given.samples_per_rank)
-        return any(map(options.permits, SPLIT)) or other_update or has_changed
+        return objection is not None and self.holds_split()
 
     def holds_split(self) -> bool:
-        return self.split_objection is not None and not self.may_change_split()
+        """An objection holds it, unless the user has freed it or the job resumes from another split already."""
+        problem = self.problem
+        if self.split_objection is None or any(map(problem.options.permits, SPLIT)):
+            return False
+        has_changed = problem.resumed is not None and problem.resumed.micro_batch != problem.given.micro_batch
+        return not has_changed and problem.global_batch == problem.topology.global_batch(problem.given.samples_per_rank)
 
     def is_permitted(self, candidate: Candidate) -> bool:
-        given = self.problem.given
-        if candidate.micro_batch != given.micro_batch and self.holds_split():
+        if candidate.micro_batch != self.problem.given.micro_batch and self.holds_split():
             return False
-        return not (self.holds_numerics and numerics_of(candidate) != numerics_of(given))
+        return not (self.holds_numerics and numerics_of(candidate) != numerics_of(self.problem.given))
 
     def is_open(self, candidate: Candidate) -> bool:
-        if not self.is_permitted(candidate):
-            return False
-        return self.evidence.ruled_out(candidate, self.estimator.resident_bytes) is None
+        return self.is_permitted(candidate) and not self.evidence.ruled_out(candidate, self.estimator.resident_bytes)
 
     def open(self, tier: Tier) -> list[Candidate]:
         return list(filter(self.is_open, self.space.candidates(tier)))
@@ -74,21 +86,29 @@ class SearchState:
         offered = set(self.space.candidates(tier)) if held else set()
         return {candidate: self.evidence.fits[candidate] for candidate in held if candidate in offered}
 
-    def best_tier(self) -> tuple[Tier | None, dict[Candidate, Outcome]]:
-        return next(((tier, fits) for tier in self.space.tiers if (fits := self.fits_in(tier))), (None, {}))
+    def best_tier(self) -> Tier | None:
+        """The least harmful in which something fits."""
+        return next(filter(self.fits_in, self.space.tiers), None)
 
     def may_fragment(self, candidate: Candidate) -> bool:
         """A trial's worst batch meets an empty cache. In an epoch it meets blocks that smaller ones have split."""
-        problem, device = self.problem, self.problem.facts.device
-        if not (problem.lengths_differ and problem.on_cuda and device and device.capacity_bytes):
+        device = self.problem.facts.device
+        if not (self.problem.lengths_differ and self.problem.on_cuda and device and device.capacity_bytes):
             return False
         if candidate.allocator != "default" or not device.native_allocator:
             return False
-        memory = getattr(self.evidence.fits.get(self.evidence.key(candidate)), "memory", None)
-        allocated = memory.allocated_bytes if memory else self.estimator.device_bytes(candidate) - device.context_bytes
-        stranded = FRAGMENT_SHARE * max(allocated - self.estimator.resident_bytes(candidate), 0)
-        return device.context_bytes + allocated + stranded > problem.budget_bytes  # run.sh may cap it there
+        measured = self.evidence.fits.get(candidate)
+        if measured and measured.memory:
+            allocated_bytes: float = measured.memory.allocated_bytes
+        else:
+            allocated_bytes = self.estimator.device_bytes(candidate) - device.context_bytes
+        stranded_bytes = FRAGMENT_SHARE * max(allocated_bytes - self.estimator.resident_bytes(candidate), 0)
+        return device.context_bytes + allocated_bytes + stranded_bytes > self.problem.budget_bytes  # run.sh's cap
 
-    def safe_from_fragments(self, candidate: Candidate, candidates: list[Candidate]) -> Candidate:
-        twin = candidate.replace(allocator="expandable")
-        return twin if self.may_fragment(candidate) and twin in candidates else candidate
+    def confirmation_request(self, candidate: Candidate, tier: Tier) -> Request:
+        """A launch of the candidate as it would be written, with an allocator and an evaluation batch that suit it."""
+        expandable = candidate.replace(allocator="expandable")
+        if self.may_fragment(candidate) and expandable in self.open(tier):
+            candidate = expandable
+        candidate = self.evidence.with_eval_batch(candidate)
+        return Request(purpose=Purpose.CONFIRM, candidates=(candidate,), window=candidate.accumulation)

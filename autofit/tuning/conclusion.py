@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from autofit.core.answer import Answer
 from autofit.core.problem import Problem
 from autofit.core.result import CHECKS, Proposal, Result, Status
 from autofit.core.trial import Outcome, Trial, Verdict
 from autofit.diagnose.failures import may_lack_memory
 from autofit.knobs import training_of
 from autofit.report import words
-from autofit.search import freed_knobs, gradients
-from autofit.search.search import Answer
+from autofit.search import freed_knobs, numerics_check
 from autofit.tuning import cache_cap, costs, no_fit
 
 
@@ -193,10 +193,10 @@ def _why_no_gradients(answer: Answer, confirmed: Trial, problem: Problem, trials
         return "the model gave only zeros and got no gradient, so there is nothing to compare"
     if winner.samples_per_rank != given.samples_per_rank:
         return "--global-batch makes another update than the job's own, so there is nothing to compare with"
-    if training_of(winner) != training_of(given) and not gradients.needs_witness(winner, given):
+    if training_of(winner) != training_of(given) and not numerics_check.applies(winner, given):
         return "the training was allowed to change, so there is nothing to compare with"
-    if not gradients.has_gradient(confirmed):
+    if not numerics_check.has_gradient(confirmed):
         return "the first update is random even without dropout, or its gradient is zero or not finite"
-    if any(gradients.has_gradient(trial) for trial in trials if trial is not confirmed):
+    if any(numerics_check.has_gradient(trial) for trial in trials if trial is not confirmed):
         return "no other layout that fits could be compared; it must start from the same weights"
     return "no other layout fits, so there is nothing to compare with"

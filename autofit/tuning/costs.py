@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from autofit.core.answer import Answer
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Speed, Trial
@@ -12,7 +13,6 @@ from autofit.core.units import duration, size
 from autofit.engines import master_bits
 from autofit.knobs import KNOBS
 from autofit.report import words
-from autofit.search.search import Answer
 
 _NOTABLE_GAP = 0.05
 _NOT_SWEPT = {"eval": "in evaluation", "save": "while saving"}

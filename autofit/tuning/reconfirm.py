@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from autofit.core.answer import Answer
 from autofit.core.candidate import Candidate
 from autofit.core.facts import Facts
 from autofit.core.problem import Problem
@@ -17,7 +18,6 @@ from autofit.guards.gradients import disagreement, same_start
 from autofit.report import words
 from autofit.report.progress import say
 from autofit.search import split_check
-from autofit.search.search import Answer
 from autofit.store.reads import Kind
 from autofit.tuning import conclusion
 from autofit.tuning.context import Context
@@ -121,7 +121,7 @@ class _Reconfirmation:
             return Answer(confirmed=confirmed, gradients_agree="gradients" in stored.checked)
         if not split_check.applies(winner, self._given) or "micro_batch" in stored.changes_training:
             return Answer(confirmed=confirmed)
-        while (found := split_check.SplitCheck(confirmed, self._trials, problem).run()).request:
+        while (found := split_check.check(confirmed, self._trials, problem)).request:
             self._launch(found.request, problem)
         if found.objection:
             raise OutdatedError(found.objection.cause)

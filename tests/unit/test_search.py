@@ -14,15 +14,14 @@ from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, 
 from autofit.core.units import GiB
 from autofit.engines import engine_of
 from autofit.knobs import layout_of
-from autofit.probe import contest
+from autofit.probe.measure import close_calls
 from autofit.report import summary, words
 from autofit.search.arithmetic import Arithmetic
 from autofit.search.estimator import WarmStart
-from autofit.search.evidence import dominated
+from autofit.search.failures import lacks_device_memory_too
 from autofit.search.regression import BayesianLinearModel
 from autofit.search.search import search
 from autofit.search.space import Space
-from autofit.search.study import Study
 from autofit.tuning.conclusion import conclude
 
 PACKAGES = {"deepspeed": "1", "bitsandbytes": "1"}
@@ -148,7 +147,7 @@ def test_the_answer_fits_keeps_the_batch_and_is_near_the_best(seed):
 
     failures = []
     for trial in (trial for trial in world.trials if trial.request.purpose is not Purpose.SPLIT_CHECK):
-        assert not any(dominated(candidate, failure) for candidate in trial.request.candidates for failure in failures)
+        assert not any(lacks_device_memory_too(c, failure) for c in trial.request.candidates for failure in failures)
         failures += [outcome for outcome in trial.outcomes if outcome.verdict.lacks_device_memory]
 
 
@@ -398,15 +397,6 @@ def test_when_time_is_short_it_confirms_what_it_has_and_when_it_is_up_it_claims_
     assert world.answer.unfinished
 
 
-def test_the_study_leans_to_what_was_fast_and_fitted():
-    base = Candidate(micro_batch=1, accumulation=1)
-    fast = Speed(samples_per_second=10, tokens_per_second=None, uncertainty=0)
-    for good, bad in (("zero2", "fsdp_grad"), ("fsdp_grad", "zero2")):
-        seen = [Outcome(candidate=base.replace(sharding=good), verdict=Verdict.FITS, speed=fast)] * 3
-        seen += [Outcome(candidate=base.replace(sharding=bad), verdict=Verdict.DEVICE_OOM)] * 3
-        assert Study(seen).ask([base.replace(sharding=bad), base.replace(sharding=good)]).sharding == good
-
-
 def test_no_launch_is_repeated_when_even_the_jobs_own_layout_is_refused():
     world = World(2, device="cpu")
     refusal = {"verdict": Verdict.TRAINS_DIFFERENTLY, "phase": "load", "blame": ("engine",)}
@@ -501,7 +491,7 @@ def test_an_earlier_result_leads_to_a_layout_that_the_prediction_would_not_try_f
         earlier.run(Request(purpose=Purpose.CONFIRM, candidates=(candidate,), window=candidate.accumulation))
     cold, warm = world(), world()
     cold.tune()
-    warm.tune(precedents=lambda _: [WarmStart(tuple(trial.outcomes[0] for trial in earlier.trials))])
+    warm.tune(warm_starts=lambda _: [WarmStart(tuple(trial.outcomes[0] for trial in earlier.trials))])
     assert (cold.trials[1].request.launched.sharding, warm.trials[1].request.launched.sharding) != ("zero3", "zero3")
     assert warm.trials[1].request.launched.sharding == warm.answer.confirmed.request.launched.sharding == "zero3"
 
@@ -538,7 +528,7 @@ def test_a_belief_learns_a_line_and_a_bound():
     ],
 )
 def test_timing_goes_on_until_the_leader_is_clear_or_the_gap_does_not_matter(seconds, undecided):
-    assert contest.undecided(seconds) == undecided
+    assert close_calls.undecided(seconds) == undecided
 
 
 @pytest.mark.parametrize("seed", [10, 22, 34, 46])

@@ -1,3 +1,0 @@
-"""# SHIM"""
-
-from .measure.close_calls import undecided as undecided
