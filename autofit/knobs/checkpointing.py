@@ -24,7 +24,7 @@ KNOB = Knob(
         ),
     ),
     spellings=(
-        Spelling(_NAMES, SWITCH),
+        Spelling(_NAMES, SWITCH, advised="gradient_checkpointing"),
         Spelling(("disable_gradient_checkpointing", "no_gradient_checkpointing"), {"off": True, "on": False}),
     ),
     likely_names=r"(?!no_|disable).*((grad|activ).*(ckpt|checkpoint(ing)?)|recompute|remat|(^|_)gc)$",

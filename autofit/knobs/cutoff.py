@@ -55,7 +55,7 @@ KNOB = Knob(
     effect=Effect.TRAINING,
     harm=Harm(rank=30, describe=_describe_loss),
     cost=Cost(speed_doubt=0.1),
-    spellings=(Spelling(_NAMES),),
+    spellings=(Spelling(_NAMES, advised="max_length"),),
     likely_names=NOT_TRAINING
     + NOT_A_SIZE
     + r".*((seq|ctx|context|max|window).*len|^max_tokens|(context|ctx)_size|n_ctx)",

@@ -12,7 +12,7 @@ from autofit.core.result import Result, Status
 from autofit.core.serial import build
 from autofit.core.trial import Verdict
 from autofit.core.units import MiB, duration, size
-from autofit.report import summary, words
+from autofit.report import phrases, summary
 from autofit.selftest import checks
 from autofit.selftest.checks import Run, judged
 from autofit.selftest.nvml import Gauge
@@ -43,7 +43,7 @@ class OneGpu:
         """Without a limit, so that it is the driver that refuses."""
         result = self._tunings.tune("too-large", job(TOO_MANY), {"micro_batch": TOO_MANY})
         if not (result.as_given and result.as_given.verdict is Verdict.DEVICE_OOM):
-            raise StageError(words.verdict(result.as_given) if result.as_given else summary.headline(result))
+            raise StageError(phrases.verdict(result.as_given) if result.as_given else summary.headline(result))
         told = self._project.autofit("explain", "explain", "--json", self._tunings.log_of("too-large", 1)).json()
         detail = f"{result.as_given.reason}; explain calls it {told['kind']}"
         self._report.add("out_of_memory", judged(told["kind"] == "device_oom", detail))
