@@ -9,13 +9,19 @@ import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from autofit.config.reading import LARGEST_BYTES
 
+_Node = TypeVar("_Node", bound=ast.AST)
+
 
 class Source:
+    """One Python file."""
+
     def __init__(self, path: str) -> None:
-        self.path, self.text = path, ""
+        self.path = path
+        self.text = ""
         with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
             self.text = file.read(LARGEST_BYTES)
 
@@ -32,6 +38,8 @@ class Source:
 
 
 class Code:
+    """A job's Python files."""
+
     def __init__(self, paths: Iterable[str | Path], read: dict[str, Source] | None = None) -> None:
         self._read = {} if read is None else read
         wanted = dict.fromkeys(os.path.abspath(path) for path in paths if not str(path).endswith((".yaml", ".yml")))
@@ -41,6 +49,13 @@ class Code:
 
     def and_also(self, paths: Iterable[str]) -> Code:
         return Code([*(source.path for source in self.sources), *paths], self._read)
+
+    def nodes(self, kind: type[_Node]) -> list[_Node]:
+        return [node for source in self.sources for node in nodes_in(source.tree, kind)]
+
+
+def nodes_in(tree: ast.AST, kind: type[_Node]) -> list[_Node]:
+    return [node for node in ast.walk(tree) if isinstance(node, kind)]
 
 
 def text_of(node: ast.AST) -> str:

@@ -25,12 +25,14 @@ def _literal(node: ast.AST) -> Any:
 
 
 class Declared:
+    """The options, fields, defaults and literals in a job's code."""
+
     def __init__(self, code: Code) -> None:
         self.flags: list[Flag] = []
         self.fields: list[str] = []  # of its dataclasses
         self.defaults: dict[str, Any] = {}
         self.literals: dict[str, Any] = {}  # by keyword; "model" is what from_pretrained is given
-        for node in (node for source in code.sources for node in ast.walk(source.tree)):
+        for node in code.nodes(ast.AST):
             if isinstance(node, ast.ClassDef):
                 self._read_fields(node)
             elif isinstance(node, ast.Call) and text_of(node.func).endswith("add_argument"):
@@ -48,12 +50,12 @@ class Declared:
         names = tuple(name for name in map(_literal, call.args) if isinstance(name, str) and name.startswith("--"))
         given = {word.arg: _literal(word.value) for word in call.keywords}
         if names:
-            switch, default = given.get("action") == "store_true", given.get("default")
+            dest = canonical(names[0])
+            switch = given.get("action") == "store_true"
+            default = given.get("default")
             number = default if type(default) is int else None
-            self.flags.append(
-                Flag(names=names, dest=canonical(names[0]), takes_value=not switch, const=switch or None, value=number)
-            )
-            self.defaults[canonical(names[0])] = False if switch else default
+            self.flags.append(Flag(names=names, dest=dest, takes_value=not switch, const=switch or None, value=number))
+            self.defaults[dest] = False if switch else default
 
     def _read_call(self, call: ast.Call) -> None:
         found = {word.arg: _literal(word.value) for word in call.keywords if word.arg}

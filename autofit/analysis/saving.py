@@ -9,7 +9,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from autofit.analysis.code import Code, text_of
+from autofit.analysis.code import Code, nodes_in, text_of
 
 _ONE_RANK = re.compile(r"main_process|process_zero|rank\b.*==|should_save")
 _GATHERING = ("get_state_dict", "save_model", "save_state")
@@ -17,9 +17,7 @@ _NOT_WEIGHTS = re.compile(r"(tokenizer|processor|config|extractor|processing_cla
 
 
 def _method_calls(tree: ast.AST) -> Iterator[tuple[ast.Call, ast.Attribute]]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            yield node, node.func
+    return ((call, call.func) for call in nodes_in(tree, ast.Call) if isinstance(call.func, ast.Attribute))
 
 
 def _unsafe_lines(tree: ast.AST) -> Iterator[int]:
@@ -31,15 +29,15 @@ def _unsafe_lines(tree: ast.AST) -> Iterator[int]:
         elif method.attr == "save" and re.search(r"model\w*\)?\.state_dict\(\)", text_of(call)):
             yield call.lineno
     # Gathering is a collective, so on one rank alone it waits for ever.
-    for node in ast.walk(tree):
-        if isinstance(node, ast.If) and _ONE_RANK.search(text_of(node.test)):
+    for node in nodes_in(tree, ast.If):
+        if _ONE_RANK.search(text_of(node.test)):
             calls = (pair for statement in node.body for pair in _method_calls(statement))
             yield from (call.lineno for call, method in calls if method.attr in _GATHERING)
 
 
 def needs_whole_weights(code: Code) -> str | None:
     """The file and line of the first such code."""
-    lines = (
-        (source, min(_unsafe_lines(source.tree), default=None)) for source in code.sources if "save" in source.text
-    )
-    return next((source.where(line) for source, line in lines if line), None)
+    for source in code.sources:
+        if "save" in source.text and (lines := list(_unsafe_lines(source.tree))):
+            return source.where(min(lines))
+    return None

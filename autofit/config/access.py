@@ -34,7 +34,8 @@ class Access:
 
 def of_copy(original: Path, folder: Path) -> Access:
     """The original's, less what the folders around it deny. One that is around `folder` too protects both."""
-    real, destination = Path(os.path.realpath(original)), Path(os.path.realpath(folder))
+    real = Path(os.path.realpath(original))
+    destination = Path(os.path.realpath(folder))
     try:
         status = real.stat()
         around = [parent.stat() for parent in real.parents if not destination.is_relative_to(parent)]
@@ -44,24 +45,23 @@ def of_copy(original: Path, folder: Path) -> Access:
     for parent in around:
         if not parent.st_mode & stat.S_IXOTH:
             mode &= ~stat.S_IRWXO
-        if not parent.st_mode & (stat.S_IXGRP if parent.st_gid == status.st_gid else stat.S_IXOTH):
+        lets_group_in = stat.S_IXGRP if parent.st_gid == status.st_gid else stat.S_IXOTH
+        if not parent.st_mode & lets_group_in:
             mode &= ~stat.S_IRWXG
     # Beside an access control list, the group's bits are the list's mask and not the group's rights.
-    return Access(Access(mode).mode_in(status.st_gid) if _has_list(real) else mode, status.st_gid)
+    with contextlib.suppress(OSError, AttributeError):  # only Linux has getxattr
+        if os.getxattr(real, "system.posix_acl_access"):
+            mode = Access(mode).mode_in(status.st_gid)
+    return Access(mode, status.st_gid)
 
 
 def of_generated(sources: Iterable[Access]) -> Access:
     """That of any new file, but as private as the most private of its sources."""
     umask = os.umask(0o077)
     os.umask(umask)
-    mode, group = 0o666 & ~umask, None
+    mode = 0o666 & ~umask
+    group = None
     for source in sources:
         group = source.group if group is None else group
         mode &= source.mode_in(group) | stat.S_IRWXU
     return Access(mode, group)
-
-
-def _has_list(path: Path) -> bool:
-    with contextlib.suppress(OSError, AttributeError):  # only Linux has getxattr
-        return bool(os.getxattr(path, "system.posix_acl_access"))
-    return False

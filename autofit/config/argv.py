@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 
@@ -25,11 +25,14 @@ class Use:
     joined: bool  # --name=value
 
     @property
-    def length(self) -> int:
-        return 1 if self.joined or self.value is None else 2
+    def span(self) -> slice:
+        length = 1 if self.joined or self.value is None else 2
+        return slice(self.index, self.index + length)
 
 
 class Argv:
+    """Words of a command line."""
+
     def __init__(self, words: Iterable[str], valueless: Iterable[str] = ()) -> None:
         self.words = list(words)
         self.valueless = {canonical(name) for name in valueless}
@@ -41,13 +44,14 @@ class Argv:
             if is_flag(word):
                 name, equals, value = word.partition("=")
                 after = self.words[index + 1] if index + 1 < len(self.words) else "--"
-                bare = canonical(name) in self.valueless or after == "--" or is_flag(after)
-                yield Use(index, name, value if equals else None if bare else after, bool(equals))
+                is_bare = canonical(name) in self.valueless or after == "--" or is_flag(after)
+                if equals:
+                    yield Use(index, name, value, joined=True)
+                else:
+                    yield Use(index, name, None if is_bare else after, joined=False)
 
     def positionals(self) -> list[int]:
-        taken = {
-            at for use in self.uses() for at in (use.index, use.index + (use.value is not None and not use.joined))
-        }
+        taken = {index for use in self.uses() for index in range(use.index, use.span.stop)}
         return [index for index in range(len(self.words)) if index not in taken]
 
     def find(self, name: str) -> Use | None:
@@ -67,8 +71,21 @@ class Argv:
         elif value is not None and use.joined:
             self.words[use.index] = f"{use.name}={value}"
         else:
-            self.words[use.index : use.index + use.length] = [use.name] if value is None else [use.name, value]
+            self.words[use.span] = [use.name] if value is None else [use.name, value]
 
-    def remove(self, name: str) -> None:
-        while use := self.find(name):
-            del self.words[use.index : use.index + use.length]
+    def update(self, **values: str | None) -> None:
+        """Sets --NAME for each value that is not None."""
+        for name, value in values.items():
+            if value is not None:
+                self.set(f"--{name}", value)
+
+    def remove(self, *names: str) -> None:
+        for name in names:
+            while use := self.find(name):
+                del self.words[use.span]
+
+    def take_out(self, names: Collection[str]) -> list[str]:
+        """Removes these flags with their values, and gives them."""
+        taken = [word for use in self.uses() if canonical(use.name) in names for word in self.words[use.span]]
+        self.remove(*names)
+        return taken

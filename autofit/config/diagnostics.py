@@ -10,6 +10,8 @@ from autofit.core.errors import UsageError
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """A fault in a job or a warning about it, and its cure."""
+
     message: str
     hint: str
     is_fault: bool = True  # False: a warning

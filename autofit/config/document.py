@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,13 @@ class SyntaxFaultError(UsageError):
 
 
 class Document:
+    """One config file: its text, and the data in it."""
+
     def __init__(self, path: Path, text: str) -> None:
         self.path = path
         self.original = text
         self.is_json = path.suffix.lower() == ".json"
-        self._newline = "\r\n" if "\r\n" in text else "\r" if "\r" in text and "\n" not in text else "\n"
+        self._newline = next((end for end in ("\r\n", "\n", "\r") if end in text), "\n")
         try:
             self._parse(text)
         except (TooLargeError, RecursionError) as error:
@@ -48,7 +50,7 @@ class Document:
             raise UsageError(f"{path} does not hold settings", "it should be a mapping of names to values.")
 
     @classmethod
-    def new(cls, name: str, data: dict[str, Any]) -> Document:
+    def new(cls, name: str, data: Mapping[str, object]) -> Document:
         text = json.dumps(data, indent=2) + "\n" if name.endswith(".json") else yaml.safe_dump(data, sort_keys=False)
         document = cls(Path(name), text)
         document.original = ""
@@ -84,9 +86,8 @@ class Document:
 
     def line_of(self, keys: Keys) -> int | None:
         """Of the key that counts; None for one that is absent or inherited."""
-        parent, depth = self._deepest(keys[:-1])
-        entry = self._entry(parent, keys[-1]) if parent and depth == len(keys) - 1 else None
-        return self._line(entry.key) if entry else None
+        entries = self._entries(keys)
+        return self._line(entries[-1].key) if len(entries) == len(keys) else None
 
     def _line(self, node: Node) -> int:
         return len(re.findall(r"\r\n|\r|\n", self.text[: node.start])) + 1
@@ -100,57 +101,51 @@ class Document:
                     yield str(key.text), self._line(seen[key.text]), self._line(key)
                 seen[key.text] = key
 
-    def set(self, keys: Keys, value: Any) -> None:
+    def set(self, keys: Keys, value: object) -> None:
         if self.has(keys) and self.get(keys) == value and type(self.get(keys)) is type(value):
             return
         self._detach(keys)
-        node, depth = self._deepest(keys)
-        if depth == len(keys):
-            assert node
-            self._replace(node, value)
-        elif node is not None and node.entries is not None:
+        nodes = self._nodes(keys)
+        depth = len(nodes) - 1
+        if depth < len(keys) and nodes and nodes[-1].entries is not None:
             inherited = self.get(keys[: depth + 1])  # through a merge key
-            self._append(node, keys[depth], _nested(inherited, keys[depth + 1 :], value))
-        elif depth == 0:
+            self._append(nodes[-1], keys[depth], _nested(inherited, keys[depth + 1 :], value))
+        elif depth > 0:
+            self._replace(nodes[-1], _nested(self.get(keys[:depth]), keys[depth:], value))
+        else:  # the file is empty
             self._splice(len(self.text), len(self.text), self._lines(_nested(None, keys, value), "", lead=self.text))
-        else:
-            assert node
-            self._replace(node, _nested(self.get(keys[:depth]), keys[depth:], value))
 
     def remove(self, keys: Keys) -> None:
         while self.has(keys):
             self._detach(keys)
-            parent, depth = self._deepest(keys[:-1])
-            entry = self._entry(parent, keys[-1]) if parent and depth == len(keys) - 1 else None
-            if parent is None or entry is None:  # inherited through a merge key, so it can only be overridden
+            entries = self._entries(keys)
+            if len(entries) < len(keys):  # inherited through a merge key, so it can only be overridden
                 self.set(keys, None)
                 return
-            self._delete(parent, entry)
+            self._delete(self._nodes(keys)[-2], entries[-1])
 
-    @staticmethod
-    def _entry(node: Node, key: str) -> Entry | None:
-        """The last of a repeated key, which is the one that counts."""
-        return next((entry for entry in reversed(node.entries or []) if entry.key.text == key), None)
-
-    def _path_nodes(self, keys: Keys) -> list[Node]:
-        nodes = [self._root] if self._root else []
-        for key in keys if nodes else ():
-            entry = self._entry(nodes[-1], key)
-            if entry is None:
+    def _entries(self, keys: Keys) -> list[Entry]:
+        """Those along the path, as far as the text has them. Of a repeated key, the last one counts."""
+        found: list[Entry] = []
+        node = self._root
+        for key in keys:
+            named = [entry for entry in node.entries or () if entry.key.text == key] if node else []
+            if not named:
                 break
-            nodes.append(entry.value)
-        return nodes
+            found.append(named[-1])
+            node = named[-1].value
+        return found
 
-    def _deepest(self, keys: Keys) -> tuple[Node | None, int]:
-        nodes = self._path_nodes(keys)
-        return (nodes[-1], len(nodes) - 1) if nodes else (None, 0)
+    def _nodes(self, keys: Keys) -> list[Node]:
+        """The root, and the values along the path."""
+        return [self._root, *(entry.value for entry in self._entries(keys))] if self._root else []
 
     def _detach(self, keys: Keys) -> None:
         """Writes out each alias of what is about to change, so that it keeps today's value."""
-        nodes = self._path_nodes(keys)
+        nodes = self._nodes(keys)
         if not nodes or self.is_json:
             return
-        changing = nodes + (list(nodes[-1].walk()) if len(nodes) > len(keys) else [])
+        changing = [*nodes, *nodes[-1].walk()] if len(nodes) > len(keys) else nodes
         aliases = [node for node in nodes[0].walk() if any(node.alias is target for target in changing)]
         text = self.text
         for alias in reversed(aliases):
@@ -168,19 +163,20 @@ class Document:
             return "[" + ", ".join(map(self._source_of, node.children)) + "]"
         source = re.sub(r"^&\S+\s*", "", self.text[node.start : node.end])
         plain_enough = source[:1] in "'\"" or not re.search(r"[\n,\[\]{}?:]|^[|>]", source)
-        return (source or "null") if plain_enough and "\n" not in source else json.dumps(node.text, ensure_ascii=False)
+        if plain_enough and "\n" not in source:
+            return source or "null"
+        return json.dumps(node.text, ensure_ascii=False)
 
-    def _spell(self, value: Any) -> str:
+    def _spell(self, value: object) -> str:
         if self.is_json:
             return json.dumps(value, ensure_ascii=False)
         if not json.dumps(value, ensure_ascii=False, default=str).replace("\\n", "\n").isprintable():
             return json.dumps(value)  # on one line
         # Inside a list, so that it is quoted safely for flow style too.
-        return yaml.safe_dump(
-            [value], default_flow_style=True, width=10**9, allow_unicode=True, sort_keys=False
-        ).strip()[1:-1]
+        listed = yaml.safe_dump([value], default_flow_style=True, width=10**9, allow_unicode=True, sort_keys=False)
+        return listed.strip()[1:-1]
 
-    def _lines(self, mapping: dict[str, Any], indent: str, lead: str) -> str:
+    def _lines(self, mapping: dict[str, object], indent: str, lead: str) -> str:
         """Block-style lines. `lead` is the text before them."""
         text = "" if lead.endswith(("\n", "\r")) or lead in ("", "\ufeff") else self._newline
         for key, value in mapping.items():
@@ -202,17 +198,18 @@ class Document:
         found = re.compile(r"\r\n|\n|\r").search(self.text, index)
         return found.end() if found else len(self.text)
 
-    def _replace(self, node: Node, value: Any) -> None:
-        start, text = node.start, self._spell(value)
+    def _replace(self, node: Node, value: object) -> None:
+        before = self.text[: node.start].rstrip()
         if node.start == node.end:  # "key:" with nothing after it
-            text = " " + text
-        elif node.children and not node.flow:  # a block list may begin in its key's own column
-            start, text = len(self.text[:start].rstrip()), " " + text
-            if self.text[start - 1] != ":":  # a comment lies between
-                start, text = node.start, " " + text
-        self._splice(start, node.end, text)
+            self._splice(node.start, node.end, f" {self._spell(value)}")
+        elif node.flow or not node.children:
+            self._splice(node.start, node.end, self._spell(value))
+        elif before.endswith(":"):
+            self._splice(len(before), node.end, f" {self._spell(value)}")
+        else:  # a comment lies between, and a block list may begin in its key's own column
+            self._splice(node.start, node.end, f"  {self._spell(value)}")
 
-    def _append(self, mapping: Node, key: str, value: Any) -> None:
+    def _append(self, mapping: Node, key: str, value: object) -> None:
         if not mapping.entries:
             self._splice(mapping.end - 1, mapping.end - 1, f"{self._spell(key)}: {self._spell(value)}")
             return
@@ -235,8 +232,10 @@ class Document:
     def _delete(self, mapping: Node, entry: Entry) -> None:
         entries = mapping.entries or []
         index = next(index for index, other in enumerate(entries) if other is entry)
-        if len(entries) == 1:
-            self._replace(mapping, {}) if mapping is not self._root else self._splice(mapping.start, mapping.end, "{}")
+        if len(entries) == 1 and mapping is self._root:
+            self._splice(mapping.start, mapping.end, "{}")
+        elif len(entries) == 1:
+            self._replace(mapping, {})
         elif not mapping.flow:
             self._splice(self._line_start(entry.key.start), self._line_end(entry.value.end), "")
         elif index + 1 < len(entries):
@@ -245,7 +244,7 @@ class Document:
             self._splice(entries[index - 1].value.end, entry.value.end, "")
 
 
-def _nested(base: Any, keys: Keys, value: Any) -> Any:
+def _nested(base: object, keys: Keys, value: object) -> Any:
     """`base` with `value` at `keys`."""
     if not keys:
         return value

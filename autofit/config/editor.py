@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from autofit.config import access
 from autofit.config.access import Access
@@ -33,34 +32,33 @@ class RenderedJob:
     variables: tuple[str, ...] = ()  # that the script takes its settings from
 
 
+@dataclass(kw_only=True)
 class JobEditor:
-    def __init__(
-        self,
-        *,
-        options: Argv,
-        arguments: Argv,
-        target: str,
-        environment: dict[str, str],
-        join: Callable[[list[str], list[str]], list[str]],
-        installed: Installed,
-        texts: dict[Path, str],
-        folder: Path | None,
-    ) -> None:
-        self.options = options  # the launcher's
-        self.arguments = arguments  # the script's
-        self.target = target  # the script, the module or the subcommand
-        self.environment = environment
-        self._join = join  # the whole command from those two
-        self.installed = installed
-        self._texts = texts  # shared between drafts: a file that the user edits during the search is not read again
-        self.folder = folder  # None while only reading
+    """An editable copy of a job's command, environment and files."""
+
+    options: Argv  # the launcher's
+    arguments: Argv  # the script's
+    target: str  # the script, the module or the subcommand
+    environment: dict[str, str]
+    join: Callable[[list[str], list[str]], list[str]]  # makes the whole command from the options and arguments
+    installed: Installed
+    texts: dict[Path, str]  # shared between editors: a file that the user edits during the search is not read again
+    folder: Path | None  # None while only reading
+
+    def __post_init__(self) -> None:
         self.diagnostics: list[Diagnostic] = []
-        self.variables: list[str] = []
+        self.variables: list[str] = []  # that run.sh must set
         self._documents: dict[Path, Document] = {}
         self._unreadable: list[Document] = []
         self._names: dict[str, Document] = {}
         self._links: dict[str, Path] = {}
         self._added: dict[str, str] = {}
+
+    def export(self, **values: str | None) -> None:
+        """Sets each variable whose value is not None, in run.sh too."""
+        stated = {name: value for name, value in values.items() if value is not None}
+        self.environment.update(stated)
+        self.variables += stated
 
     @property
     def documents(self) -> list[Document]:
@@ -69,11 +67,11 @@ class JobEditor:
     def _parse(self, shown: Path) -> tuple[Document | None, list[Diagnostic]]:
         absolute = Path(os.path.abspath(shown))
         try:
-            if absolute not in self._texts:
-                self._texts[absolute] = read_text(shown)
+            if absolute not in self.texts:
+                self.texts[absolute] = read_text(shown)
         except UsageError as error:
             return None, [Diagnostic(str(error), error.hint)]
-        return parse(shown, self._texts[absolute])
+        return parse(shown, self.texts[absolute])
 
     def can_read(self, path: str) -> bool:
         return not self._parse(Path(os.path.expanduser(path)))[1]
@@ -86,21 +84,22 @@ class JobEditor:
             document, faults = self._parse(shown)
             self.diagnostics += faults
             self._documents[absolute] = document or Document(shown, "{}")
-            self._unreadable += [] if document else [self._documents[absolute]]
+            if document is None:
+                self._unreadable.append(self._documents[absolute])
         return self._documents[absolute]
 
     def was_read(self, document: Document) -> bool:
         return document not in self._unreadable
 
-    def follow(self, place: SettingRef) -> Document:
-        """The file that `place` names. From here on the place names the written copy."""
-        value = str(place.get())
+    def follow(self, ref: SettingRef) -> Document:
+        """The file that `ref` names. From here on the ref names the written copy."""
+        value = str(ref.get())
         written = (document for name, document in self._names.items() if self._shown(name) == value)
         document = next(written, None) or self.read(value)
-        self.attach(document, place)
+        self.attach(document, ref)
         return document
 
-    def attach(self, document: Document, place: SettingRef) -> None:
+    def attach(self, document: Document, ref: SettingRef) -> None:
         if self.folder is None:
             return
         name = next((name for name, known in self._names.items() if known is document), None)
@@ -110,14 +109,14 @@ class JobEditor:
                 name, links = f"other/{name}", {f"other/{link}": to for link, to in links.items()}
             self._names[name] = document
             self._links.update(links)
-        place.set(self._shown(name))
+        ref.set(self._shown(name))
 
-    def add_file(self, name: str, text: str, place: SettingRef) -> None:
+    def add_file(self, name: str, text: str, ref: SettingRef) -> None:
         """One that is neither YAML nor JSON."""
         while name in self._names or name in self._links:
             name = f"_{name}"
         self._added[name] = text
-        place.set(self._shown(name))
+        ref.set(self._shown(name))
 
     def _shown(self, name: str) -> str:
         assert self.folder
@@ -125,20 +124,17 @@ class JobEditor:
         return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
     def finish(self) -> RenderedJob:
-        command = self._join(self.options.words, self.arguments.words)
+        command = self.join(self.options.words, self.arguments.words)
         # A file that was read on the way and then replaced, such as a DeepSpeed config after a move to FSDP.
-        mentions = "\0".join([*command, *self.environment.values(), *(str(d.data) for d in self._names.values())])
-        names = {
-            name: d for name, d in self._names.items() if self._shown(name) in mentions or _escapes(self._shown(name))
-        }
+        mentions = [*command, *self.environment.values(), *strings([file.data for file in self._names.values()])]
+        names = {name: file for name, file in self._names.items() if self._shown(name) in "\0".join(mentions)}
+        links = {link: to for link, to in self._links.items() if not any(Path(n).is_relative_to(link) for n in names)}
         return RenderedJob(
             command=command,
             environment=self.environment,
             folder=self.folder,
             files={name: document.text for name, document in names.items()} | self._added,
-            links={
-                link: to for link, to in self._links.items() if not any(Path(n).is_relative_to(link) for n in names)
-            },
+            links=links,
             originals={name: document.original for name, document in names.items()},
             access=self._access(names),
             variables=tuple(self.variables),
@@ -153,19 +149,17 @@ class JobEditor:
         return own | dict.fromkeys(self._added, generated)
 
 
-def _escapes(text: str) -> bool:
-    return repr(text)[1:-1] != text
-
-
-def strings(value: Any) -> Iterator[str]:
+def strings(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, (dict, list)):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from strings(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from strings(item)
 
 
-def mentioned_paths(value: Any) -> set[str]:
+def mentioned_paths(value: object) -> set[str]:
     """What settings might name on disk. Hydra's `defaults` name files without their suffix, and folders by a key."""
     found = {text for text in strings(value) if 0 < len(text) < 1000 and "\0" not in text}
     defaults = value.get("defaults") if isinstance(value, dict) else value

@@ -41,6 +41,8 @@ def matters(name: str, by_script: bool) -> bool:
 
 def locate(program: str, environment: Mapping[str, str], own_first: bool) -> str | None:
     """autofit's own environment need not be activated, and it is where `autofit launch` finds accelerate."""
-    own, path = os.path.dirname(sys.executable), environment.get("PATH", os.defpath)
-    found = shutil.which(program, path=os.pathsep.join([own, path] if own_first else [path, own]))
-    return found and os.path.abspath(found)
+    folders = [environment.get("PATH", os.defpath), os.path.dirname(sys.executable)]
+    if own_first:
+        folders.reverse()
+    found = shutil.which(program, path=os.pathsep.join(folders))
+    return os.path.abspath(found) if found else None

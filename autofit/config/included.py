@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from autofit.config.document import Document
 from autofit.config.editor import strings
@@ -22,7 +21,7 @@ _CONFIG = re.compile(r"(?i)\.ya?ml$|(?:secret|cred|key|auth|account|conf|setting
 _HYDRA_FOLDER = re.compile(r"""(?:\bconfig_path\s*=\s*["']|--config-(?:path|dir)[= ]|\s-c[pd] )([^\s"']+)""")
 
 
-def _named_in(value: Any, homes: Sequence[Path]) -> Iterator[Path]:
+def _named_in(value: object, homes: Sequence[Path]) -> Iterator[Path]:
     names = (text.rpartition("=")[2] for text in strings(value) if len(text) < 1000 and "\0" not in text)
     return (home / os.path.expanduser(name) for name in names if _CONFIG.search(name) for home in homes)
 
@@ -41,7 +40,7 @@ def _of_hydra(command: Sequence[str], script: Path | None) -> Iterator[Path]:
                     yield from sorted(itertools.islice(paths, _MOST_IN_FOLDER))
 
 
-def contents(command: Sequence[str], script: Path | None, documents: Iterable[Document]) -> Iterator[Any]:
+def contents(command: Sequence[str], script: Path | None, documents: Iterable[Document]) -> Iterator[object]:
     """Of the job's own configs, and then of the others that can be read."""
     seen: set[str] = set()
     pending = list(_named_in(list(command), [Path()]))

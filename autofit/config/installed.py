@@ -19,7 +19,11 @@ WATCHED = (
     *("torch", "transformers", "accelerate", "peft", *OPTIONAL_PACKAGES),
     *("triton", "datasets", "xformers", "trl", "llamafactory", "axolotl"),
 )
-_FIELD = re.compile(r"^    (\w+) ?:", re.M)
+
+
+@functools.cache
+def _fields_in(source: str) -> list[str]:
+    return re.findall(r"^    (\w+) ?:", source, re.M)
 
 
 def _interpreter(program: str) -> str | None:
@@ -33,35 +37,37 @@ def _interpreter(program: str) -> str | None:
 
 
 class Installed:
-    def __init__(self, program: str, environment: Mapping[str, str]) -> None:
-        self._program, self._environment = program, environment
-        self.source = functools.cache(self._source)
+    """The packages of the interpreter that runs a program."""
 
-    @property
-    def python(self) -> str:
-        return _interpreter(self._program) or sys.executable
+    def __init__(self, program: str, environment: Mapping[str, str]) -> None:
+        self.python = _interpreter(program) or sys.executable
+        self.environment = environment
+        self.source = functools.cache(self._source)
 
     @functools.cached_property
     def _folders(self) -> list[str]:
-        interpreter = _interpreter(self._program)
-        if interpreter and os.path.dirname(interpreter) != os.path.dirname(sys.executable):
+        if os.path.dirname(self.python) != os.path.dirname(sys.executable):
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                query = [interpreter, "-c", "import sys; print(*sys.path, sep='\\n')"]
-                asked = subprocess.run(query, env=self._environment, capture_output=True, text=True, timeout=60)
+                query = [self.python, "-c", "import sys; print(*sys.path, sep='\\n')"]
+                asked = subprocess.run(query, env=self.environment, capture_output=True, text=True, timeout=60)
                 return [folder or "." for folder in asked.stdout.splitlines()]
-        listed = self._environment.get("PYTHONPATH", "").split(os.pathsep)
+        listed = self.environment.get("PYTHONPATH", "").split(os.pathsep)
         return [*filter(None, listed), *(folder or "." for folder in sys.path)]
 
     @functools.cached_property
     def versions(self) -> dict[str, str]:
+        return self.versions_with(None)
+
+    def versions_with(self, package: str | None) -> dict[str, str]:
         """From the names of metadata folders: importlib.metadata is slow, and sees only this interpreter."""
+        names = (*WATCHED, (package or "").lower().replace("_", "-"))
         found: dict[str, str] = {}
         for folder in self._folders:
             with contextlib.suppress(OSError):
                 for entry in os.listdir(folder):
                     if match := re.fullmatch(r"(\w+)-([^-]+).*\.(dist|egg)-info", entry):
                         found.setdefault(match[1].lower().replace("_", "-"), match[2])
-        return {name: found[name] for name in WATCHED if name in found}
+        return {name: found[name] for name in names if name in found}
 
     def files(self, pattern: str) -> list[Path]:
         """`pattern` begins with a package's name, and is matched in the copy that the job would import."""
@@ -87,7 +93,7 @@ class Installed:
     def fields(self, *patterns: str) -> set[str]:
         """Of dataclasses and pydantic models. Empty if a source is missing, or good keys would look unknown."""
         sources = [self.source(pattern) for pattern in patterns]
-        return set(_FIELD.findall("\n".join(sources))) if all(sources) else set()
+        return set().union(*map(_fields_in, sources)) if all(sources) else set()
 
 
 def at_least(version: str | None, *wanted: int) -> bool:

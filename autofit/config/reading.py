@@ -39,7 +39,8 @@ def read_text(path: Path) -> str:
 
 def _cure(path: Path, lines: list[str], at: int) -> tuple[str, dict[int, str]]:
     """The hint for a syntax error in `lines[at]`, and the lines as they would be once it is followed."""
-    source, is_json = lines[at], path.suffix.lower() == ".json"
+    source = lines[at]
+    is_json = path.suffix.lower() == ".json"
     before = next((index for index in reversed(range(at)) if lines[index].strip()), at)
     if source != source.translate(_STRAIGHT):
         return "replace the curly quote with a straight one.", {at: source.translate(_STRAIGHT)}
@@ -59,9 +60,9 @@ def _cure(path: Path, lines: list[str], at: int) -> tuple[str, dict[int, str]]:
 
 
 def _with_line(error: SyntaxFaultError, line: str) -> str:
-    message, start = str(error), line[:2000]
-    shown = hide_in_broken_line(start)
-    if shown != start:  # YAML takes a password that begins with * or ! for an alias or a tag, and quotes it
+    message = str(error)
+    shown = hide_in_broken_line(line[:2000])
+    if shown != line[:2000]:  # YAML takes a password that begins with * or ! for an alias or a tag, and quotes it
         message = re.sub(r"\b(alias|anchor|tag|handle) ['\"].*", r"\1", message)
     return f"{message}\n  {shown[:200]}" if shown else message
 

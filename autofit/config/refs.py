@@ -1,4 +1,4 @@
-"""Where one setting lives. Whoever edits through a Place need not know which kind it is."""
+"""Where one setting lives. Whoever edits through a SettingRef need not know which kind it is."""
 
 from __future__ import annotations
 
@@ -6,45 +6,55 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from autofit.config.argv import Argv
 from autofit.config.document import Document, Keys
 from autofit.core.facts import Flag
 
-_TRUTH = dict.fromkeys(("true", "yes", "y", "t", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "n", "f", "off", "0"), False
-)
+_FALSE_WORDS = ("", "false", "no", "n", "f", "off", "0")
 
 
-def truth(value: Any) -> bool:
-    return _TRUTH.get(value.lower(), bool(value)) if isinstance(value, str) else bool(value)
+def truth(value: object) -> bool:
+    return value.lower() not in _FALSE_WORDS if isinstance(value, str) else bool(value)
 
 
-def whole_number(value: Any) -> int | None:
+def whole_number(value: object) -> int | None:
     """Also from 2.0 and 1e3, which YAML leaves as text."""
     text = str(value).strip()
     is_number = re.fullmatch(r"[0-9]{1,15}(\.[0-9]*)?([eE]\+?0?[0-9])?", text)
     return int(float(text)) if is_number and float(text).is_integer() else None
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-class SettingRef(Protocol):
-    def present(self) -> bool: ...
+class SettingRef:
+    """A flag, a key or a variable, which the job may or may not set. The methods here are those of `NOWHERE`."""
+
+    def __bool__(self) -> bool:
+        return self is not NOWHERE
 
     def get(self) -> Any:
         """None if it is not present."""
 
-    def set(self, value: Any) -> None: ...
+    def set(self, value: object) -> None: ...
 
     def clear(self) -> None: ...
 
+    def present(self) -> bool:
+        return self.get() is not None
+
+    def is_on(self) -> bool:
+        return truth(self.get())
+
+
+NOWHERE = SettingRef()  # of a setting that the job cannot have: it is false, reads as absent, and takes no value
+
 
 @dataclass
-class KeyRef:
+class KeyRef(SettingRef):
     document: Document
     keys: Keys
 
@@ -54,7 +64,7 @@ class KeyRef:
     def get(self) -> Any:
         return self.document.get(self.keys)
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         self.document.set(self.keys, value)
 
     def clear(self) -> None:
@@ -62,107 +72,111 @@ class KeyRef:
 
 
 @dataclass
-class FlagRef:
-    words: Argv
+class FlagRef(SettingRef):
+    argv: Argv
     name: str
     parsed_as: Sequence[Flag] = ()  # the parser's options that set the same thing, this one first
 
     def present(self) -> bool:
-        return any(self.words.find(name) for name in (self.name, *self._names()))
+        return any(map(self.argv.find, (self.name, *self._names())))
 
     def _names(self) -> list[str]:
         return [name for flag in self.parsed_as for name in flag.names]
 
-    def get(self) -> Any:
-        use = self.words.find(self.name)
-        return None if use is None else True if use.value is None else use.value
+    def get(self) -> str | bool | None:
+        use = self.argv.find(self.name)
+        if use is None:
+            return None
+        return True if use.value is None else use.value
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         if value is None:
             self.clear()
         elif isinstance(value, bool):
             self._switch(value)
         else:
-            self.words.set(self.name, _as_text(value))
+            self.argv.set(self.name, _as_text(value))
 
     def _switch(self, on: bool) -> None:
         flag = self.parsed_as[0] if self.parsed_as else None
-        use = self.words.find(self.name)
+        typed = self.argv.get(self.name)
+        takes_value = flag.takes_value if flag else typed is not None
         negations = [name for name in self._names() if name.startswith(("--no-", "--no_")) and name != self.name]
-        for name in negations:
-            self.words.remove(name)
+        self.argv.remove(*negations)
         if flag and flag.text_is_true and not on:
-            self.words.set(self.name, "")
-        elif flag.takes_value if flag else use and use.value is not None:
-            capitals = bool(use and use.value and use.value[:1].isupper())
-            digits = bool(use and use.value in ("0", "1"))
-            self.words.set(self.name, str(int(on)) if digits else str(on) if capitals else _as_text(on))
+            self.argv.set(self.name, "")
+        elif takes_value:
+            self.argv.set(self.name, _in_the_style_of(typed or "", on))
         elif on:
-            self.words.set(self.name, None)
+            self.argv.set(self.name, None)
         else:
-            self.words.remove(self.name)
+            self.argv.remove(self.name)
             if negations:
-                self.words.set(negations[0], None)
+                self.argv.set(negations[0], None)
 
     def clear(self) -> None:
-        self.words.remove(self.name)
+        self.argv.remove(self.name)
+
+
+def _in_the_style_of(typed: str, on: bool) -> str:
+    if typed in ("0", "1"):
+        return str(int(on))
+    return str(on) if typed[:1].isupper() else _as_text(on)
 
 
 @dataclass
-class WordRef:
-    """A bare argument, or a Hydra-style override when it has a prefix such as "train.batch="."""
+class ArgumentRef(SettingRef):
+    """A bare argument."""
 
-    words: Argv
-    prefix: str = ""
-    index: int | None = None
+    argv: Argv
+    index: int
 
-    def _find(self) -> int | None:
-        if self.index is not None:
-            return self.index
-        found = [index for index, word in enumerate(self.words.words) if word.lstrip("+").startswith(self.prefix)]
-        return found[-1] if found else None
+    def get(self) -> str:
+        return self.argv.words[self.index]
 
-    def present(self) -> bool:
-        return self._find() is not None
+    def set(self, value: object) -> None:
+        self.argv.words[self.index] = _as_text(value)
 
-    def get(self) -> Any:
-        index = self._find()
-        return (
-            None
-            if index is None
-            else self.words.words[index].split("=", 1)[-1]
-            if self.prefix
-            else self.words.words[index]
-        )
 
-    def set(self, value: Any) -> None:
-        index = self._find()
+@dataclass
+class OverrideRef(SettingRef):
+    """A word such as train.batch=8, as Hydra and OmegaConf take it."""
+
+    argv: Argv
+    prefix: str  # up to the "="
+
+    def _index(self) -> int | None:
+        found = (index for index, word in enumerate(self.argv.words) if word.lstrip("+").startswith(self.prefix))
+        return max(found, default=None)
+
+    def get(self) -> str | None:
+        index = self._index()
+        return None if index is None else self.argv.words[index].partition("=")[2]
+
+    def set(self, value: object) -> None:
+        words = self.argv.words
+        index = self._index()
         if index is None:
             # Beside the others: argparse takes Hydra's overrides only as one run of words.
-            words = self.words.words
-            others = [at + 1 for at in self.words.positionals() if "=" in words[at]]
+            others = [at + 1 for at in self.argv.positionals() if "=" in words[at]]
             words.insert(max(others, default=len(words)), self.prefix + _as_text(value))
         else:
-            name = self.words.words[index].partition("=")[0] + "=" if self.prefix else ""
-            self.words.words[index] = name + _as_text(value)
+            words[index] = f"{words[index].partition('=')[0]}={_as_text(value)}"
 
     def clear(self) -> None:
-        if (index := self._find()) is not None:
-            del self.words.words[index]
+        if (index := self._index()) is not None:
+            del self.argv.words[index]
 
 
 @dataclass
-class VariableRef:
+class VariableRef(SettingRef):
     environment: dict[str, str]
     name: str
 
-    def present(self) -> bool:
-        return self.name in self.environment
-
-    def get(self) -> Any:
+    def get(self) -> str | None:
         return self.environment.get(self.name)
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         self.environment[self.name] = _as_text(value)
 
     def clear(self) -> None:
@@ -170,7 +184,7 @@ class VariableRef:
 
 
 @dataclass
-class JsonTextRef:
+class JsonTextRef(SettingRef):
     """A key of a mapping that is given as JSON text, as Trainer's flags take one."""
 
     outer: SettingRef
@@ -187,7 +201,7 @@ class JsonTextRef:
     def get(self) -> Any:
         return self._document().get(self.keys)
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         document = self._document()
         document.set(self.keys, value)
         self.outer.set(json.dumps(document.data))
@@ -198,8 +212,8 @@ class JsonTextRef:
         self.outer.set(json.dumps(document.data))
 
 
-def inline_json_fault(place: SettingRef) -> str | None:
-    text = place.get()
+def inline_json_fault(ref: SettingRef) -> str | None:
+    text = ref.get()
     try:
         if isinstance(text, str) and text.startswith("{"):
             json.loads(text)
@@ -208,25 +222,27 @@ def inline_json_fault(place: SettingRef) -> str | None:
     return None
 
 
-def inside(place: SettingRef, *keys: str) -> SettingRef:
-    """A key of the mapping that `place` holds."""
-    if isinstance(place, KeyRef) and not isinstance(place.get(), str):
-        return KeyRef(place.document, (*place.keys, *keys))
-    return JsonTextRef(place, keys)
+def inside(ref: SettingRef, *keys: str) -> SettingRef:
+    """A key of the mapping that `ref` holds."""
+    if isinstance(ref, KeyRef) and not isinstance(ref.get(), str):
+        return KeyRef(ref.document, (*ref.keys, *keys))
+    return JsonTextRef(ref, keys) if ref else NOWHERE
 
 
-def where(place: SettingRef) -> str:
+def where(ref: SettingRef) -> str:
     """For a message."""
-    if isinstance(place, KeyRef):
-        line = place.document.line_of(place.keys)
-        return f"{place.document.path}, line {line}" if line else str(place.document.path)
-    return "the environment" if isinstance(place, VariableRef) else "the command"
+    if isinstance(ref, KeyRef):
+        line = ref.document.line_of(ref.keys)
+        return f"{ref.document.path}, line {line}" if line else str(ref.document.path)
+    return "the environment" if isinstance(ref, VariableRef) else "the command"
 
 
-def as_mapped(place: SettingRef) -> str | None:
+def as_mapped(ref: SettingRef) -> str | None:
     """As --map takes it."""
-    if isinstance(place, KeyRef):
-        return f"{place.document.path}:{'.'.join(place.keys)}"
-    if isinstance(place, VariableRef):
-        return f"env:{place.name}"
-    return place.name if isinstance(place, FlagRef) else place.prefix if isinstance(place, WordRef) else None
+    if isinstance(ref, KeyRef):
+        return f"{ref.document.path}:{'.'.join(ref.keys)}"
+    if isinstance(ref, VariableRef):
+        return f"env:{ref.name}"
+    if isinstance(ref, OverrideRef):
+        return ref.prefix
+    return ref.name if isinstance(ref, FlagRef) else None

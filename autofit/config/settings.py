@@ -10,7 +10,7 @@ from typing import Any
 
 from autofit.config.argv import canonical
 from autofit.config.document import Document
-from autofit.config.refs import KeyRef, SettingRef
+from autofit.config.refs import NOWHERE, KeyRef, SettingRef
 
 _OUTPUT = re.compile(
     r"o|out|outdir|output|logdir|save_to|(out|output|save|log|logging|results?|exp|experiment|run|work|project)"
@@ -44,9 +44,11 @@ _MODEL = re.compile(
 
 @dataclass(frozen=True)
 class Setting:
+    """One value that a job's command or files set."""
+
     label: str
     value: Any
-    place: SettingRef | None = None
+    ref: SettingRef = NOWHERE
 
     @property
     def name(self) -> str:

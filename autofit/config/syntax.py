@@ -24,6 +24,8 @@ class TooLargeError(ValueError):
 
 @dataclass
 class Node:
+    """A stretch of the text that is one value."""
+
     start: int
     end: int
     entries: list[Entry] | None = None  # of a mapping
@@ -67,7 +69,8 @@ def yaml_tree(text: str) -> Node | None:
     stack = [Node(0, 0)]
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
         assert event.start_mark and event.end_mark
-        start, end = event.start_mark.index, event.end_mark.index
+        start = event.start_mark.index
+        end = event.end_mark.index
         if isinstance(event, yaml.CollectionStartEvent):
             entries: list[Entry] | None = [] if isinstance(event, yaml.MappingStartEvent) else None
             stack.append(Node(start, end, entries, flow=bool(event.flow_style), anchor=event.anchor))
@@ -115,7 +118,7 @@ class _Loader(yaml.SafeLoader):
     """Reads a tag that only the script knows (!include, !!python/tuple) as the plain value under it."""
 
 
-def _untagged(loader: Any, _: str, node: Any) -> Any:
+def _untagged(loader: _Loader, _: str, node: yaml.Node) -> object:
     if isinstance(node, yaml.MappingNode):
         return loader.construct_mapping(node, deep=True)
     return loader.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value

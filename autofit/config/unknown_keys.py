@@ -26,36 +26,37 @@ _RENAMED = (
     ("dpo_loss", "pref_loss"),
     ("dpo_ftx", "pref_ftx"),
 )
+_OTHER_NAME = dict(_RENAMED) | {new: old for old, new in _RENAMED}
 
 
 def name_here(name: str, known: Collection[str]) -> str | None:
-    others = (pair[1 - pair.index(name)] for pair in _RENAMED if name in pair)
-    return next((other for other in others if other in known), None)
+    other = _OTHER_NAME.get(name)
+    return other if other in known else None
 
 
 def unknown_keys(
-    places: Mapping[str, SettingRef], known: Collection[str], taker: str, fate: str | None = None
+    refs: Mapping[str, SettingRef], known: Collection[str], taker: str, fate: str | None = None
 ) -> Iterator[Diagnostic]:
     """`fate` is what becomes of such a key where it is no error. Then only likely mistakes are told."""
-    for name, place in places.items():
-        if name in known:
-            continue
-        renamed = name_here(name, known)
-        close = difflib.get_close_matches(name.strip().lower().replace("-", "_"), known, n=1, cutoff=0.85)
-        if renamed or close or fate is None:
-            hint = (
-                f"it is called {renamed} here." if renamed else f"did you mean {close[0]}?" if close else "remove it."
-            )
-            message = f"{where(place)}: the installed {taker} does not take {name}" + (f", and {fate}" if fate else "")
-            yield Diagnostic(message, hint, is_fault=fate is None)
+    for name in (name for name in refs if name not in known):
+        hint = None
+        if renamed := name_here(name, known):
+            hint = f"it is called {renamed} here."
+        elif close := difflib.get_close_matches(name.strip().lower().replace("-", "_"), known, n=1, cutoff=0.85):
+            hint = f"did you mean {close[0]}?"
+        message = f"{where(refs[name])}: the installed {taker} does not take {name}"
+        if fate is None:
+            yield Diagnostic(message, hint or "remove it.")
+        elif hint:
+            yield Diagnostic(f"{message}, and {fate}", hint, is_fault=False)
 
 
 def unknown_value(
-    name: str, place: SettingRef | None, choices: Collection[str], empty_is_fine: bool = True
+    name: str, ref: SettingRef, choices: Collection[str], may_be_empty: bool = True
 ) -> Iterator[Diagnostic]:
-    value = place.get() if place else None
-    if place and str(value).removesuffix(".0") not in choices and not (value is None and empty_is_fine):
-        close = difflib.get_close_matches(str(value).strip().upper(), [c.upper() for c in choices], n=1)
-        meant = next((choice for choice in choices if [choice.upper()] == close), None)
-        hint = f"did you mean {meant}?" if meant else f"the choices are {', '.join(choices)}."
-        yield Diagnostic(f"{where(place)}: {name} cannot be {value!r}", hint)
+    value = ref.get()
+    if str(value).removesuffix(".0") not in choices and not (value is None and may_be_empty):
+        by_capitals = {choice.upper(): choice for choice in choices}
+        close = difflib.get_close_matches(str(value).strip().upper(), by_capitals, n=1)
+        hint = f"did you mean {by_capitals[close[0]]}?" if close else f"the choices are {', '.join(choices)}."
+        yield Diagnostic(f"{where(ref)}: {name} cannot be {value!r}", hint)

@@ -8,6 +8,7 @@ from pathlib import Path
 from autofit.core.candidate import Candidate
 from autofit.core.rules import Rule
 from autofit.engines.cost import EngineCost
+from autofit.engines.settings import EngineSettings
 
 SHARDING = ("sharding",)
 SHARDING_OR_OFFLOAD = ("sharding", "offload")
@@ -21,9 +22,12 @@ class Engine(ABC):
     shardings: tuple[str, ...]  # the values of that knob that it provides
     weight_shardings: tuple[str, ...] = ()  # those under which no rank has the whole weights
     rules: tuple[Rule, ...] = ()  # for candidates on this engine
+    settings: type[EngineSettings] = EngineSettings  # reads it from a job, and applies it to one
     cost: type[EngineCost]  # its memory and its time
     accumulates_itself = False  # it counts micro-batches and updates, whatever the script's loop does
     accumulation_takes_memory = False  # so much that a sweep, which accumulates, misjudges a config that does not
+    offload_replaces_optimizer = False  # with a full-width Adam on the host
+    flattens_weights = False  # and so takes only floating-point tensors, all of one type
 
     @abstractmethod
     def widens_weights(self, is_mixed_precision: bool) -> bool:

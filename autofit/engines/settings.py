@@ -1,47 +1,68 @@
-"""DeepSpeed's, FSDP's and the allocator's settings, spelled once for every launcher and framework.
+"""How an engine is read from a job's settings, and written to them.
 
-An engine may be turned on in the script's settings (Trainer's `deepspeed` and `fsdp`) or in the launcher's. A job that
-stays with its engine is edited where it stands. One that moves has the old engine cleared from both places.
-Imports the rest of `job` but `frameworks`, and `core`.
+An engine may be turned on in the script's settings (Trainer's `deepspeed` and `fsdp`) or through `accelerate`. A job
+that stays with its engine is edited where it stands. One that moves has the old engine cleared from both.
 """
 
 from __future__ import annotations
 
-from autofit.config.editor import JobEditor
-from autofit.core.candidate import Candidate
-from autofit.core.problem import Problem
-from autofit.engines import engine_of
-from autofit.engines.deepspeed.settings import DeepSpeed
-from autofit.engines.fsdp.settings import Fsdp
-from autofit.knobs import allocator
+from dataclasses import dataclass, field, replace
+
+from autofit.config.diagnostics import Diagnostic
+from autofit.config.refs import NOWHERE, SettingRef
+from autofit.config.script_settings import ScriptSettings
+from autofit.core.candidate import Candidate, Values
+from autofit.core.problem import Constraint, Problem
+from autofit.core.topology import Topology
+from autofit.core.workload import ZeroBuffers
+from autofit.engines.accelerate import settings_under
 from autofit.launchers.base import Launcher
 
 
-def write(
-    launcher: Launcher,
-    editor: JobEditor,
-    deepspeed: DeepSpeed,
-    fsdp: Fsdp,
-    candidate: Candidate,
-    problem: Problem,
-    cap: float | None,
-) -> None:
-    """`cap` is a share of each card."""
-    given = problem.given
-    if (candidate.sharding, candidate.offload) != (given.sharding, given.offload):
-        own = "deepspeed" if deepspeed.in_use() else "fsdp" if fsdp.in_use() else "ddp"
-        if engine_of(candidate).name != own:
-            deepspeed.clear()
-            fsdp.clear()
-            if launcher.engine(editor):
-                launcher.switch_engine(editor, None, problem.topology.ranks)
-        if engine_of(candidate).name == "deepspeed":
-            deepspeed.write(candidate, problem)
-        elif engine_of(candidate).name == "fsdp":
-            fsdp.write(candidate, problem)
-    if deepspeed.in_use():
-        deepspeed.match_batch(candidate, problem.topology.ranks)
-    if candidate.allocator != given.allocator:
-        allocator.set_option(editor.environment, "expandable_segments", str(candidate.allocator == "expandable"))
-    if cap:
-        allocator.cap(editor.environment, cap)
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """What a job's settings for the engines say."""
+
+    knobs: Values = field(default_factory=dict)  # sharding and offload
+    accumulation: int | None = None  # a literal one, which accelerate takes over the script's
+    checkpoints: bool = False  # by a switch of the engine's own
+    mixed_precision: str | None = None
+    optimizer: str | None = None  # that replaces the script's, as Trainer names it
+    owns_optimizer: bool = False  # or the schedule
+    bucket_elements: int = 0  # kept for gradients, whatever the model
+    zero: ZeroBuffers | None = None
+    fsdp_version: int | None = None
+    forbidden: tuple[Constraint, ...] = ()
+    diagnostics: tuple[Diagnostic, ...] = ()
+
+
+class EngineSettings:
+    """One engine's settings in one job. As it stands, it is plain DDP's: in use where no other engine is."""
+
+    def __init__(self, script: ScriptSettings, launcher: Launcher, *, by_script: bool = False) -> None:
+        """`by_script`: the program must be told itself, since it loads and saves by its own setting for the engine."""
+        self.script = script
+        self.editor = script.editor
+        self.launcher = launcher
+        self.accelerate = settings_under(launcher)
+        self.by_script = by_script
+
+    def in_use(self) -> bool:
+        return True
+
+    def read(self, found: EngineConfig) -> EngineConfig:
+        """Adds what its settings say to what the engines before it found, and opens the files that hold them."""
+        return replace(found, mixed_precision=self.accelerate.mixed_precision() or found.mixed_precision)
+
+    def own_checkpointing(self) -> SettingRef:
+        """The engine's own switch, if it is on. Trainer refuses to have its checkpointing on as well."""
+        return NOWHERE
+
+    def apply(self, candidate: Candidate, problem: Problem) -> None:
+        """Writes the sharding and the offload, and turns the engine on if it is not in use."""
+
+    def match_batch(self, candidate: Candidate, topology: Topology) -> None:
+        """Keeps any batch sizes of its own in step with the script's."""
+
+    def clear(self) -> None:
+        """Removes it from the script's settings."""

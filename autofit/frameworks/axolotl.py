@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autofit.analysis.code import Code
 from autofit.config.argv import Argv
 from autofit.config.diagnostics import Diagnostic
-from autofit.config.refs import KeyRef, SettingRef, truth, where, whole_number
+from autofit.config.editor import JobEditor
+from autofit.config.installed import Installed
+from autofit.config.refs import NOWHERE, KeyRef, SettingRef, where, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.settings import Setting
 from autofit.config.unknown_keys import unknown_keys
 from autofit.core.candidate import Candidate, Values
-from autofit.core.problem import Constraint, JobConstraints, Problem
-from autofit.engines.fsdp.settings import Fsdp, generated, version_for
+from autofit.core.errors import OutOfScopeError, UsageError, choices_hint
+from autofit.core.problem import Constraint, JobConstraints, Obstacle, Problem
+from autofit.core.workload import Workload
+from autofit.engines import FSDP
+from autofit.engines.fsdp.settings import STRATEGIES, FsdpSettings, generated, version_for
 from autofit.frameworks.base import Framework
 from autofit.frameworks.describing import Describer
+from autofit.knobs import SPLIT
 from autofit.knobs.attention import IMPLEMENTATIONS
 from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
 from autofit.knobs.spelling import SWITCH, Spelling
+from autofit.launchers.accelerate import Accelerate
+from autofit.launchers.base import Launcher
+from autofit.launchers.command import Command, FrameworkCommand
+from autofit.launchers.python import Python
+from autofit.launchers.torchrun import Torchrun
 
+_LAUNCHERS: dict[str, type[Launcher]] = {"accelerate": Accelerate, "torchrun": Torchrun, "python": Python}
 _SCHEMA = "axolotl/utils/schemas/*.py"
 _LIGER = "axolotl.integrations.liger.LigerPlugin"
 _FUSED = "liger_fused_linear_cross_entropy"
@@ -32,30 +44,59 @@ _NESTED_FSDP = re.compile(r"--(no[-_])?fsdp[-_]config(\.|__)")
 _PARALLEL = ("tensor_parallel_size", "context_parallel_size", "sequence_parallel_degree", "expert_parallel_size")
 
 
+class _Command(FrameworkCommand):
+    """`axolotl train CONFIG [--launcher NAME] [OVERRIDES] [-- LAUNCHER'S OPTIONS]`."""
+
+    names = ("axolotl",)
+    module = "axolotl.cli.main"
+
+    @classmethod
+    def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
+        end = words.index("--") if "--" in words else len(words)
+        own = Argv(words[1:end])
+        if words[:1] != ["train"] or own.find("--cloud") or own.find("--sweep"):
+            raise OutOfScopeError("of Axolotl's commands, only train can be tuned, and without --cloud or --sweep")
+        name = own.get("--launcher") or "accelerate"
+        if name not in _LAUNCHERS:
+            raise UsageError(f"Axolotl has no launcher {name!r}", choices_hint(name, _LAUNCHERS))
+        # It hands the launcher whatever it does not know, also from before the "--".
+        options = own.take_out(_LAUNCHERS[name].telltale) + words[end + 1 :]
+        return cls(_LAUNCHERS[name], program, options, "train", own.words)
+
+    def join(self, options: list[str], arguments: list[str]) -> list[str]:
+        words = [*self.program, self.target, *arguments]
+        return [*words, "--", *options] if options else words
+
+    def claim_allocator(self, editor: JobEditor, ranks: int) -> None:
+        # It fills in the first of the two variables that is unset, and torch prefers the older one.
+        older = ",roundup_power2_divisions:16" if "PYTORCH_ALLOC_CONF" in editor.environment else ""
+        editor.environment.setdefault("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:True{older}")
+
+
 @dataclass
 class _Overridden(KeyRef):
     """A key that a flag overrides. It is written to the file, since the two commands spell switches differently."""
 
-    words: Argv
+    argv: Argv
 
     def _flags(self) -> list[str]:
-        return [".".join(self.keys), "__".join(self.keys)]
+        return [negation + separator.join(self.keys) for negation in ("", "no_") for separator in (".", "__")]
 
     def present(self) -> bool:
-        return any(self.words.find(prefix + flag) for flag in self._flags() for prefix in ("", "no_"))
+        return any(map(self.argv.find, self._flags()))
 
     def get(self) -> Any:
-        use = next(filter(None, map(self.words.find, self._flags())), None)
-        return False if use is None else True if use.value is None else use.value
+        for flag in self._flags()[:2]:  # without the negations
+            if use := self.argv.find(flag):
+                return True if use.value is None else use.value
+        return False
 
-    def set(self, value: Any) -> None:
+    def set(self, value: object) -> None:
         self.clear()
         super().set(value)
 
     def clear(self) -> None:
-        for flag in self._flags():
-            self.words.remove(flag)
-            self.words.remove(f"no_{flag}")
+        self.argv.remove(*self._flags())
         if self.document.has(self.keys):
             super().set(None)
 
@@ -63,66 +104,71 @@ class _Overridden(KeyRef):
 class _Settings(ScriptSettings):
     def find_all(self, name: str) -> Iterator[SettingRef]:
         for config in self.configs[:1]:
-            places = (_Overridden(config, (name,), self.editor.arguments), KeyRef(config, (name,)))
-            yield from [place for place in places if place.present()][:1]
+            refs = (_Overridden(config, (name,), self.editor.arguments), KeyRef(config, (name,)))
+            yield from [ref for ref in refs if ref.present()][:1]
 
-    def offer(self, name: str) -> SettingRef | None:
+    def offer(self, name: str) -> SettingRef:
         known = self.editor.installed.fields(_SCHEMA)
-        return KeyRef(self.configs[0], (name,)) if self.configs and (name in known | {_FUSED} or not known) else None
+        is_taken = name in known or name == _FUSED or not known
+        return KeyRef(self.configs[0], (name,)) if self.configs and is_taken else NOWHERE
 
     def default(self, name: str) -> int | None:
         return None
 
+    def implied(self) -> list[Setting]:
+        return [] if self.get("output_dir") else [Setting("output_dir", "model-out")]
 
-class _Fsdp(Fsdp):
-    """In `fsdp_version` and `fsdp_config`, from which Axolotl decides how to load and save."""
 
-    def _in_script(self) -> SettingRef | None:
-        places = (self._script.find(name) for name in ("fsdp_config", "fsdp"))
-        return next((place for place in places if place and truth(place.get())), None)
+class _Fsdp(FsdpSettings):
+    """FSDP in `fsdp_version` and `fsdp_config`, from which Axolotl decides how to load and save."""
 
-    def _script_setting(self, key: str) -> SettingRef | None:
-        flag = _Overridden(self._script.configs[0], ("fsdp_config", key), self._editor.arguments)
+    def _in_script(self) -> SettingRef:
+        return next((ref for ref in map(self.script.find, ("fsdp_config", "fsdp")) if ref.is_on()), NOWHERE)
+
+    def _script_setting(self, key: str) -> SettingRef:
+        flag = _Overridden(self.script.configs[0], ("fsdp_config", key), self.editor.arguments)
         return flag if flag.present() else super()._script_setting(key)
 
     def clear(self) -> None:
-        for flag in [use.name for use in self._editor.arguments.uses() if _NESTED_FSDP.match(use.name)]:
-            self._editor.arguments.remove(flag)
-        for name in ("fsdp", "fsdp_config", "fsdp_version") if self._in_script() else ():
-            if place := self._script.find(name):
-                place.clear()
+        arguments = self.editor.arguments
+        arguments.remove(*(use.name for use in arguments.uses() if _NESTED_FSDP.match(use.name)))
+        if self._in_script():
+            for name in ("fsdp", "fsdp_config", "fsdp_version"):
+                self.script.find(name).clear()
 
-    def write(self, candidate: Candidate, problem: Problem) -> None:
+    def apply(self, candidate: Candidate, problem: Problem) -> None:
         if self.in_use() and not self._in_script():
-            super().write(candidate, problem)
+            super().apply(candidate, problem)
             return
-        version, strategy = version_for(candidate, problem), self._script.place("fsdp")
-        if candidate.offload == "full" and not self.in_use():
-            version = 1  # FSDP2 clips offloaded gradients through gloo, which Axolotl's process group lacks
-        settings = {} if self.in_use() else generated(version, problem)
-        settings = {key: value for key, value in settings.items() if key not in ("version", "backward_prefetch")}
+        version = version_for(candidate, problem)
+        settings = {}
+        if not self.in_use():
+            if candidate.offload == "full":
+                version = 1  # FSDP2 clips offloaded gradients through gloo, which Axolotl's process group lacks
+            usual = generated(version, problem)
+            settings = {key: value for key, value in usual.items() if key not in ("version", "backward_prefetch")}
         settings["offload_params"] = candidate.offload == "full"
         if version == 2:
             settings["reshard_after_forward"] = candidate.sharding == "fsdp_full"
-        elif strategy:
-            words = strategy.get() if isinstance(strategy.get(), list) else ["auto_wrap"]
-            strategy.set([self.strategy(candidate).lower(), *(word for word in words if "shard" not in word)])
-            self._editor.environment["FSDP_SHARDING_STRATEGY"] = self.strategy(candidate)  # it beats the list
+        elif listed := self.script.ref("fsdp"):
+            strategy = STRATEGIES[candidate.sharding]
+            words = listed.get() if isinstance(listed.get(), list) else ["auto_wrap"]
+            listed.set([strategy.lower(), *(word for word in words if "shard" not in word)])
+            self.editor.environment["FSDP_SHARDING_STRATEGY"] = strategy  # it beats the list
         for key, value in settings.items():
-            if place := self._script_setting(key):
-                place.set(value)
-        if version != problem.facts.fsdp_version and (place := self._script.place("fsdp_version")):
-            place.set(version)
+            self._script_setting(key).set(value)
+        if version != problem.facts.fsdp_version:
+            self.script.ref("fsdp_version").set(version)
         # Axolotl passes on only what is true, and accelerate's defaults for these are true as well.
         for key in ("reshard_after_forward", "sync_module_states"):
             if settings.get(key) is False:
-                self._editor.environment[f"FSDP_{key.upper()}"] = "false"
+                self.editor.environment[f"FSDP_{key.upper()}"] = "false"
 
 
 class Axolotl(Framework):
-    name, package, takes_deepspeed = "Axolotl", "axolotl", True
-    script_class, fsdp_class = _Settings, _Fsdp
-    schemas = (_SCHEMA,)
+    name = "Axolotl"
+    package = "axolotl"
+    command = _Command
     spellings = {  # noqa: RUF012
         "micro_batch": (Spelling(("micro_batch_size",)),),
         "accumulation": (Spelling(("gradient_accumulation_steps",)),),
@@ -141,104 +187,103 @@ class Axolotl(Framework):
         "cutoff": (Spelling(("sequence_len",)),),
         "optimizer": (Spelling(("optimizer",), {"8bit": EIGHT_BIT_DEFAULT}),),
     }
+    schemas = (_SCHEMA,)
+    default_knobs = {"cutoff": 512}  # noqa: RUF012
+    offload_key = "activation_offloading"
+    trainer_shows = ()
+    loads_for_engine = True
+    script_class = _Settings
+    engine_classes = (_Fsdp,)
 
     @classmethod
-    def is_run_by(cls, code: Code) -> bool:
+    def detect(cls, code: Code) -> bool:
         return "fire.Fire(do_cli)" in code.text and bool(re.search(r"^from axolotl\b", code.text, re.M))
 
     def out_of_scope(self) -> str | None:
-        if (method := self._get("rl")) in ("grpo", "gdpo", "ebft"):
+        if (method := self.script.get("rl")) in ("grpo", "gdpo", "ebft"):
             return f"{method.upper()} generates while it trains, which cannot be vetted"
-        if name := next((name for name in _PARALLEL if (whole_number(self._get(name)) or 1) > 1), None):
-            return f"with {name} it is not only data-parallel, which cannot be vetted"
-        if truth(self._get("use_ray")):
+        for name in _PARALLEL:
+            if (self.script.number(name) or 1) > 1:
+                return f"with {name} it is not only data-parallel, which cannot be vetted"
+        if self.script.is_on("use_ray"):
             return "Ray starts its ranks, out of the probe's reach"
         if not self.script.configs and not self.script.editor.diagnostics:
             return "its config is not a YAML file on this machine"
         return None
 
-    def implied(self) -> list[Setting]:
-        return [] if self._get("output_dir") else [Setting("output_dir", "model-out")]
-
     def review(self) -> Iterator[Diagnostic]:
         yield from super().review()
-        if (place := self.script.find("rl")) and isinstance(place.get(), bool) and place.get():
-            yield Diagnostic(f"{where(place)}: rl is true, and Axolotl wants the method's name", "write rl: dpo.")
-        if (place := self.script.find("batch_size")) and place.get() and self._get("gradient_accumulation_steps"):
-            message = f"{where(place)}: Axolotl takes batch_size or gradient_accumulation_steps, not both"
+        if (method := self.script.find("rl")).get() is True:
+            yield Diagnostic(f"{where(method)}: rl is true, and Axolotl wants the method's name", "write rl: dpo.")
+        if (update := self.script.find("batch_size")).get() and self.script.get("gradient_accumulation_steps"):
+            message = f"{where(update)}: Axolotl takes batch_size or gradient_accumulation_steps, not both"
             yield Diagnostic(message, "remove batch_size.")
-        if known := self._installed.fields(_SCHEMA, "axolotl/integrations/*/args.py"):
-            known |= set(re.findall(r'alias="(\w+)"', self._installed.source(_SCHEMA)))
-            keys = {n: p for n, p in self.script.top_level().items() if isinstance(p, KeyRef) and p.get() is not None}
+        if known := self.installed.fields(_SCHEMA, "axolotl/integrations/*/args.py"):
+            known |= set(re.findall(r'alias="(\w+)"', self.installed.source(_SCHEMA)))
+            refs = self.script.top_level()
+            keys = {name: ref for name, ref in refs.items() if isinstance(ref, KeyRef) and ref.get() is not None}
             yield from unknown_keys(keys, known, self.name, "drops it without a word")
 
-    def _offload_place(self) -> SettingRef | None:
-        return self.script.place("activation_offloading")
-
-    def _offload_value(self) -> Any:
-        # A plain true turns recomputation off under adapters, which takes more memory than it frees.
-        return "hidden_states" if '"hidden_states"' in self._installed.source(_SCHEMA) else True
-
-    def _plugins(self) -> list[Any]:
-        listed = self._get("plugins")
+    def _plugins(self) -> list[object]:
+        listed = self.script.get("plugins")
         return listed if isinstance(listed, list) else []
 
-    def stated(self) -> Values:
-        values = super().stated()
-        size, update = values.get("micro_batch", 1), whole_number(self._get("batch_size"))
-        if update and isinstance(size, int):
-            values.setdefault("accumulation", max(update // size, 1))
+    def read(self) -> Values:
+        values = super().read()
+        micro_batch = values.get("micro_batch", 1)
+        samples_per_update = whole_number(self.script.get("batch_size"))
+        if samples_per_update and isinstance(micro_batch, int):
+            values.setdefault("accumulation", max(samples_per_update // micro_batch, 1))
         if _LIGER not in self._plugins():
             values.pop("fused_loss", None)
-        return {"micro_batch": size, "eval_batch": size, **values}
-
-    def asked_of_trainer(self, stated: Values) -> Values:
-        return {}
-
-    def usual_knobs(self) -> Values:
-        return {"cutoff": 512}
-
-    def described(self, describer: Describer) -> dict[str, Any]:
-        usual = {**self._usual_workload(), "mixed_precision": "bf16", "reentrant": not self._get("rl")}
-        fields = describer.workload(self._get("adapter") in ("lora", "qlora"), usual)
-        pairs = self._get("rl") in ("dpo", "ipo", "orpo", "simpo")
-        return fields | {
-            "task": "dpo" if pairs else "sft",
-            "weight_bits": 32 if fields["mixed_precision"] == "no" else 16,
-            "keeps_logits": pairs,
-            "chunks_loss": any(truth(self._get(name)) for name in ("cut_cross_entropy", "chunked_cross_entropy")),
-            "fuses_norms": truth(self._get("liger_rms_norm")),
-            "quantizes_experts": truth(self._get("quantize_moe_experts")),
-        }
+        return {"micro_batch": micro_batch, "eval_batch": micro_batch, **values}
 
     def constraints(self, given: Candidate) -> JobConstraints:
-        fixed = {}
-        if self._get("adapter") not in ("lora", "qlora") or truth(self._get("gptq")):
-            fixed["quantization"] = "Axolotl quantizes only plain weights under LoRA; adapter lora would bring it in"
-        others = ("rl", "cut_cross_entropy", "chunked_cross_entropy", "liger_cross_entropy")
-        if name := next((name for name in others if truth(self._get(name))), None):
-            fixed["fused_loss=on"] = f"with {name} the loss is computed in another way"
-        forbidden = [
-            Constraint({"sharding": ("fsdp_hybrid",)}, "Axolotl has hybrid sharding only through a device mesh")
-        ]
-        if any(truth(self._get(f"lora_{part}_kernel")) for part in ("mlp", "qkv", "o")):
-            forbidden.append(Constraint({"quantization": ("8bit",)}, "Axolotl refuses it with its LoRA kernels"))
-        if self._get("rl") and self._facts.fsdp_version == 2:
-            forbidden.append(
-                Constraint({"engine": ("fsdp",), "quantization": ("4bit",)}, "Axolotl refuses it with FSDP2 and rl")
-            )
-        return self._with_own_loading(super().constraints(given), fixed, forbidden)
+        constraints = super().constraints(given)
+        fixed = dict(constraints.fixed)
+        refused = list(constraints.forbidden)
+        if self.script.get("adapter") not in ("lora", "qlora") or self.script.is_on("gptq"):
+            cause = "Axolotl quantizes only plain weights under LoRA"
+            fixed["quantization"] = Obstacle(cause, "adapter lora would bring it in")
+        other_losses = ("rl", "cut_cross_entropy", "chunked_cross_entropy", "liger_cross_entropy")
+        if name := next(filter(self.script.is_on, other_losses), None):
+            refused.append(Constraint({"fused_loss": ("on",)}, f"with {name} the loss is computed in another way"))
+        reason = "Axolotl has hybrid sharding only through a device mesh"
+        refused.append(Constraint({"sharding": ("fsdp_hybrid",)}, reason))
+        if any(self.script.is_on(f"lora_{part}_kernel") for part in ("mlp", "qkv", "o")):
+            refused.append(Constraint({"quantization": ("8bit",)}, "Axolotl refuses it with its LoRA kernels"))
+        if self.script.get("rl") and self.script.facts.fsdp_version == 2:
+            reason = "Axolotl refuses it with FSDP2 and rl"
+            refused.append(Constraint({"engine": (FSDP.name,), "quantization": ("4bit",)}, reason))
+        return replace(constraints, fixed=fixed, forbidden=tuple(refused))
 
-    def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
+    def apply(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
         changes = dict(changes)
-        if {"micro_batch", "accumulation"} & set(changes):
-            if (update := self.script.find("batch_size")) and update.get():
-                update.clear()
+        if set(SPLIT) & set(changes):
+            if self.script.get("batch_size"):
+                self.script.find("batch_size").clear()
                 changes["accumulation"] = candidate.accumulation
-            if not self._get("eval_batch_size") and candidate.eval_batch:  # it would follow the micro-batch
+            if not self.script.get("eval_batch_size") and candidate.eval_batch:  # it would follow the micro-batch
                 changes["eval_batch"] = candidate.eval_batch
-        super().write(changes, candidate, problem)
+        if '"hidden_states"' in self.installed.source(_SCHEMA):
+            # A plain true turns recomputation off under adapters, which takes more memory than it frees.
+            self.knobs.offload_value = "hidden_states"
+        super().apply(changes, candidate, problem)
         if "quantization" in changes:
-            self._put("adapter", "qlora" if candidate.quantization == "4bit" else "lora")
+            self.script.ref("adapter").set("qlora" if candidate.quantization == "4bit" else "lora")
         if changes.get("fused_loss") == "on" and _LIGER not in self._plugins():
-            self._put("plugins", [*self._plugins(), _LIGER])
+            self.script.ref("plugins").set([*self._plugins(), _LIGER])
+
+    def describe(self, describer: Describer) -> Workload:
+        has_adapters = self.script.get("adapter") in ("lora", "qlora")
+        has_pairs = self.script.get("rl") in ("dpo", "ipo", "orpo", "simpo")
+        workload = describer.workload(has_adapters, mixed_precision="bf16", reentrant=not self.script.get("rl"))
+        return replace(
+            workload,
+            task="dpo" if has_pairs else "sft",
+            weight_bits=32 if workload.mixed_precision == "no" else 16,
+            keeps_logits=has_pairs,
+            chunks_loss=self.script.is_on("cut_cross_entropy") or self.script.is_on("chunked_cross_entropy"),
+            fuses_norms=self.script.is_on("liger_rms_norm"),
+            quantizes_experts=self.script.is_on("quantize_moe_experts"),
+        )

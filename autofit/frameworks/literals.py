@@ -9,7 +9,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from autofit.analysis.code import Code, Source, text_of
+from autofit.analysis.code import Code, Source, nodes_in, text_of
 from autofit.core.candidate import Value
 from autofit.core.problem import FixedKnob
 from autofit.frameworks.spellings import LIKELY, SPELLINGS
@@ -30,12 +30,13 @@ def _literal(knob: str, value: Value) -> object:
 
 
 def _expression(knob: str, value: Value) -> str:
-    literal, name = _literal(knob, value), KNOBS[knob].variable
+    literal = _literal(knob, value)
+    name = KNOBS[knob].variable
     if isinstance(literal, bool):
         return f'os.environ.get("{name}", "{str(literal).lower()}") == "true"'
-    return (
-        f'os.environ.get("{name}", "{literal}")' if KNOBS[knob].choices else f'int(os.environ.get("{name}", {value}))'
-    )
+    if KNOBS[knob].choices:
+        return f'os.environ.get("{name}", "{literal}")'
+    return f'int(os.environ.get("{name}", {value}))'
 
 
 def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
@@ -50,11 +51,9 @@ def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
 
 def _for_other_work(tree: ast.AST) -> set[ast.AST]:
     """The parts of calls that prepare data, and of statements that make an evaluation loader."""
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    found: list[ast.AST] = [call for call in calls if text_of(call.func).endswith((".map", ".filter"))]
-    assigned = (node for node in ast.walk(tree) if isinstance(node, ast.Assign))
-    found += [node for node in assigned if re.search(r"eval|val|test|dev_", text_of(node.targets[0]), re.I)]
-    return {part for node in found for part in ast.walk(node)}
+    maps = [call for call in nodes_in(tree, ast.Call) if text_of(call.func).endswith((".map", ".filter"))]
+    loaders = [node for node in nodes_in(tree, ast.Assign) if re.search(r"(?i)val|test|dev_", text_of(node.targets[0]))]
+    return {part for node in (*maps, *loaders) for part in ast.walk(node)}
 
 
 def _constant(source: Source, knob: str, value: Value) -> tuple[int, str] | None:
@@ -73,21 +72,18 @@ def _constant(source: Source, knob: str, value: Value) -> tuple[int, str] | None
 
 def _missing(source: Source, knob: str, value: Value) -> tuple[int, str] | None:
     """Where the script leaves the knob at a default, or turns checkpointing on by a call."""
-    calls = sorted((n for n in ast.walk(source.tree) if isinstance(n, ast.Call)), key=lambda call: call.lineno)
+    calls = sorted(nodes_in(source.tree, ast.Call), key=lambda call: call.lineno)
     named = [(text_of(call.func), call) for call in calls]
     if knob == "checkpointing" and (call := next((call for name, call in named if name.endswith(_ENABLE)), None)):
         return call.lineno, f"make that call only if {_expression(knob, value)}"
     for name, call in named:
         if knob in _TRAINERS and _ARGUMENTS.search(name) and _TRAINERS[knob] not in text_of(call):
             return call.lineno, f"add {_TRAINERS[knob]}={_expression(knob, value)}"
-    loads = (
-        (name, node)
-        for name, node in _bindings(source.tree)
-        if isinstance(node, ast.Call) and re.search(r"Model|For[A-Z]", text_of(node.func)) and "model" in name
-    )
-    if knob == "checkpointing" and (load := next(loads, None)):
-        line = f"if {_expression(knob, value)}: {load[0]}.gradient_checkpointing_enable()"
-        return load[1].end_lineno or load[1].lineno, f"after it, add: {line}"
+    for name, node in _bindings(source.tree):
+        loads_model = isinstance(node, ast.Call) and re.search(r"Model|For[A-Z]", text_of(node.func))
+        if knob == "checkpointing" and loads_model and "model" in name:
+            line = f"if {_expression(knob, value)}: {name}.gradient_checkpointing_enable()"
+            return node.end_lineno or node.lineno, f"after it, add: {line}"
     return None
 
 
@@ -97,8 +93,8 @@ def freeing(code: Code, knob: str, value: Value) -> FixedKnob | None:
     for finder in (_constant, _missing):
         for source in code.sources:
             if found := finder(source, knob, value):
-                has_os = re.search(r"^import (\w+, *)*os\b", source.text, re.M)
-                return FixedKnob(
-                    knob=knob, where=source.where(found[0]), change=found[1] + " (import os)" * (not has_os)
-                )
+                line, change = found
+                if not re.search(r"^import (\w+, *)*os\b", source.text, re.M):
+                    change += " (import os)"
+                return FixedKnob(knob=knob, where=source.where(line), change=change)
     return None

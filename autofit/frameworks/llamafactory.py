@@ -3,65 +3,143 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autofit.analysis.code import Code
 from autofit.config.diagnostics import Diagnostic
-from autofit.config.refs import FlagRef, KeyRef, SettingRef, truth
+from autofit.config.editor import JobEditor
+from autofit.config.installed import Installed
+from autofit.config.refs import NOWHERE, FlagRef, KeyRef, SettingRef, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.settings import Setting
 from autofit.config.unknown_keys import unknown_keys, unknown_value
 from autofit.core.candidate import Candidate, Values
-from autofit.core.problem import Constraint, JobConstraints, Problem
+from autofit.core.errors import OutOfScopeError, UsageError
+from autofit.core.problem import Constraint, JobConstraints, Obstacle, Problem
+from autofit.core.workload import Workload
+from autofit.engines import DEEPSPEED
 from autofit.frameworks.base import Framework
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES
-from autofit.frameworks.spellings import SPELLINGS
 from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
 from autofit.knobs.spelling import SWITCH, Spelling
-from autofit.launchers.llamafactory import is_enabled
+from autofit.launchers.base import Launcher, Placement
+from autofit.launchers.command import Command, FrameworkCommand
+from autofit.launchers.rendezvous import Rendezvous
+from autofit.launchers.torchrun import node_count
 
-_SCHEMAS = ("llamafactory/hparams/*_args.py", *TRAINER_SOURCES)
-_CONSTANTS = "llamafactory/extras/constants.py"
 _REFERENCE = re.compile(r"\$\{(oc\.env:)?([^${}]+)\}")
-_ZERO = ("zero1", "zero2", "zero3")
-# Settings that its argument check refuses beside these engines.
+# The shardings that its argument check refuses beside each of these settings.
 _REFUSES = {
-    **dict.fromkeys(("pure_bf16", "use_unsloth", "predict_with_generate", "pissa_init"), ("zero3",)),
-    **dict.fromkeys(("use_galore", "use_apollo"), _ZERO),
+    **dict.fromkeys(("pure_bf16", "use_unsloth", "predict_with_generate", "pissa_init"), DEEPSPEED.weight_shardings),
+    **dict.fromkeys(("use_galore", "use_apollo"), DEEPSPEED.shardings),
 }
+
+
+def _is_enabled(environment: Mapping[str, str], name: str, default: str = "0") -> bool:
+    return environment.get(name, default).lower() in ("true", "y", "1")
+
+
+class _ByVariables(Launcher):
+    """The torchrun that `llamafactory-cli train` starts for several GPUs, which is set up by variables."""
+
+    def world_size(self, gpus: int | None) -> int | None:
+        if _is_enabled(self.environment, "FORCE_TORCHRUN") or (gpus or 0) > 1:
+            per_node = whole_number(self.environment.get("NPROC_PER_NODE")) or gpus
+            return per_node * self.rendezvous().launchers if per_node else None
+        return None if gpus is None else 1
+
+    def rendezvous(self) -> Rendezvous:
+        run_id = self.environment.get("RDZV_ID") or None
+        bounds = [self.environment.get(name, "") for name in ("MIN_NNODES", "MAX_NNODES")]
+        nodes = ":".join(bounds) if run_id and all(bounds) else self.environment.get("NNODES", "1")
+        if node_count(nodes) == 1:
+            return Rendezvous()
+        if "MASTER_PORT" not in self.environment:
+            raise UsageError("without MASTER_PORT, LLaMA-Factory picks another port on each node", "export one.")
+        return Rendezvous(
+            launchers=node_count(nodes),
+            rank=self.environment.get("NODE_RANK", "0"),
+            address=self.environment.get("MASTER_ADDR", "127.0.0.1"),
+            port=self.environment["MASTER_PORT"],
+            run_id=run_id,
+            ranks_itself=run_id is not None,
+        )
+
+    def apply(self, placement: Placement) -> None:
+        if placement.process_group_ranks == 1 and not _is_enabled(self.environment, "FORCE_TORCHRUN"):
+            self.environment.update(FORCE_TORCHRUN="1", OPTIM_TORCH="0")  # the allocator stays as it was
+        if placement.ranks:
+            self.environment.setdefault("NPROC_PER_NODE", str(placement.ranks // self.rendezvous().launchers))
+        rendezvous = placement.rendezvous
+        if rendezvous and rendezvous.launchers > 1:
+            self.editor.export(NNODES=str(rendezvous.launchers), NODE_RANK=rendezvous.rank)
+            self.editor.export(MASTER_ADDR=rendezvous.address, MASTER_PORT=rendezvous.port, RDZV_ID=rendezvous.run_id)
+        if placement.port:
+            self.environment["MASTER_PORT"] = str(placement.port)
+
+
+class _Command(FrameworkCommand):
+    names = ("llamafactory-cli", "lmf")
+    module = "llamafactory.cli"
+
+    @classmethod
+    def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
+        if words[:1] != ["train"]:
+            raise OutOfScopeError("of LLaMA-Factory's commands, only train can be tuned")
+        return cls(_ByVariables, program, [], "train", words[1:])
+
+    def join(self, options: list[str], arguments: list[str]) -> list[str]:
+        # It joins its arguments with spaces, and splits them again for torchrun.
+        if spaced := next((word for word in arguments if word not in self.arguments and word.split() != [word]), None):
+            hint = "give --out a folder inside the working folder, or one without spaces."
+            raise UsageError(f"llamafactory-cli would split {spaced!r} at its spaces", hint)
+        return super().join(options, arguments)
+
+    def claim_allocator(self, editor: JobEditor, ranks: int) -> None:
+        starts_torchrun = ranks > 1 or _is_enabled(editor.environment, "FORCE_TORCHRUN")
+        if starts_torchrun and _is_enabled(editor.environment, "OPTIM_TORCH", "1"):  # it overwrites the user's own
+            editor.environment.update(
+                OPTIM_TORCH="0", PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True", TORCH_NCCL_AVOID_RECORD_STREAMS="1"
+            )
 
 
 @dataclass
 class _Interpolated(KeyRef):
-    """OmegaConf fills in ${other_key} and ${oc.env:NAME}."""
+    """A key in whose value OmegaConf fills in ${other_key} and ${oc.env:NAME}."""
 
     script: ScriptSettings
 
     def get(self) -> Any:
-        def filled(match: re.Match[str]) -> str:
-            name, _, default = match[2].partition(",")
-            other = None if match[1] else self.script.top_level().get(name)
-            value = self.script.editor.environment.get(name, default or None) if match[1] else other and other.get()
-            return match[0] if value is None else str(value)
-
         value = super().get()
-        return _REFERENCE.sub(filled, value) if isinstance(value, str) else value
+        return _REFERENCE.sub(self._filled, value) if isinstance(value, str) else value
+
+    def _filled(self, reference: re.Match[str]) -> str:
+        name, _, default = reference[2].partition(",")
+        if reference[1]:
+            return self.script.editor.environment.get(name, default or reference[0])
+        value = self.script.top_level().get(name, NOWHERE).get()
+        return reference[0] if value is None else str(value)
 
 
 class _Settings(ScriptSettings):
     def find_all(self, name: str) -> Iterator[SettingRef]:
-        for place in super().find_all(name):
-            yield _Interpolated(place.document, place.keys, self) if isinstance(place, KeyRef) else place
+        for ref in super().find_all(name):
+            yield _Interpolated(ref.document, ref.keys, self) if isinstance(ref, KeyRef) else ref
+
+    def implied(self) -> list[Setting]:
+        return [
+            Setting("dataset_dir", self.get("dataset_dir") or "data"),
+            Setting("output_dir", self.get("output_dir")),
+        ]
 
 
 class LlamaFactory(Framework):
-    script_class = _Settings
-    schemas = _SCHEMAS
-    name, package, takes_deepspeed = "LLaMA-Factory", "llamafactory", True
+    name = "LLaMA-Factory"
+    package = "llamafactory"
+    command = _Command
     spellings = {  # noqa: RUF012
         "micro_batch": (Spelling(("per_device_train_batch_size",)),),
         "accumulation": (Spelling(("gradient_accumulation_steps",)),),
@@ -77,112 +155,94 @@ class LlamaFactory(Framework):
         "cutoff": (Spelling(("cutoff_len",)),),
         "optimizer": (Spelling(("optim",), {"8bit": EIGHT_BIT_DEFAULT}),),
     }
+    schemas = ("llamafactory/hparams/*_args.py", *TRAINER_SOURCES)
+    default_knobs = {"cutoff": 2048}  # noqa: RUF012
+    offload_key = "use_unsloth_gc"
+    trainer_shows = ("on", "offload")
+    loads_for_engine = True
+    refuses_repeated_keys = True  # OmegaConf does
+    script_class = _Settings
 
     @classmethod
-    def is_run_by(cls, code: Code) -> bool:
+    def detect(cls, code: Code) -> bool:
         imports = re.search(r"^\s*from llamafactory\.train\.tuner import run_exp", code.text, re.M)
         return bool(imports) and "run_exp()" in code.text and not re.search(r"argparse|sys\.argv", code.text)
 
     def out_of_scope(self) -> str | None:
-        if self._get("stage") == "ppo":
+        if self.script.get("stage") == "ppo":
             return "PPO generates while it trains, which cannot be vetted"
-        if "${" in str(self._get("deepspeed")):
+        if "${" in str(self.script.get("deepspeed")):
             return "its DeepSpeed config is named by an interpolation that autofit cannot follow"
-        used = [name for name in ("use_kt", "use_hyper_parallel") if truth(self._get(name))]
-        used += [
-            name
-            for name in ("USE_RAY", "USE_MCA", "USE_KT", "USE_V1")
-            if is_enabled(self.script.editor.environment, name)
-        ]
+        environment = self.script.editor.environment
+        used = [name for name in ("use_kt", "use_hyper_parallel") if self.script.is_on(name)]
+        used += [name for name in ("USE_RAY", "USE_MCA", "USE_KT", "USE_V1") if _is_enabled(environment, name)]
         return f"with {used[0]} it does not train data-parallel through Trainer" if used else None
-
-    def implied(self) -> list[Setting]:
-        return [
-            Setting("dataset_dir", self._get("dataset_dir") or "data"),
-            Setting("output_dir", self._get("output_dir")),
-        ]
 
     def review(self) -> Iterator[Diagnostic]:
         yield from super().review()
-        places = self.script.top_level()
-        kinds = re.search(r"class AttentionFunction.*\n((    .*\n|\n)+)", self._installed.source(_CONSTANTS))
-        if kinds:
+        constants = self.installed.source("llamafactory/extras/constants.py")
+        if kinds := re.search(r"class AttentionFunction.*\n((    .*\n|\n)+)", constants):
             yield from unknown_value("flash_attn", self.script.find("flash_attn"), re.findall(r'= "(\w+)"', kinds[1]))
+        known = self.installed.fields(*self.schemas)
+        refs = self.script.top_level()
         if self.script.configs:
-            for name in [name for name, place in places.items() if isinstance(place, FlagRef)]:
-                value = places.pop(name).get()
-                yield Diagnostic(
-                    f"LLaMA-Factory takes no flag such as --{name} beside a config", f"write {name}={value}."
-                )
-        if known := self._installed.fields(*_SCHEMAS):
-            known |= {f"no_{name}" for name in known if not self.script.configs}
-            lenient = is_enabled(self.script.editor.environment, "ALLOW_EXTRA_ARGS")
-            # argparse takes any beginning of a flag.
-            whole = {n: p for n, p in places.items() if self.script.configs or not any(k.startswith(n) for k in known)}
-            yield from unknown_keys(whole, known, self.name, "ignores it" if lenient else None)
+            for name in [name for name, ref in refs.items() if isinstance(ref, FlagRef)]:
+                hint = f"write {name}={refs.pop(name).get()}."
+                yield Diagnostic(f"LLaMA-Factory takes no flag such as --{name} beside a config", hint)
+        else:  # argparse takes a negation, and any beginning of a flag
+            known |= {f"no_{name}" for name in known}
+            refs = {name: ref for name, ref in refs.items() if not any(flag.startswith(name) for flag in known)}
+        if known:
+            fate = "ignores it" if _is_enabled(self.script.editor.environment, "ALLOW_EXTRA_ARGS") else None
+            yield from unknown_keys(refs, known, self.name, fate)
 
-    def _refuses_repeats(self, path: Path) -> bool:
-        return any(path == config.path and not config.is_json for config in self.script.configs)  # OmegaConf does
-
-    def _offload_place(self) -> SettingRef | None:
-        return self.script.place("use_unsloth_gc")
-
-    def stated(self) -> Values:
-        values = {"checkpointing": "on", **super().stated()}
-        disabled = truth(self._get("disable_gradient_checkpointing"))
-        return {**values, "checkpointing": "off"} if disabled else values
-
-    def asked_of_trainer(self, stated: Values) -> Values:
-        return {knob: value for knob, value in super().asked_of_trainer(stated).items() if value != "off"}
-
-    def known_names(self) -> set[str]:
-        return self._installed.fields(*_SCHEMAS) or {n for own in self.spellings.values() for n in own[0].names}
-
-    def usual_knobs(self) -> Values:
-        return {"cutoff": 2048}
-
-    def described(self, describer: Describer) -> dict[str, Any]:
-        """It loads in 16 bits, and widens what is trained unless it is told pure_bf16."""
-        adapters, pure = self._get("finetuning_type") in (None, "lora"), truth(self._get("pure_bf16"))
-        fields = describer.workload(adapters, {**self._usual_workload(), "lora_targets": "all", "reentrant": True})
-        return fields | {
-            "task": "dpo" if self._get("stage") in ("dpo", "rm") else "sft",
-            "weight_bits": 16 if adapters or pure else 32,
-            "adapter_bits": 16 if pure else 32,
-            "reentrant": fields["reentrant"] and self.fsdp.version() != 2,
-        }
+    def read(self) -> Values:
+        values = {"checkpointing": "on", **super().read()}
+        if self.script.is_on("disable_gradient_checkpointing"):
+            values["checkpointing"] = "off"
+        return values
 
     def constraints(self, given: Candidate) -> JobConstraints:
-        fixed = {}
-        if self._get("tokenized_path"):
-            fixed["cutoff"] = "it is ignored once tokenized_path holds the data; remove tokenized_path to bring it in"
-        if self._get("stage") not in (None, "sft", "pt"):
-            fixed["fused_loss=on"] = "this stage needs the logits"
-        blocker = next((name for name in ("pissa_init", "resize_vocab") if truth(self._get(name))), None)
-        if blocker or self._get("quantization_method") not in (None, "bnb"):
-            name = blocker or "quantization_method"
-            fixed["quantization"] = f"{name} stands in the way of bitsandbytes; remove it to bring it in"
-        if self._get("finetuning_type") not in (None, "lora", "oft"):
-            fixed["quantization"] = (
-                "LLaMA-Factory quantizes only under adapters; finetuning_type lora would bring it in"
-            )
-        forbidden = [
-            Constraint({"sharding": shardings}, f"LLaMA-Factory refuses it with {name}")
-            for name, shardings in _REFUSES.items()
-            if truth(self._get(name))
-        ]
-        return self._with_own_loading(super().constraints(given), fixed, forbidden)
+        constraints = super().constraints(given)
+        fixed = dict(constraints.fixed)
+        forbidden = list(constraints.forbidden)
+        if self.script.get("tokenized_path"):
+            cause = "it is ignored once tokenized_path holds the data"
+            fixed["cutoff"] = Obstacle(cause, "remove tokenized_path to bring it in")
+        if self.script.get("stage") not in (None, "sft", "pt"):
+            forbidden.append(Constraint({"fused_loss": ("on",)}, "this stage needs the logits"))
+        blockers = [name for name in ("pissa_init", "resize_vocab") if self.script.is_on(name)]
+        if self.script.get("quantization_method") not in (None, "bnb"):
+            blockers.append("quantization_method")
+        if self.script.get("finetuning_type") not in (None, "lora", "oft"):
+            cause = "LLaMA-Factory quantizes only under adapters"
+            fixed["quantization"] = Obstacle(cause, "finetuning_type lora would bring it in")
+        elif blockers:
+            cause = f"{blockers[0]} stands in the way of bitsandbytes"
+            fixed["quantization"] = Obstacle(cause, "remove it to bring it in")
+        for name in filter(self.script.is_on, _REFUSES):
+            forbidden.append(Constraint({"sharding": _REFUSES[name]}, f"LLaMA-Factory refuses it with {name}"))
+        return replace(constraints, fixed=fixed, forbidden=tuple(forbidden))
 
-    def write(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
+    def apply(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
         # A value that refers to a tuned key, such as an output folder named after the batch size, stays what it was.
-        spelled = [knob for knob in changes if knob in SPELLINGS]
-        tuned = {name for knob in spelled for spelling in self._spellings(knob) for name in spelling.names}
-        for name, place in self.script.top_level().items():
-            if isinstance(place, KeyRef) and tuned & {m[2] for m in _REFERENCE.finditer(str(place.get()))}:
-                place.set(_as_read(self._get(name)))
-        super().write(changes, candidate, problem)
+        tuned = {name for knob in changes for spelling in self.knobs.spellings(knob) for name in spelling.names}
+        for name, ref in self.script.top_level().items():
+            if isinstance(ref, KeyRef) and tuned & {key for _, key in _REFERENCE.findall(str(ref.get()))}:
+                value = self.script.get(name)
+                is_number = isinstance(value, str) and value.isdigit()  # a reference to a number alone gives a number
+                ref.set(int(value) if is_number else value)
+        super().apply(changes, candidate, problem)
 
-
-def _as_read(value: Any) -> Any:
-    """A reference to a number alone gives that number."""
-    return int(value) if isinstance(value, str) and value.isdigit() else value
+    def describe(self, describer: Describer) -> Workload:
+        """It loads in 16 bits, and widens what is trained unless it is told pure_bf16."""
+        has_adapters = self.script.get("finetuning_type") in (None, "lora")
+        trained_bits = 16 if self.script.is_on("pure_bf16") else 32
+        workload = describer.workload(has_adapters, lora_targets=(), reentrant=True)
+        return replace(
+            workload,
+            task="dpo" if self.script.get("stage") in ("dpo", "rm") else "sft",
+            weight_bits=16 if has_adapters else trained_bits,
+            adapter_bits=trained_bits,
+            reentrant=workload.reentrant and self.script.facts.fsdp_version != 2,
+        )

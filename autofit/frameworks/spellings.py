@@ -1,12 +1,13 @@
-"""Guesses at which of a script's own settings is a knob."""
+"""The knobs' usual spellings, narrowed for a framework or guessed for a script, and the values that they hold."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
-from autofit.config.refs import whole_number
+from autofit.config.refs import truth, whole_number
+from autofit.core.candidate import Value
 from autofit.knobs import KNOBS, SPLIT
 from autofit.knobs.domains import Numbers
 from autofit.knobs.spelling import NOT_TRAINING, Spelling
@@ -25,14 +26,21 @@ def number_for(knob: str, raw: object) -> int | None:
     return number if is_valid else None
 
 
+def decode(knob: str, spelling: Spelling, raw: object) -> Value:
+    if spelling.values is None:
+        return number_for(knob, raw)
+    for value, spelled in spelling.values.items():
+        matches = truth(raw) is spelled if isinstance(spelled, bool) else str(raw) == str(spelled)
+        if matches:
+            return value
+    return None
+
+
 def among(spellings: tuple[Spelling, ...], known: Collection[str]) -> tuple[Spelling, ...]:
     """The spellings with only the names that a framework knows. If nothing is known of it, they stay whole."""
     if not known:
         return spellings
-    narrowed = [
-        dataclasses.replace(spelling, names=tuple(name for name in spelling.names if name in known))
-        for spelling in spellings
-    ]
+    narrowed = (replace(usual, names=tuple(name for name in usual.names if name in known)) for usual in spellings)
     return tuple(spelling for spelling in narrowed if spelling.names)
 
 
@@ -42,10 +50,11 @@ def names_split(name: str) -> bool:
 
 
 def for_mapped(knob: str, name: str) -> Spelling:
-    """The values to write to a place that --map has named."""
+    """The values to write to a setting that --map has named."""
     known = next((spelling for spelling in SPELLINGS[knob] if name in spelling.names), None)
     if known is None and knob == "quantization":
         bits = next((value for value in ("4bit", "8bit") if value[0] in name), None)
-        own_words = {value: value for value in KNOBS[knob].choices}
-        return Spelling((name,), {bits: True, "none": False} if bits else own_words)
+        if bits:
+            return Spelling((name,), {bits: True, "none": False})
+        return Spelling((name,), {value: value for value in KNOBS[knob].choices})
     return known or SPELLINGS[knob][0]

@@ -2,98 +2,189 @@
 
 from __future__ import annotations
 
-import dataclasses
+import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 from autofit.analysis.code import Code
+from autofit.config.argv import Argv, canonical
 from autofit.config.diagnostics import Diagnostic
-from autofit.config.refs import FlagRef, KeyRef, SettingRef, truth
+from autofit.config.editor import JobEditor
+from autofit.config.installed import Installed
+from autofit.config.reading import parse, read_text
+from autofit.config.refs import FlagRef, KeyRef, SettingRef, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.unknown_keys import name_here, unknown_keys
-from autofit.core.candidate import Candidate, Values
-from autofit.core.problem import JobConstraints
+from autofit.core.candidate import Candidate
+from autofit.core.errors import OutOfScopeError
+from autofit.core.problem import Constraint, JobConstraints
+from autofit.core.workload import Workload
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES, OwnScript
-from autofit.knobs import allocator
+from autofit.launchers.accelerate import Accelerate, default_config
+from autofit.launchers.base import Placement
+from autofit.launchers.command import Command, FrameworkCommand
+from autofit.launchers.torchrun import Torchrun
 
 _GENERATING = re.compile(r"\b(GRPO|RLOO|PPO|OnlineDPO|GKD|NashMD|XPO|Distillation)Trainer\(")
+_TRAINERS = ("sft", "dpo", "kto", "reward")
+_TORCHRUN_OPTIONS = (*Torchrun.telltale, "node_rank", "master_addr", "master_port", "max_restarts", "local_addr")
+_ACCELERATE_OPTIONS = (
+    *Accelerate.telltale,
+    *("accelerate_config", "config_file", "main_process_ip", "mixed_precision", "dynamo_backend", "use_deepspeed"),
+    *("deepspeed_config_file", "zero_stage", "zero3_init_flag", "zero3_save_16bit_model", "offload_param_device"),
+    *("offload_optimizer_device", "fsdp_version", "fsdp_sharding_strategy", "fsdp_reshard_after_forward"),
+    *("fsdp_offload_params", "fsdp_auto_wrap_policy", "fsdp_state_dict_type"),
+)
+
+
+def _move_options_from_config(editor: JobEditor) -> None:
+    """The launcher's options may stand in the config as well. They move to the command, which wins in any case."""
+    flag = FlagRef(editor.arguments, "--config")
+    if not flag.present():
+        return
+    config = editor.follow(flag)
+    for name in (*_TORCHRUN_OPTIONS, *_ACCELERATE_OPTIONS):
+        # TRL resolves only the first --accelerate_config, and the job as given still has that in its file.
+        option = "--config_file" if name == "accelerate_config" else f"--{name}"
+        if config.has((name,)) and not editor.options.find(option):
+            editor.options.set(option, str(config.get((name,))))
+        config.remove((name,))
+
+
+class _Accelerate(Accelerate):
+    """`accelerate launch` as `trl` starts it, which also takes the name of a config that TRL ships, such as zero3."""
+
+    def __init__(self, editor: JobEditor) -> None:
+        _move_options_from_config(editor)
+        flag = "--accelerate_config" if editor.options.find("--accelerate_config") else "--config_file"
+        name = str(editor.options.get(flag))
+        if name.isidentifier() and not os.path.isfile(name):
+            for path in editor.installed.files(f"trl/accelerate_configs/{name}.yaml"):
+                editor.options.set(flag, str(path))
+        super().__init__(editor, flag)
+
+
+class _Torchrun(Torchrun):
+    """torchrun as `trl` starts it. With no options it takes every GPU, and on one GPU no launcher at all."""
+
+    def __init__(self, editor: JobEditor) -> None:
+        _move_options_from_config(editor)
+        super().__init__(editor)
+
+    def world_size(self, gpus: int | None) -> int | None:
+        if self.options.find("--nproc_per_node"):
+            return super().world_size(gpus)
+        return None if gpus is None else max(gpus, 1) * self.rendezvous().launchers
+
+    def apply(self, placement: Placement) -> None:
+        nodes = self.rendezvous().launchers
+        if placement.process_group_ranks and nodes == 1:
+            self.options.set("--nproc_per_node", str(placement.process_group_ranks))
+        is_open = not whole_number(self.options.get("--nproc_per_node"))
+        if placement.ranks and is_open and (placement.ranks > 1 or self.options.words):
+            self.options.set("--nproc_per_node", str(placement.ranks // nodes))
+        super().apply(placement)
+
+    def _bind(self, port: int) -> None:
+        if self.options.words:
+            super()._bind(port)
+        else:
+            self.environment["PET_MASTER_PORT"] = str(port)
+
+
+class _Command(FrameworkCommand):
+    """`trl sft` and its siblings. What their parser does not know goes to torchrun, or else to `accelerate launch`."""
+
+    names = ("trl",)
+    module = "trl.cli"
+
+    @classmethod
+    def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
+        target = "".join(words[:1])
+        if target not in _TRAINERS:
+            raise OutOfScopeError(f"trl {target} generates or does not train; {', '.join(_TRAINERS)} can be tuned")
+        arguments = Argv(words[1:], (*Torchrun.valueless, *Accelerate.valueless))
+        options = arguments.take_out((*_TORCHRUN_OPTIONS, *_ACCELERATE_OPTIONS))
+        used = {canonical(use.name) for use in Argv(options).uses()}
+        path = Path(arguments.get("--config") or "")
+        if os.path.isfile(path) and (config := parse(path, read_text(path))[0]):
+            used |= set(config.data)
+        has_torchrun = "torch.distributed.run" in installed.source("trl/cli/commands/training.py")
+        by_default = used.isdisjoint(_TORCHRUN_OPTIONS) and os.path.isfile(default_config(installed.environment))
+        launcher = _Accelerate if not has_torchrun or used & set(_ACCELERATE_OPTIONS) or by_default else _Torchrun
+        return cls(launcher, program, options, target, arguments.words)
+
+    def join(self, options: list[str], arguments: list[str]) -> list[str]:
+        return [*self.program, self.target, *arguments, *options]
 
 
 class _Settings(ScriptSettings):
-    def offer(self, name: str) -> SettingRef | None:
+    def offer(self, name: str) -> SettingRef:
         """Each of its flags is a key of the config too, and that is where a job with a config keeps its settings."""
         offered = super().offer(name)
         config = FlagRef(self.editor.arguments, "--config")
-        return (
-            KeyRef(self.editor.follow(config), (name,))
-            if isinstance(offered, FlagRef) and config.present()
-            else offered
-        )
+        if isinstance(offered, FlagRef) and config.present():
+            return KeyRef(self.editor.follow(config), (name,))
+        return offered
 
 
 class Trl(OwnScript):
-    name, package, script_class = "TRL", "trl", _Settings
-    _schemas = (*TRAINER_SOURCES, "trl/scripts/utils.py", "trl/trainer/[bmsdkr]*_config.py")
+    name = "TRL"
+    package = "trl"
+    command = _Command
+    schemas = (*TRAINER_SOURCES, "trl/scripts/utils.py", "trl/trainer/[bmsdkr]*_config.py")
+    default_knobs = {"checkpointing": "on", "cutoff": 1024}  # noqa: RUF012
+    variables_key = "env"
+    script_class = _Settings
     _libraries = ("transformers", "trl")
 
+    @property
+    def is_only_reader(self) -> bool:  # type: ignore[override]
+        # Its own scripts pass over unknown keys of a config.
+        return not self.code.sources or ("fail_with_unknown_args" not in self.code.text and super().is_only_reader)
+
     @classmethod
-    def is_run_by(cls, code: Code) -> bool:
+    def detect(cls, code: Code) -> bool:
         return "TrlParser" in code.text
 
     def out_of_scope(self) -> str | None:
-        trainer = _GENERATING.search(self._code.text)
-        only = trainer and not re.search(r"\b(SFT|DPO|KTO|Reward)Trainer\(", self._code.text)
-        return f"{trainer[0][:-1]} generates while it trains, which cannot be vetted" if trainer and only else None
-
-    def claim_allocator(self) -> None:
-        for place in (KeyRef(config, ("env", name)) for config in self.script.configs for name in allocator.VARIABLES):
-            if place.present():
-                self.script.editor.environment[place.keys[1]] = str(place.get())
-                place.clear()
-
-    def _parses_into_trainer_arguments(self) -> bool:
-        return bool(self._code.sources)
-
-    def _is_only_reader(self) -> bool:
-        # Its own scripts pass over unknown keys of a config.
-        return not self._code.sources or ("fail_with_unknown_args" not in self._code.text and super()._is_only_reader())
+        generating = _GENERATING.search(self.code.text)
+        if generating and not re.search(r"\b(SFT|DPO|KTO|Reward)Trainer\(", self.code.text):
+            return f"{generating[1]}Trainer generates while it trains, which cannot be vetted"
+        return None
 
     def review(self) -> Iterator[Diagnostic]:
         yield from super().review()
-        if self._code.sources or not (known := self._installed.fields(*self._schemas)):
-            return
-        # The command hands what is unknown to its launcher, which refuses it unless it is one of its own options.
-        known |= {"config", "env"}
-        places = self.script.top_level()
-        renamed = {name: places.pop(name) for name in list(places) if name not in known and name_here(name, known)}
-        yield from unknown_keys(renamed, known, self.name)
-        yield from unknown_keys(places, known, self.name, "hands it to its launcher")
+        if not self.code.sources and (known := self.installed.fields(*self.schemas)):
+            # The command hands what is unknown to its launcher, which refuses it unless it is one of its own options.
+            known |= {"config", "env"}
+            refs = self.script.top_level()
+            renamed = {name: refs.pop(name) for name in list(refs) if name_here(name, known)}
+            yield from unknown_keys(renamed, known, self.name)
+            yield from unknown_keys(refs, known, self.name, "hands it to its launcher")
 
     def _chunks_loss(self) -> bool:
-        return '"fused_linear_cross_entropy": False' in self._installed.source("trl/trainer/sft_trainer.py")
-
-    def usual_knobs(self) -> Values:
-        return {"checkpointing": "on", "cutoff": 1024}
-
-    def described(self, describer: Describer) -> dict[str, Any]:
-        wide = re.search(
-            r'dtype: [^=]*= field\(\s*default="float32"', self._installed.source("trl/trainer/model_config.py")
-        )
-        usual = {**self._usual_workload(), "mixed_precision": "bf16", "lora_rank": 16, "lora_dropout": 0.05}
-        fields = describer.workload(truth(self._get("use_peft")), usual | ({"weight_bits": 32} if wide else {}))
-        pairs = fields.get("task") == "dpo" or "dpo" in self.script.editor.target
-        return fields | {
-            "task": "dpo" if pairs else "sft",
-            "chunks_loss": self._chunks_loss() and not pairs,
-            "keeps_logits": True,
-        }
+        return '"fused_linear_cross_entropy": False' in self.installed.source("trl/trainer/sft_trainer.py")
 
     def constraints(self, given: Candidate) -> JobConstraints:
         constraints = super().constraints(given)
-        fixed, trainer = dict(constraints.fixed), self._facts.trainer
+        trainer = self.script.facts.trainer
         if self._chunks_loss() and trainer and "SFTTrainer" in trainer.trainer_classes:
-            fixed.setdefault("fused_loss=on", "this TRL computes its loss in chunks already, and turns Liger's off")
+            reason = "this TRL computes its loss in chunks already, and turns Liger's off"
+            forbidden = (*constraints.forbidden, Constraint({"fused_loss": ("on",)}, reason))
+            constraints = replace(constraints, forbidden=forbidden)
         # Its trainers and scripts give a device_map only to quantized models, and none under ZeRO-3 or FSDP.
-        return dataclasses.replace(constraints, fixed=fixed, places_by_engine=not self._code.sources)
+        return replace(constraints, places_by_engine=not self.code.sources)
+
+    def describe(self, describer: Describer) -> Workload:
+        defaults = {"mixed_precision": "bf16", "lora_rank": 16, "lora_dropout": 0.05, "keeps_logits": True}
+        model_config = self.installed.source("trl/trainer/model_config.py")
+        if re.search(r'dtype: [^=]*= field\(\s*default="float32"', model_config):
+            defaults["weight_bits"] = 32
+        if "dpo" in self.script.editor.target:
+            defaults["task"] = "dpo"
+        workload = describer.workload(self.script.is_on("use_peft"), **defaults)
+        return replace(workload, chunks_loss=self._chunks_loss() and workload.task == "sft")

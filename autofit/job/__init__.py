@@ -1,7 +1,5 @@
-"""Between what the user typed and a Candidate, in both directions. No other package knows a flag's or key's spelling.
+"""Between what the user typed and a Candidate, in both directions.
 
-A `Job` is the user's command and files as they were read. Writing a candidate edits a `Draft` of them:
-`launchers/` know a launcher's options, `frameworks/` how a script spells its knobs, and `engines/` DeepSpeed's and
-FSDP's settings. All three edit through a `Place`, which is a flag, a key in a `Document`, or a variable.
-Imports `hardware` and `core`.
+A `Job` is the user's command and files as they were read. To read or write knobs it makes an `OpenJob`: an editable
+copy of them, with the launcher, the framework and the engines that each know their own settings in it.
 """

@@ -13,6 +13,7 @@ from autofit.config.reading import read_text
 from autofit.core.errors import UsageError
 
 DEFAULT = "/job/hostfile"
+ACCELERATE_KEY = "deepspeed_hostfile"
 _OF_A_JOB = re.compile(r"SLURM|SRUN_|MASTER_|(CUDA_VISIBLE_DEVICES|NODE_RANK|HOSTNAME|TMPDIR|PWD|_)$")
 
 
@@ -33,19 +34,18 @@ def read(path: str) -> dict[str, int]:
 
 
 def chosen(slots: dict[str, int], include: str, exclude: str) -> dict[str, list[int]]:
-    """The cards that --include or --exclude leave, each spelled as "host@host:0,2"."""
-    cards = {host: list(range(count)) for host, count in slots.items()}
+    """The GPUs that --include or --exclude leave, each spelled as "host@host:0,2"."""
+    gpus = {host: list(range(count)) for host, count in slots.items()}
     named = {}
     for item in filter(None, (include or exclude).split("@")):
         host, colon, listed = item.partition(":")
-        if host not in cards or (colon and not re.fullmatch(r"\d+(,\d+)*", listed)):
-            raise UsageError(
-                f"{item!r} is not in the hostfile", "name hosts as the hostfile does, as host or host:0,1."
-            )
-        named[host] = sorted(set(map(int, listed.split(",")))) if colon else cards[host]
+        if host not in gpus or (colon and not re.fullmatch(r"\d+(,\d+)*", listed)):
+            hint = "name hosts as the hostfile does, as host or host:0,1."
+            raise UsageError(f"{item!r} is not in the hostfile", hint)
+        named[host] = sorted(set(map(int, listed.split(",")))) if colon else gpus[host]
     if include:
-        return {host: named[host] for host in cards if host in named}
-    left = {host: [card for card in own if card not in named.get(host, [])] for host, own in cards.items()}
+        return {host: named[host] for host in gpus if host in named}
+    left = {host: [gpu for gpu in own if gpu not in named.get(host, [])] for host, own in gpus.items()}
     return {host: own for host, own in left.items() if own}
 
 
@@ -55,17 +55,12 @@ def variables(environment: Mapping[str, str]) -> dict[str, str]:
     for home in (os.path.expanduser("~"), "."):
         with contextlib.suppress(OSError):
             text = Path(home, environment.get("DS_ENV_FILE", ".deepspeed_env")).read_text("utf-8-sig", "replace")
-            pairs = (line.partition("=") for line in text.splitlines())
-            found |= {
-                name.strip(): re.sub(r"^(['\"])(.*)\1$", r"\2", value.strip())
-                for name, is_set, value in pairs
-                if is_set
-            }
+            for name, value in (line.split("=", 1) for line in text.splitlines() if "=" in line):
+                found[name.strip()] = re.sub(r"^(['\"])(.*)\1$", r"\2", value.strip())
     return {name: value for name, value in found.items() if name.isidentifier() and not _OF_A_JOB.match(name)}
 
 
 def carry_variables(editor: JobEditor) -> None:
     """Into run.sh, which reaches the nodes in a way that does not read the file."""
-    editor.variables += [
-        name for name, value in variables(editor.environment).items() if editor.environment.get(name) == value
-    ]
+    in_file = variables(editor.environment)
+    editor.variables += [name for name, value in in_file.items() if editor.environment.get(name) == value]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from dataclasses import dataclass
 
 MARK = "\0"  # no argument or variable can hold it, so no user's text is ever taken for a reference
@@ -16,7 +15,7 @@ def reference(variable: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Rendezvous:
-    """What is None is not stated, and is left so."""
+    """Where a job's launchers meet, and which of them this is. What is None is not stated, and is left so."""
 
     launchers: int = 1  # one for each node, or each rank where the command is a bare interpreter
     rank: str | None = None  # this launcher's
@@ -46,13 +45,3 @@ class Rendezvous:
     @property
     def is_for_anywhere(self) -> bool:
         return MARK in (self.address or "")
-
-
-def text(value: object) -> str | None:
-    return None if value is None or value == "" else str(value)
-
-
-def split_endpoint(endpoint: str) -> tuple[str, str | None]:
-    """ "host:port", of which an IPv6 host has brackets and the port may be missing."""
-    match = re.fullmatch(r"(\[.*\]|[^:]*):(\d*)", endpoint)
-    return (match[1], match[2] or None) if match else (endpoint, None)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from autofit.config.editor import JobEditor
+import re
+
 from autofit.config.refs import whole_number
 from autofit.core.errors import OutOfScopeError, UsageError
-from autofit.launchers.base import Launcher
-from autofit.launchers.rendezvous import Rendezvous, split_endpoint, text
-
-
-def _value(editor: JobEditor, name: str) -> str | None:
-    """Every option has a variable, which the flag beats."""
-    return text(editor.options.get(name) or editor.environment.get(f"PET_{name.upper()}"))
+from autofit.launchers.base import Launcher, Placement
+from autofit.launchers.rendezvous import Rendezvous
 
 
 def node_count(stated: str) -> int:
@@ -34,53 +30,64 @@ class Torchrun(Launcher):
     telltale = ("nproc_per_node", "nnodes", "standalone", "rdzv_endpoint", "rdzv_backend", "rdzv_id")
     naming_nodes = ("local_addr", "role")
 
-    def world_size(self, editor: JobEditor, gpus: int | None) -> int | None:
-        count = _value(editor, "nproc_per_node") or "1"
-        each = gpus if count in ("gpu", "auto") else whole_number(count)
-        return each * self.rendezvous(editor).launchers if each else None
+    def _value(self, name: str) -> str | None:
+        """Every option has a variable, which the flag beats."""
+        return self.options.get(name) or self.environment.get(f"PET_{name.upper()}") or None
 
-    def hold_world_size(self, editor: JobEditor, ranks: int) -> None:
-        if editor.options.get("--nproc_per_node") in ("gpu", "auto"):
-            editor.options.set("--nproc_per_node", str(ranks // self.rendezvous(editor).launchers))
+    def world_size(self, gpus: int | None) -> int | None:
+        stated = self._value("nproc_per_node") or "1"
+        per_node = gpus if stated in ("gpu", "auto") else whole_number(stated)
+        return per_node * self.rendezvous().launchers if per_node else None
 
-    def rendezvous(self, editor: JobEditor) -> Rendezvous:
-        count, backend = node_count(_value(editor, "nnodes") or "1"), _value(editor, "rdzv_backend") or "static"
-        rank, endpoint, static = _value(editor, "node_rank"), _value(editor, "rdzv_endpoint"), backend == "static"
-        address, port = split_endpoint(endpoint) if endpoint else (None, None)
-        if static and not endpoint:
-            address, port = _value(editor, "master_addr"), _value(editor, "master_port")
+    def rendezvous(self) -> Rendezvous:
+        count = node_count(self._value("nnodes") or "1")
+        backend = self._value("rdzv_backend") or "static"
+        is_static = backend == "static"
+        address = port = rank = None
+        run_id = self._value("rdzv_id")
+        if endpoint := self._value("rdzv_endpoint"):
+            match = re.fullmatch(r"(\[.*\]|[^:]*):(\d*)", endpoint)  # an IPv6 host has brackets
+            address, port = (match[1], match[2] or None) if match else (endpoint, None)
+        elif is_static:
+            address = self._value("master_addr")
+            port = self._value("master_port")
         if count > 1:
-            address, port = address or "127.0.0.1", port or ("29500" if static else "29400")
-            rank = rank or ("0" if static else None)
-        if not static and backend != "c10d":  # etcd is a server of the site's, and stays where it is
+            rank = self._value("node_rank")
+            address = address or "127.0.0.1"
+            if is_static:
+                rank = rank or "0"
+                port = port or "29500"
+            else:
+                run_id = run_id or "none"
+                port = port or "29400"
+        if backend not in ("static", "c10d"):  # etcd is a server of the site's, and stays where it is
             address = port = None
         return Rendezvous(
-            launchers=count,
-            rank=rank if count > 1 else None,
-            address=address,
-            port=port,
-            run_id=_value(editor, "rdzv_id") or (None if static or count == 1 else "none"),
-            ranks_itself=not static,
+            launchers=count, rank=rank, address=address, port=port, run_id=run_id, ranks_itself=not is_static
         )
 
-    def join(self, editor: JobEditor, rendezvous: Rendezvous) -> None:
-        stated = {"node_rank": rendezvous.rank, "rdzv_id": rendezvous.run_id}
-        if rendezvous.ranks_itself or _value(editor, "rdzv_endpoint"):
-            stated["rdzv_endpoint"] = text(":".join(filter(None, [rendezvous.address, rendezvous.port])))
-        else:
-            stated |= {"master_addr": rendezvous.address, "master_port": rendezvous.port}
-        if rendezvous.launchers > 1:  # run.sh does not have the variables that they may have come from
-            stated |= {name: _value(editor, name) for name in ("nnodes", "nproc_per_node", "rdzv_backend")}
-        for name, value in stated.items():
-            if value is not None:
-                editor.options.set(f"--{name}", value)
-        for name in self.naming_nodes if rendezvous.is_for_anywhere else ():
-            editor.options.remove(name)
+    def apply(self, placement: Placement) -> None:
+        if placement.ranks and self.options.get("--nproc_per_node") in ("gpu", "auto"):
+            self.options.set("--nproc_per_node", str(placement.ranks // self.rendezvous().launchers))
+        if placement.rendezvous:
+            self._join(placement.rendezvous)
+        if placement.port and not self.options.find("--standalone"):  # which picks a free port itself
+            self._bind(placement.port)
 
-    def bind(self, editor: JobEditor, port: int) -> None:
-        if editor.options.find("--standalone"):  # it picks a free port itself
-            return
-        if editor.options.find("--rdzv_endpoint") or editor.options.get("--rdzv_backend") == "c10d":
-            editor.options.set("--rdzv_endpoint", f"127.0.0.1:{port}")
+    def _join(self, rendezvous: Rendezvous) -> None:
+        self.options.update(node_rank=rendezvous.rank, rdzv_id=rendezvous.run_id)
+        if rendezvous.ranks_itself or self._value("rdzv_endpoint"):
+            endpoint = ":".join(part for part in (rendezvous.address, rendezvous.port) if part)
+            self.options.update(rdzv_endpoint=endpoint or None)
         else:
-            editor.options.set("--master_port", str(port))
+            self.options.update(master_addr=rendezvous.address, master_port=rendezvous.port)
+        if rendezvous.launchers > 1:  # run.sh does not have the variables that they may have come from
+            self.options.update(**{name: self._value(name) for name in ("nnodes", "nproc_per_node", "rdzv_backend")})
+        if rendezvous.is_for_anywhere:
+            self.options.remove(*self.naming_nodes)
+
+    def _bind(self, port: int) -> None:
+        if self.options.find("--rdzv_endpoint") or self.options.get("--rdzv_backend") == "c10d":
+            self.options.set("--rdzv_endpoint", f"127.0.0.1:{port}")
+        else:
+            self.options.set("--master_port", str(port))

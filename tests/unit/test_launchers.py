@@ -74,7 +74,7 @@ def torchruns_parser():
     return get_args_parser()
 
 
-@pytest.mark.parametrize(("launcher", "parser"), [(Accelerate(), accelerates_parser), (Torchrun(), torchruns_parser)])
+@pytest.mark.parametrize(("launcher", "parser"), [(Accelerate, accelerates_parser), (Torchrun, torchruns_parser)])
 def test_the_table_of_valueless_options_agrees_with_the_real_parser(launcher, parser):
     listed = set(map(canonical, launcher.valueless))
     for action in parser()._actions:

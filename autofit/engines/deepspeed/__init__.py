@@ -9,6 +9,7 @@ from autofit.core.problem import Problem
 from autofit.core.rules import Rule
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine
 from autofit.engines.deepspeed.cost import DeepSpeedCost
+from autofit.engines.deepspeed.settings import DeepSpeedSettings
 
 
 def _would_lose_16_bits(candidate: Candidate, problem: Problem) -> bool:
@@ -26,7 +27,9 @@ class DeepSpeed(Engine):
     title = "DeepSpeed"
     shardings = ("zero1", "zero2", "zero3")
     weight_shardings = ("zero3",)
+    settings = DeepSpeedSettings
     cost = DeepSpeedCost
+    offload_replaces_optimizer = True
     accumulates_itself = True
     rules = (
         Rule(

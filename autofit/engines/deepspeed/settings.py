@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 from autofit.config.diagnostics import Diagnostic
 from autofit.config.document import Document
-from autofit.config.refs import KeyRef, SettingRef, inline_json_fault, inside, truth, where, whole_number
-from autofit.config.script_settings import ScriptSettings
+from autofit.config.refs import NOWHERE, KeyRef, SettingRef, inline_json_fault, inside, where, whole_number
 from autofit.config.unknown_keys import unknown_value
 from autofit.core.candidate import Candidate, Values
-from autofit.core.facts import Facts
-from autofit.core.problem import Problem
+from autofit.core.problem import Constraint, Problem
+from autofit.core.topology import Topology
 from autofit.core.workload import ZeroBuffers
-from autofit.launchers.base import Launcher
+from autofit.engines.accelerate import ByLauncher
+from autofit.engines.settings import EngineConfig, EngineSettings
+from autofit.launchers.base import Placement
 
 _ZERO = "zero_optimization"
 _OFFLOADED = ("offload_optimizer", "offload_param")
@@ -30,192 +31,172 @@ _SHORTHAND = {
 }
 
 
-class DeepSpeed:
-    def __init__(self, script: ScriptSettings, launcher: Launcher, *, by_script: bool = False) -> None:
-        """`by_script`: the program must be told itself, since it loads and saves by its own `deepspeed` setting."""
-        self._script, self._launcher, self._editor, self._by_script = script, launcher, script.editor, by_script
-
-    def _in_script(self) -> SettingRef | None:
-        place = self._script.find("deepspeed") or self._script.find("deepspeed_config")
+class DeepSpeedSettings(EngineSettings):
+    def _in_script(self) -> SettingRef:
+        ref = self.script.find("deepspeed") or self.script.find("deepspeed_config")
+        value = ref.get()
         # A script's own --deepspeed may be a mere switch.
-        named = (
-            place
-            and isinstance(place.get(), (str, dict))
-            and str(place.get()).lower() not in ("true", "none", "null", "~")
-        )
-        return place if place and named and truth(place.get()) else None
-
-    def _in_launcher(self) -> bool:
-        return self._launcher.engine(self._editor) == "deepspeed"
+        names_config = isinstance(value, (str, dict)) and str(value).lower() not in ("true", "none", "null", "~")
+        return ref if names_config and ref.is_on() else NOWHERE
 
     def in_use(self) -> bool:
-        return self._in_script() is not None or self._in_launcher()
+        return bool(self._in_script()) or self.accelerate.engine() == "deepspeed"
 
-    def _setting(self, *keys: str) -> SettingRef | None:
-        """By its path in the JSON. None where the shorthand has no word for it."""
-        source = self._in_script() or self._launcher.engine_setting(self._editor, "deepspeed_config_file")
+    def _setting(self, *keys: str) -> SettingRef:
+        """By its path in the JSON. Nowhere if the job has the shorthand, and that has no word for it."""
+        source = self._in_script() or self.accelerate.setting("deepspeed_config_file")
         value = source.get()
         if isinstance(value, dict) or str(value).startswith("{"):
             return inside(source, *keys)
         if value and value != "none":
-            return KeyRef(self._editor.follow(source), keys)
-        return self._launcher.engine_setting(self._editor, _SHORTHAND[keys]) if keys in _SHORTHAND else None
+            return KeyRef(self.editor.follow(source), keys)
+        return self.accelerate.setting(_SHORTHAND[keys]) if keys in _SHORTHAND else NOWHERE
 
-    def _get(self, *keys: str) -> Any:
-        place = self._setting(*keys)
-        return place.get() if place else None
+    def read(self, found: EngineConfig) -> EngineConfig:
+        if reason := self._why_not_zero3():
+            found = replace(found, forbidden=(*found.forbidden, Constraint({"sharding": ("zero3",)}, reason)))
+        if not self.in_use():
+            return found
+        stage = whole_number(self._setting(_ZERO, "stage").get())
+        buffers = ZeroBuffers(
+            reduce_bucket=self._size("reduce_bucket_size", _DEFAULT_BUCKET),
+            prefetch=self._size("stage3_prefetch_bucket_size", 5e7),
+            reuse_distance=self._size("stage3_max_reuse_distance", 1e9),
+            sub_group=self._size("sub_group_size", 1e9),
+            overlaps=self._setting(_ZERO, "overlap_comm").is_on(),
+        )
+        buckets = 2 if buffers.overlaps and stage != 3 else 1  # before stage 3, overlap_comm keeps a second one
+        precisions = (name for name in ("bf16", "fp16") if self._setting(name, "enabled").get() is True)
+        has_optimizer = bool(self._setting("optimizer").get())
+        return replace(
+            found,
+            knobs=self._knobs(stage),
+            accumulation=whole_number(self._setting("gradient_accumulation_steps").get()),
+            mixed_precision=next(precisions, None),
+            optimizer="adamw_torch_fused" if has_optimizer else None,
+            owns_optimizer=has_optimizer or bool(self._setting("scheduler").get()),
+            bucket_elements=(buffers.reduce_bucket or 0) * buckets,
+            zero=buffers,
+            diagnostics=(*found.diagnostics, *self._review()),
+        )
 
-    def _set(self, keys: tuple[str, ...], value: Any) -> None:
-        if place := self._setting(*keys):
-            place.set(value)
+    def _size(self, key: str, default: float) -> int | None:
+        """None for "auto"."""
+        value = self._setting(_ZERO, key).get()
+        return int(default) if value is None else whole_number(value)
 
-    def open(self) -> None:
-        if self.in_use():
-            self._setting(_ZERO, "stage")
+    def _knobs(self, stage: int | None) -> Values:
+        if stage == 0:
+            return {}
+        offloaded = [part for part in _OFFLOADED if self._setting(_ZERO, part, "device").get() in ("cpu", "nvme")]
+        offload = "optimizer" if "offload_optimizer" in offloaded else "none"
+        if "offload_param" in offloaded and stage == 3:
+            offload = "full"
+        return {"sharding": f"zero{stage or 2}", "offload": offload}  # 2 is accelerate's default
 
-    def review(self) -> Iterator[Diagnostic]:
+    def _review(self) -> Iterator[Diagnostic]:
         source = self._in_script()
-        if source and (fault := inline_json_fault(source)):
+        stage = self._setting(_ZERO, "stage")
+        if fault := inline_json_fault(source):
             yield Diagnostic(f"{where(source)}: the DeepSpeed config is not JSON: {fault}", "use double quotes in it.")
-            return
-        place = self._setting(_ZERO, "stage") if self.in_use() else None
-        if isinstance(place, KeyRef) and place.document.is_json and place.document.text.startswith("\ufeff"):
-            message = f"{place.document.path}, line 1: accelerate cannot read a JSON that begins with a byte order mark"
-            yield Diagnostic(message, "save it as UTF-8 without a BOM.")
-        if isinstance(place, KeyRef):
-            yield from unknown_value("the ZeRO stage", place, ("0", "1", "2", "3", "auto"))
+        elif isinstance(stage, KeyRef):
+            file = stage.document
+            if file.is_json and file.text.startswith("\ufeff"):
+                message = f"{file.path}, line 1: accelerate cannot read a JSON that begins with a byte order mark"
+                yield Diagnostic(message, "save it as UTF-8 without a BOM.")
+            yield from unknown_value("the ZeRO stage", stage, ("0", "1", "2", "3", "auto"))
             for part in _OFFLOADED:
                 device = self._setting(_ZERO, part, "device")
                 yield from unknown_value(f"{part}'s device", device, ("cpu", "nvme", "none", "auto"))
 
-    def stated(self) -> Values:
-        stage = whole_number(self._get(_ZERO, "stage")) if self.in_use() else 0
-        if stage == 0:
-            return {}
-        optimizer, weights = (self._get(_ZERO, part, "device") in ("cpu", "nvme") for part in _OFFLOADED)
-        offload = "full" if weights and stage == 3 else "optimizer" if optimizer else "none"
-        return {"sharding": f"zero{stage or 2}", "offload": offload}  # accelerate's default
-
-    def precision(self) -> str | None:
-        enabled = (name for name in ("bf16", "fp16") if self.in_use() and self._get(name, "enabled") is True)
-        return next(enabled, None)
-
-    def has_optimizer(self) -> bool:
-        return self.in_use() and bool(self._get("optimizer"))
-
-    def buffers(self) -> ZeroBuffers | None:
-        def size(key: str, default: float) -> int | None:
-            value = self._get(_ZERO, key)
-            return int(default) if value is None else whole_number(value)
-
-        if not self.in_use():
-            return None
-        return ZeroBuffers(
-            reduce_bucket=size("reduce_bucket_size", _DEFAULT_BUCKET),
-            prefetch=size("stage3_prefetch_bucket_size", 5e7),
-            reuse_distance=size("stage3_max_reuse_distance", 1e9),
-            sub_group=size("sub_group_size", 1e9),
-            overlaps=truth(self._get(_ZERO, "overlap_comm")),
-        )
-
-    def owns_optimizer(self) -> bool:
-        return self.in_use() and bool(self._get("optimizer") or self._get("scheduler"))
-
-    def buffered_elements(self) -> int:
-        """Before stage 3, overlap_comm keeps a second bucket."""
-        if not self.in_use():
-            return 0
-        size = self._get(_ZERO, "reduce_bucket_size")
-        doubled = truth(self._get(_ZERO, "overlap_comm")) and whole_number(self._get(_ZERO, "stage")) != 3
-        return (_DEFAULT_BUCKET if size is None else whole_number(size) or 0) * (1 + doubled)
-
-    def accumulation(self) -> int | None:
-        """A literal one, which accelerate takes over the script's."""
-        return whole_number(self._get("gradient_accumulation_steps")) if self.in_use() else None
-
     def _takes_leaf_modules(self) -> bool:
         """Before 0.18, DeepSpeed refuses the key, as it does any that it does not know."""
-        return not self._editor.installed.lacks("deepspeed/runtime/zero/config.py", "leaf_module")
+        return not self.editor.installed.lacks("deepspeed/runtime/zero/config.py", "leaf_module")
 
-    def fixed(self, facts: Facts) -> dict[str, str]:
-        """ZeRO-3 and why it is left out, where a mixture of experts cannot be marked as leaf modules."""
-        experts = facts.model.expert_classes if facts.model else ()
-        if not experts or facts.device is None or facts.device.world_size == 1:
-            return {}
-        installed = self._editor.installed
+    def _why_not_zero3(self) -> str | None:
+        """It is left out where a mixture of experts cannot be marked as leaf modules."""
+        facts = self.script.facts
+        if not (facts.model and facts.model.expert_classes) or facts.topology.ranks == 1:
+            return None
+        installed = self.editor.installed
         cause = "a mixture of experts would hang without leaf_module, which {} lacks; {} to bring it in"
         if not self._takes_leaf_modules():
             # 0.18.0 has the key, but up to 0.18.2 ZeRO-2 has given wrong gradients.
-            return {"sharding=zero3": cause.format(installed.named("deepspeed"), 'pip install "deepspeed>=0.18.3"')}
-        is_shorthand = self.in_use() and self._setting(*_LEAF_CLASSES) is None
+            return cause.format(installed.named("deepspeed"), 'pip install "deepspeed>=0.18.3"')
+        is_shorthand = self.in_use() and not self._setting(*_LEAF_CLASSES)
         # DeepSpeed marks a few well-known classes by default.
         defaults = "deepspeed/runtime/zero/leaf_module_config.py"
-        if is_shorthand and any(installed.lacks(defaults, f'.{name}"') for name in experts):
-            return {"sharding=zero3": cause.format("accelerate's deepspeed_config", "name a deepspeed_config_file")}
-        return {}
+        if is_shorthand and any(installed.lacks(defaults, f'.{name}"') for name in facts.model.expert_classes):
+            return cause.format("accelerate's deepspeed_config", "name a deepspeed_config_file")
+        return None
 
     def clear(self) -> None:
-        while place := self._in_script():  # an override may have hidden the file's own
-            place.clear()
+        while ref := self._in_script():  # an override may have hidden the file's own
+            ref.clear()
 
-    def write(self, candidate: Candidate, problem: Problem) -> None:
+    def apply(self, candidate: Candidate, problem: Problem) -> None:
         if not self.in_use():
             self._turn_on(candidate, problem)
         stage = int(candidate.sharding[-1])
-        self._set((_ZERO, "stage"), stage)
+        self._setting(_ZERO, "stage").set(stage)
         offloaded = {"offload_optimizer": candidate.offload != "none", "offload_param": candidate.offload == "full"}
         for part, wanted in offloaded.items():
-            device = self._get(_ZERO, part, "device")
-            if wanted != (device not in (None, "none")):
-                self._set((_ZERO, part, "device"), "cpu" if wanted else "none")
-                if wanted and device is None:
-                    self._set((_ZERO, part, "pin_memory"), True)
+            device = self._setting(_ZERO, part, "device")
+            before = device.get()
+            if wanted != (before not in (None, "none")):
+                device.set("cpu" if wanted else "none")
+                if before is None:
+                    self._setting(_ZERO, part, "pin_memory").set(True)
         if stage == 3 and problem.given.sharding != "zero3":
-            self._set(_GATHER_ON_SAVE, True)  # or save_model leaves only shards
-            if self._by_script and problem.facts.mixed_precision in ("bf16", "fp16"):
+            self._setting(*_GATHER_ON_SAVE).set(True)  # or save_model leaves only shards
+            if self.by_script and problem.facts.mixed_precision in ("bf16", "fp16"):
                 # Axolotl shards the weights before "auto" is filled in, and would then compute in 32 bits.
-                self._set((problem.facts.mixed_precision, "enabled"), True)
-            if self._in_launcher():
-                self._launcher.engine_setting(self._editor, "zero3_init_flag").set(True)
-            if problem.facts.model and problem.facts.model.expert_classes and self._takes_leaf_modules():
+                self._setting(problem.facts.mixed_precision, "enabled").set(True)
+            if self.accelerate.engine() == "deepspeed":
+                self.accelerate.setting("zero3_init_flag").set(True)
+            if problem.model.expert_classes and self._takes_leaf_modules():
                 # Ranks route to different experts, and would wait for each other's gathers for ever.
-                self._set(_LEAF_CLASSES, list(problem.facts.model.expert_classes))
+                self._setting(*_LEAF_CLASSES).set(list(problem.model.expert_classes))
 
     def _turn_on(self, candidate: Candidate, problem: Problem) -> None:
-        launcher, editor = self._launcher, self._editor
-        by_script = self._by_script or (problem.facts.trainer and not launcher.has_engine_config)
-        place = self._script.place("deepspeed") if by_script else None
-        if place is None:
-            launcher.switch_engine(editor, "deepspeed", problem.topology.ranks)
-            place = launcher.engine_setting(editor, "deepspeed_config_file")
-        launcher.provide_process_group(editor, problem.topology.ranks)
-        editor.attach(Document.new("deepspeed.json", _generated(candidate, problem)), place)
+        by_script = self.by_script or (problem.facts.trainer and not isinstance(self.accelerate, ByLauncher))
+        ref = self.script.ref("deepspeed") if by_script else NOWHERE
+        if not ref:
+            self.accelerate.switch_to("deepspeed", problem.topology.ranks)
+            ref = self.accelerate.setting("deepspeed_config_file")
+        self.launcher.apply(Placement(process_group_ranks=problem.topology.ranks))
+        self.editor.attach(Document.new("deepspeed.json", _generated(candidate, problem)), ref)
 
-    def match_batch(self, candidate: Candidate, world_size: int) -> None:
+    def match_batch(self, candidate: Candidate, topology: Topology) -> None:
         """Trainer refuses literal batch sizes that differ from its own."""
+        if not self.in_use():
+            return
         sizes = {
             "train_micro_batch_size_per_gpu": candidate.micro_batch,
             "gradient_accumulation_steps": candidate.accumulation,
-            "train_batch_size": candidate.micro_batch * candidate.accumulation * world_size,
+            "train_batch_size": topology.global_batch(candidate.samples_per_rank),
         }
+        has_json = bool(self._setting("train_batch_size"))
         for key, size in sizes.items():
-            value = self._get(key)
-            # accelerate takes a JSON without accumulation to mean 1.
-            missing = key == "gradient_accumulation_steps" and value is None and self._setting("bf16") and size > 1
-            if missing or whole_number(value) not in (None, size):
-                self._set((key,), size)
+            stated = self._setting(key).get()
+            if stated is None and has_json and key == "gradient_accumulation_steps":
+                stated = 1  # as accelerate takes it
+            if whole_number(stated) not in (None, size):
+                self._setting(key).set(size)
 
 
 def bucket_elements(problem: Problem) -> int:
     """DeepSpeed's default of 5e8 takes gigabytes whatever the model. transformers' rule is the hidden size squared."""
     model = problem.facts.model
-    return int(min(_DEFAULT_BUCKET, max(model.hidden**2 or model.parameters / 100, 1e4))) if model else int(5e7)
+    if model is None:
+        return int(5e7)
+    return int(min(_DEFAULT_BUCKET, max(model.hidden**2 or model.parameters / 100, 1e4)))
 
 
-def _generated(candidate: Candidate, problem: Problem) -> dict[str, Any]:
+def _generated(candidate: Candidate, problem: Problem) -> dict[str, object]:
     """With no optimizer or scheduler block, since either would replace the job's own."""
     bucket = bucket_elements(problem)
-    zero: dict[str, Any] = {"stage": int(candidate.sharding[-1]), "overlap_comm": True, "reduce_bucket_size": bucket}
+    zero: dict[str, object] = {"stage": int(candidate.sharding[-1]), "overlap_comm": True, "reduce_bucket_size": bucket}
     if candidate.sharding == "zero3":
         zero["stage3_prefetch_bucket_size"] = int(0.9 * bucket)
         zero["stage3_param_persistence_threshold"] = int(10 * bucket**0.5)

@@ -9,6 +9,7 @@ from autofit.core.problem import Problem
 from autofit.core.rules import Rule
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine
 from autofit.engines.fsdp.cost import FsdpCost
+from autofit.engines.fsdp.settings import FsdpSettings
 
 
 def _nodes_cannot_be_groups(candidate: Candidate, problem: Problem) -> bool:
@@ -24,7 +25,9 @@ class Fsdp(Engine):
     title = "FSDP"
     shardings = ("fsdp_grad", "fsdp_full", "fsdp_hybrid")
     weight_shardings = shardings
+    settings = FsdpSettings
     cost = FsdpCost
+    flattens_weights = True
     accumulation_takes_memory = True  # until the last micro-batch, every rank keeps whole gradients
     rules = (
         Rule(SHARDING, lambda c, p: p.topology.ranks == 1, "FSDP needs several GPUs"),

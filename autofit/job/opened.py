@@ -1,0 +1,120 @@
+"""One editable copy of a job, in the hands of its launcher, its framework and the engines."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from autofit.analysis.saving import needs_whole_weights
+from autofit.config.refs import KeyRef
+from autofit.config.settings import in_files
+from autofit.core.candidate import Candidate, Values
+from autofit.core.problem import JobConstraints, Problem
+from autofit.engines import ENGINES, engine_of
+from autofit.engines.base import Engine
+from autofit.engines.settings import EngineConfig, EngineSettings
+from autofit.frameworks.base import Framework
+from autofit.knobs import allocator
+from autofit.launchers.base import Launcher, Placement
+from autofit.launchers.command import Command
+
+
+class OpenJob:
+    """A job whose knobs can be read, or changed once."""
+
+    def __init__(self, command: Command, launcher: Launcher, framework: Framework) -> None:
+        self._command = command
+        self.launcher = launcher
+        self.framework = framework
+        self.script = framework.script
+        self.editor = launcher.editor
+        self._engines: dict[Engine, EngineSettings] = {}
+        self.engine_config = EngineConfig()
+        for engine in ENGINES:
+            kind = next((own for own in framework.engine_classes if engine.settings in own.__bases__), engine.settings)
+            self._engines[engine] = kind(self.script, launcher, by_script=framework.loads_for_engine)
+            self.engine_config = self._engines[engine].read(self.engine_config)
+
+    def given(self) -> Candidate:
+        facts = self.script.facts
+        if facts.device is None or facts.device.device == "cuda":
+            self._claim_allocator(facts.topology.ranks)
+        values: Values = {"micro_batch": 8 if facts.trainer or not facts.model else 1}
+        values.update(self.framework.read(), allocator=allocator.read(self.editor.environment))
+        if trainer := facts.trainer:
+            values["micro_batch"] = trainer.per_device_train_batch_size
+            values["accumulation"] = trainer.gradient_accumulation_steps
+            values["eval_batch"] = trainer.per_device_eval_batch_size
+            switched_on = "offload" if values.get("checkpointing") == "offload" else "on"
+            switches = {
+                "fused_loss": "on" if trainer.use_liger_kernel else "off",
+                "checkpointing": switched_on if trainer.gradient_checkpointing else "off",
+            }
+            values |= {knob: value for knob, value in switches.items() if value in self.framework.trainer_shows}
+        elif self.engine_config.accumulation:
+            values["accumulation"] = self.engine_config.accumulation
+        elif (facts.accelerator_accumulation or 1) > 1:
+            values["accumulation"] = facts.accelerator_accumulation
+        if self.engine_config.checkpoints:
+            values["checkpointing"] = "on"
+        return Candidate(values | facts.knobs)
+
+    def _claim_allocator(self, ranks: int) -> None:
+        """Moves the allocator's settings to its variable from wherever they would overwrite that."""
+        self._command.claim_allocator(self.editor, ranks)
+        if section := self.framework.variables_key:
+            for key in (KeyRef(file, (section, name)) for file in self.script.configs for name in allocator.VARIABLES):
+                if key.present():
+                    self.editor.environment[key.keys[-1]] = str(key.get())
+                    key.clear()
+
+    def constraints(self, given: Candidate) -> JobConstraints:
+        constraints = self.framework.constraints(given)
+        return replace(
+            constraints,
+            forbidden=(*self.engine_config.forbidden, *constraints.forbidden),
+            bucket_elements=self.engine_config.bucket_elements,
+            engine_owns_optimizer=self.engine_config.owns_optimizer,
+            saves_whole_weights_at=needs_whole_weights(self.framework.code),
+        )
+
+    def apply(self, candidate: Candidate, problem: Problem, cap: float | None) -> None:
+        self.editor.variables += [setting.label for setting in self.framework.knobs.in_variables()]
+        changes = candidate.changes_from(problem.given)
+        for engine, settings in self._engines.items():
+            switch = settings.own_checkpointing()
+            if switch and (engine is not engine_of(candidate) or "checkpointing" in changes):
+                switch.set(False)
+                changes["checkpointing"] = candidate.checkpointing
+        self.framework.apply(changes, candidate, problem)
+        if cap or "allocator" in changes:
+            self._claim_allocator(problem.topology.ranks)
+        if "allocator" in changes:
+            is_expandable = candidate.allocator == "expandable"
+            allocator.set_option(self.editor.environment, "expandable_segments", str(is_expandable))
+        if cap:
+            allocator.cap(self.editor.environment, cap)
+        if "sharding" in changes or "offload" in changes:
+            self._shard(candidate, problem)
+        for settings in self._engines.values():
+            settings.match_batch(candidate, problem.topology)
+        if problem.on_cuda and not (problem.facts.device and problem.facts.device.uneven):
+            self.launcher.apply(Placement(ranks=problem.topology.ranks))
+        if problem.facts.output_follows_config:
+            self._anchor_outputs()
+
+    def _shard(self, candidate: Candidate, problem: Problem) -> None:
+        wanted = self._engines[engine_of(candidate)]
+        if wanted is not next(settings for settings in self._engines.values() if settings.in_use()):
+            for settings in self._engines.values():
+                settings.clear()
+            if wanted.accelerate.engine():
+                wanted.accelerate.switch_to(None, problem.topology.ranks)
+        wanted.apply(candidate, problem)
+
+    def _anchor_outputs(self) -> None:
+        """The script takes a relative path from its config's folder, and the written copy is in another."""
+        for setting in in_files(self.editor.documents):
+            if setting.is_output and isinstance(setting.ref, KeyRef) and setting.value[0] not in "/~$":
+                home = setting.ref.document.path.absolute().parent
+                setting.ref.set(os.path.normpath(home / setting.value))
