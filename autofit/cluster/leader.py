@@ -7,7 +7,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from autofit.cluster.channel import Channel
@@ -71,7 +71,7 @@ class Leader:
             with contextlib.suppress(OSError):  # its listener reports the loss
                 member.channel.send(order)
 
-    def _next(self, waiting_for: Collection[Member], wait_seconds: float) -> tuple[Member, Message] | None:
+    def _next(self, waiting_for: Sequence[Member], wait_seconds: float) -> tuple[Member, Message] | None:
         try:
             member, message = self._inbox.get(timeout=wait_seconds)
         except queue.Empty:

@@ -18,7 +18,7 @@ from autofit.job.job import Job
 from autofit.probe import events
 from autofit.probe.config import Confinement, ProbeConfig
 from autofit.run.sandbox import blame, prepared, rules, tiers
-from autofit.run.sandbox.files import free_bytes, nearest_folder, new_root, remove
+from autofit.run.sandbox.files import free_bytes, nearest_folder, new_root, remove, within
 from autofit.run.sandbox.home import Home
 from autofit.run.trial.events import TrialEvents
 from autofit.run.trial.observe import Observation
@@ -45,15 +45,15 @@ class SandboxPolicy:
         self._result_folder = str(result_folder)
         self._protected = _protected(job, list(map(str, job.outputs())))
         self._has_followers = len(nodes) > 1
-        self._barred: dict[str, str] = {}  # why, by tier
-        self._layers = [0]  # by task
-        self._home_path = rules.real(scratch / f"autofit-{uuid.uuid4().hex[:12]}")
-        if self._has_followers:
-            self._barred |= tiers.BARRED_FOR_TASKS
-            self._layers = [rules.node_layer(node.name) for node in nodes]
-            self._home_path = rules.real(result_folder / "cache" / "sandbox" / uuid.uuid4().hex[:12])
+        self._barred = dict(tiers.BARRED_FOR_TASKS) if self._has_followers else {}  # why, by tier
         self.facts = self._choose()
-        self._home: Home | None = None
+        self._layers = [0]  # by task
+        home = scratch / f"autofit-{uuid.uuid4().hex[:12]}"
+        if self._has_followers:
+            self._layers = [rules.node_layer(node.name) for node in nodes]
+            home = result_folder / "cache" / "sandbox" / uuid.uuid4().hex[:12]
+            remove(rules.real(home.parent))  # of a tuning whose every process was killed
+        self._home = Home(rules.real(home))
         self._trouble = ""  # with making the layers for this launch
         self._started_ns = 0
         self._has_passed = False
@@ -63,21 +63,17 @@ class SandboxPolicy:
 
     def enclose(self, config: ProbeConfig) -> ProbeConfig:
         """Before each launch."""
-        if self._home is None:
-            if self._has_followers:
-                remove(os.path.dirname(self._home_path))  # of a tuning whose every process was killed
-            self._home = Home(self._home_path)
-        kept = [os.path.join(self._home_path, "bytecode")]
+        kept = [os.path.join(self._home.path, "bytecode")]
         if not self._withheld:
             kept.append(self._data_of(config).tree)
         outputs = filter(rules.can_be_protected, map(rules.real, config.outputs))
         protected = list(dict.fromkeys([*self._protected, *outputs]))
         sandbox = Confinement(
-            tier=self.facts.tier, home=self._home_path, kept=kept, protected=protected, node_layer=self._layers[0]
+            tier=self.facts.tier, home=self._home.path, kept=kept, protected=protected, node_layer=self._layers[0]
         )
         self._trouble = ""
         try:
-            os.makedirs(self._home_path, mode=0o700, exist_ok=True)
+            os.makedirs(self._home.path, mode=0o700, exist_ok=True)
             remove(sandbox.layers)
             os.mkdir(sandbox.layers)
             self._started_ns = os.stat(sandbox.layers).st_mtime_ns
@@ -117,19 +113,16 @@ class SandboxPolicy:
 
     def close(self) -> None:
         """After the last launch."""
-        if self._home:
-            self._home.close()
-        self._home = None
-        self._prepared = {}
+        self._home.close()
         if self._has_followers:
-            remove(os.path.dirname(self._home_path))
+            remove(os.path.dirname(self._home.path))
 
     def _choose(self) -> SandboxFacts:
         return tiers.choose(self._job.environment, str(self._scratch), self._protected, self._barred)
 
     def _data_of(self, config: ProbeConfig) -> prepared.Prepared:
         """Trials share prepared data if they share sample lengths, since another cutoff makes other data."""
-        tree = os.path.join(self._home_path, f"prepared-{len(self._prepared)}")
+        tree = os.path.join(self._home.path, f"prepared-{len(self._prepared)}")
         return self._prepared.setdefault(config.scan_cache, prepared.Prepared(tree))
 
     def _keep(self, config: ProbeConfig, seen: TrialEvents, written: dict[str, str], broke: bool) -> None:
@@ -138,7 +131,7 @@ class SandboxPolicy:
         changed = data.changed()
         outputs = [*config.outputs, *(output.path for output in seen.all(events.Output))]
         # A job that saves into its working folder prepares its data there too.
-        outputs = [path for path in map(rules.real, outputs) if not (os.getcwd() + "/").startswith(path + "/")]
+        outputs = [path for path in map(rules.real, outputs) if not within(os.getcwd(), path)]
         if (ready := seen.last(events.DataReady)) and not (broke and data.paths):
             self._never_kept += changed  # the job writes them anew or appends to them, so they save it nothing
             data.take(written, ready, self._started_ns, outputs + self._never_kept)

@@ -74,15 +74,11 @@ def _test(tier: str, environment: Mapping[str, str], scratch: str, protected: Se
     sandbox = Confinement(
         tier=tier, home=f"{own}/home", protected=list(protected), writable=[*SYSTEM, f"{own}/scratch"]
     )
-    order = {
-        "sandbox": dataclasses.asdict(sandbox),
-        "own": own,
-        "files": {os.path.join(folder, name + ".test"): folder not in optional for folder in sorted(folders)},
-    }
+    must_work = {os.path.join(folder, name + ".test"): folder not in optional for folder in sorted(folders)}
     try:
         done = subprocess.run(
             command_for(__name__),
-            input=json.dumps(order),
+            input=json.dumps([dataclasses.asdict(sandbox), must_work]),
             capture_output=True,
             text=True,
             errors="replace",
@@ -99,10 +95,9 @@ def _test(tier: str, environment: Mapping[str, str], scratch: str, protected: Se
 
 def main() -> int:
     """The test's own process. It stays outside, to look for the files and to clear up even if autofit is killed."""
-    order = json.load(sys.stdin)
-    sandbox = Confinement(**order["sandbox"])
-    own = order["own"]
-    files = order["files"]
+    fields, files = json.load(sys.stdin)
+    sandbox = Confinement(**fields)
+    own = os.path.dirname(sandbox.home)
     try:
         os.mkdir(own, 0o700)
         os.makedirs(sandbox.layers)
