@@ -41,15 +41,16 @@ def measured_speeds(project, knobs):
 
 @pytest.mark.parametrize(("gib", "checkpointing"), [(8, "off"), (4, "on")])
 def test_where_ddp_fits_a_sharded_config_must_measure_as_fast(project, record_property, gib, checkpointing):
-    """Which engine is fastest is the clock's to say, so the winner is held against the figures that were stored."""
-    ddp = project.autofit(f"tune --memory-limit {gib}GiB --pin sharding=none {JOB}").result["knobs"]
-    assert (ddp["sharding"], ddp["checkpointing"], ddp["offload"]) == ("none", checkpointing, "none")
-
+    """Several engines are close here, and any may win. One that is clearly slower than DDP may not."""
     result = project.autofit(f"tune --memory-limit {gib}GiB {JOB}").result
     assert (result["knobs"]["checkpointing"], result["knobs"]["offload"]) == (checkpointing, "none")
-    assert max(measured_speeds(project, result["knobs"])) >= (1 - WIDEST_TIE) * min(measured_speeds(project, ddp))
     assert (result["changes_training"], result["global_batch"]) == ([], 4)
     assert_it_trains_within(project, gib, result, record_property)
+
+    # Only now, or the search above would begin from DDP's trials and try nothing else.
+    ddp = project.autofit(f"tune --memory-limit {gib}GiB --pin sharding=none {JOB}").result["knobs"]
+    assert (ddp["sharding"], ddp["checkpointing"], ddp["offload"]) == ("none", checkpointing, "none")
+    assert max(measured_speeds(project, result["knobs"])) >= (1 - WIDEST_TIE) * min(measured_speeds(project, ddp))
 
 
 @pytest.mark.parametrize("gib", SHARDED_RUNGS)
