@@ -19,6 +19,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from optuna.samplers import BaseSampler, GridSampler, TPESampler
 
 from autofit.core.candidate import Candidate
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, LoopFacts, ModelFacts, TrainerFacts
@@ -34,8 +37,8 @@ from autofit.search.arithmetic import Arithmetic
 from autofit.search.estimator import WarmStart
 from autofit.search.search import search
 from autofit.search.space import Space
+from autofit.search.study import values_by_knob
 from autofit.tuning.prior import Traced
-from benchmarks.peers import tpe
 from tests.emulator.models import SHAPES
 
 MOST_ERROR, STEP_NOISE, LAUNCH_NOISE = 0.20, 0.015, 0.01
@@ -179,14 +182,22 @@ class Cluster:
         )
         return True
 
-    def tune(self, traced: bool = True, earlier: tuple[WarmStart, ...] = ()) -> Candidate | None:
+    def tune(self, traced: bool = True, earlier: tuple[WarmStart, ...] = (), **how: Any) -> Candidate | None:
         given, self.trials = self.problem.given, []
         self.run(Request(purpose=Purpose.AS_GIVEN, candidates=(given,), window=given.accumulation))
         prior = self.prior if traced else Arithmetic(self.problem)
         answer = search(
-            lambda: (self.problem, self.trials), self.run, make_prior=lambda *_: prior, warm_starts=lambda _: earlier
+            lambda: (self.problem, self.trials),
+            self.run,
+            make_prior=lambda *_: prior,
+            warm_starts=lambda _: earlier,
+            **how,
         )
         return answer.confirmed.request.launched if answer.confirmed else None
+
+    def tune_by(self, sampler: BaseSampler, launches: int) -> Candidate | None:
+        """The same search with another sampler. After that many launches it confirms the best, once anything fits."""
+        return self.tune(make_sampler=lambda *_: sampler, hurried=lambda: len(self.trials) >= launches)
 
 
 @contextlib.contextmanager
@@ -210,13 +221,13 @@ def _results(cluster: Cluster, candidates: list[Candidate]) -> Iterator[tuple[st
     measured = tuple(o for trial in cluster.trials for o in trial.outcomes if o.memory)
     yield "autofit, warm", cluster.tune(earlier=(WarmStart(measured),)), len(cluster.trials)
     yield "autofit, untraced", cluster.tune(traced=False), len(cluster.trials)
-    for launches in (4, 8):
-        found = tpe.search(
-            [dict(c) for c in candidates],
-            lambda at: cluster.fits(candidates[at]) and cluster.speed(candidates[at]),
-            launches,
-        )
-        yield f"TPE, {launches} launches", None if found is None else candidates[found], launches
+    peers = {
+        "TPE, 4 launches": (TPESampler(seed=0, n_startup_trials=3), 4),
+        "TPE, 8 launches": (TPESampler(seed=0, n_startup_trials=3), 8),
+        "grid, 8 launches": (GridSampler(values_by_knob(candidates), seed=0), 8),
+    }
+    for name, (sampler, launches) in peers.items():
+        yield name, cluster.tune_by(sampler, launches), len(cluster.trials)
     given = cluster.problem.given
     yield (
         "safe recipe",

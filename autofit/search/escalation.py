@@ -76,7 +76,7 @@ def _lean_first(state: SearchState, tier: Tier) -> Iterator[Candidate]:
 def _leanest_has_failed(state: SearchState, tier: Tier) -> bool:
     """Whether the very leanest config that runs is known to lack memory, or none runs."""
     for candidate in filter(state.is_permitted, _lean_first(state, tier)):
-        failure = state.evidence.ruled_out(candidate, state.estimator.resident_bytes)
+        failure = state.ruled_out(candidate)
         if failure is None:
             return False
         if failure.verdict.lacks_device_memory:

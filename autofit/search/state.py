@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from autofit.core.answer import Objection
@@ -36,6 +37,7 @@ class SearchState:
     def _learn(self) -> None:
         self.evidence = Evidence(self.problem, self.trials, self._rejected)
         self.estimator = self._estimate(self.evidence.outcomes)
+        self.ruled_out = functools.cache(lambda c: self.evidence.ruled_out(c, self.estimator.resident_bytes))
 
     def _earlier_split_objection(self) -> Objection | None:
         """What one split has shown holds for the others, also when that config no longer leads."""
@@ -76,7 +78,7 @@ class SearchState:
         return not (self.holds_numerics and numerics_of(candidate) != numerics_of(self.problem.given))
 
     def is_open(self, candidate: Candidate) -> bool:
-        return self.is_permitted(candidate) and not self.evidence.ruled_out(candidate, self.estimator.resident_bytes)
+        return self.is_permitted(candidate) and not self.ruled_out(candidate)
 
     def open(self, tier: Tier) -> list[Candidate]:
         return list(filter(self.is_open, self.space.candidates(tier)))

@@ -14,7 +14,7 @@ import peft  # noqa: F401
 import torch.distributed.fsdp  # noqa: F401
 import transformers
 
-from autofit.run.runner import free_port
+from autofit.hardware.node import free_port
 from benchmarks.peers import train
 
 

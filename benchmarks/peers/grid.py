@@ -32,7 +32,8 @@ def _configs(job: Job) -> list[dict[str, Any]]:
         trials = Trials(context, Budget(None, {}), context.folder.next_number())
         trials.run_as_given()
         problem, configs = trials.problem(), []
-        for number, candidate in enumerate(Space(problem).candidates(Space(problem).tiers[0])):
+        space = Space(problem)
+        for number, candidate in enumerate(space.candidates(space.tiers[0])):
             written = command.write(candidate, problem, job.folder / "configs" / str(number))
             put_on_disk(written)
             variables = {name: value for name, value in written.environment.items() if env.get(name) != value}

@@ -11,9 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from optuna.samplers import BaseSampler, GridSampler, TPESampler
+
+from autofit.core.candidate import Candidate
 from autofit.core.units import GiB, MiB
-from autofit.run.runner import free_port
-from benchmarks.peers import runs, tpe
+from autofit.hardware.node import free_port
+from autofit.search import study
+from benchmarks.peers import runs
 from benchmarks.peers.jobs import GLOBAL_BATCH, Job
 from benchmarks.peers.runs import Figures
 
@@ -51,10 +55,23 @@ class Case:
             return runs.epoch(self.job, [*runs.launcher(self.job), *words], env | (variables or {}), seconds)
 
 
+def _replay(case: Case, sampler: BaseSampler, most_launches: int) -> tuple[list[dict[str, Any]], Figures]:
+    """autofit's study with another sampler, on the table. Gives the rows that fit, best first, and the cost."""
+    untried = {Candidate(row["knobs"]): row for row in case.table}
+    speeds, launched = {}, []
+    while len(launched) < most_launches and (chosen := study.suggest(sampler, untried, speeds)):
+        row = untried.pop(chosen)
+        launched.append(row)
+        speeds[chosen] = row["speed"] if case.fits(row) else 0.0
+    cost = {"launches": len(launched), "tuning_seconds": sum(row["seconds"] for row in launched)}
+    return sorted(filter(case.fits, launched), key=lambda row: -row["speed"]), cost
+
+
 def grid(case: Case) -> Figures:
     """Its wall time is the sum of its launches, whose imports were shared."""
-    cost = {"launches": len(case.table), "tuning_seconds": sum(row["seconds"] for row in case.table)}
-    for row in sorted(filter(case.fits, case.table), key=lambda row: -row["speed"]):
+    sampler = GridSampler(study.values_by_knob([Candidate(row["knobs"]) for row in case.table]), seed=0)
+    rows, cost = _replay(case, sampler, len(case.table))
+    for row in rows:
         # Near the limit, only an epoch on the real size of card shows whether the allocator copes.
         is_sure = case.job.device == "cpu" or row["allocated"] < 0.8 * case.limit_bytes
         if (figures := row if is_sure else case.epoch(row["words"], row["variables"]))["survived"]:
@@ -63,18 +80,9 @@ def grid(case: Case) -> Figures:
 
 
 def optuna_tpe(case: Case) -> Figures:
-    """Replayed on the grid's measurements. The median of 21 seeds."""
-    found = []
-    for seed in range(21):
-        asked: list[dict[str, Any]] = []
-
-        def measure(index: int, asked: list[dict[str, Any]] = asked) -> float:
-            asked.append(case.table[index])
-            return case.table[index]["speed"] if case.fits(case.table[index]) else 0.0
-
-        best = tpe.search([row["knobs"] for row in case.table], measure, TPE_LAUNCHES, seed)
-        cost = {"launches": len(asked), "tuning_seconds": sum(row["seconds"] for row in asked)}
-        found.append(({"survived": False} if best is None else case.table[best]) | cost)
+    """The median of 21 seeds."""
+    replays = (_replay(case, TPESampler(seed=seed, n_startup_trials=3), TPE_LAUNCHES) for seed in range(21))
+    found = [(rows[0] if rows else {"survived": False}) | cost for rows, cost in replays]
     return sorted(found, key=lambda figures: figures.get("speed", 0))[len(found) // 2]
 
 

@@ -4,16 +4,19 @@ import dataclasses
 import random
 import re
 
+import optuna
 import pytest
 
 from autofit.core.candidate import Candidate
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, LoopFacts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
-from autofit.core.problem import Problem
+from autofit.core.problem import JobConstraints, Problem
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
 from autofit.engines import engine_of
-from autofit.knobs import layout_of
+from autofit.knobs import KNOBS, layout_of, training_of
+from autofit.knobs.base import Cost, Effect, Harm, Knob
+from autofit.knobs.domains import Numbers
 from autofit.probe.measure import close_calls
 from autofit.report import summary, words
 from autofit.search.arithmetic import Arithmetic
@@ -22,6 +25,7 @@ from autofit.search.failures import lacks_device_memory_too
 from autofit.search.regression import BayesianLinearModel
 from autofit.search.search import search
 from autofit.search.space import Space
+from autofit.search.study import values_by_knob
 from autofit.tuning.conclusion import conclude
 
 PACKAGES = {"deepspeed": "1", "bitsandbytes": "1"}
@@ -395,6 +399,92 @@ def test_when_time_is_short_it_confirms_what_it_has_and_when_it_is_up_it_claims_
     world = roomy()
     assert world.tune(run=lambda request: False) is None
     assert world.answer.unfinished
+
+
+@pytest.mark.parametrize("peer", ["grid", "TPE"])
+def test_another_sampler_runs_through_the_same_search_in_silence(peer, capfd, recwarn):
+    world = roomy(device="cpu")
+    world.speed = lambda candidate: 100 / candidate.micro_batch
+    space = Space(world.problem)
+    grid = optuna.samplers.GridSampler(values_by_knob(space.candidates(space.tiers[0])), seed=0)
+    sampler = grid if peer == "grid" else optuna.samplers.TPESampler(seed=0)
+    optuna.logging._reset_library_root_logger()  # its handler holds the stderr of the time when it was made
+    assert world.tune(make_sampler=lambda *_: sampler).micro_batch == 1
+    assert "on" in {o.candidate.checkpointing for trial in world.trials for o in trial.outcomes}
+    assert (capfd.readouterr(), list(recwarn), optuna.logging.get_verbosity()) == (("", ""), [], optuna.logging.INFO)
+
+
+# No prediction knows of these.
+KEPT_LAYERS = Knob(name="kept_layers", domain=Numbers(least=0, to_try=lambda _: (0, 4, 8), memory=1))
+WORKERS = Knob(name="workers", domain=Numbers(least=0, to_try=lambda _: (0, 2, 8)), cost=Cost(speed_doubt=0.2))
+LORA_RANK = Knob(
+    name="lora_rank",
+    domain=Numbers(to_try=lambda _: (8, 128, 32, 16), memory=1),
+    effect=Effect.TRAINING,
+    harm=Harm(rank=15, describe=lambda *_: "smaller adapters"),
+)
+
+
+@pytest.fixture
+def world_with(monkeypatch):
+    def make(knob, own, seed, **options):
+        monkeypatch.setitem(KNOBS, knob.name, knob)
+        layout_of.cache_clear()
+        world = World(seed, device="cpu", capacity=10_000 * GiB, **options)
+        world.problem = dataclasses.replace(world.problem, given=world.problem.given.replace(**{knob.name: own}))
+        return world
+
+    yield make
+    layout_of.cache_clear()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_new_number_is_lowered_to_fit_before_the_training_is_changed(world_with, seed):
+    world = world_with(KEPT_LAYERS, 8, seed)
+    most, need = (0, 4)[seed % 2], world.need
+    world.need = lambda c: need(c) + world.capacity * (c["kept_layers"] > most)
+    assert world.tune()["kept_layers"] <= most and world.answer.permitted
+    assert len(world.trials) <= 8
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_new_number_is_searched_for_speed(world_with, seed):
+    own, best = random.Random(seed).sample((0, 2, 8), 2)
+    world = world_with(WORKERS, own, seed)
+    speed = world.speed
+    world.speed = lambda c: speed(c) * (1.3 if c["workers"] == best else 1)
+    assert world.tune()["workers"] == best
+
+
+def test_a_number_stays_if_the_job_lacks_or_fixes_it_and_one_that_is_ignored_costs_only_that_value(world_with):
+    assert world_with(WORKERS, None, 1).tune()["workers"] is None
+    world = world_with(WORKERS, 0, 1)
+    world.speed = lambda c: 100 + 20 * c["workers"]
+    world.fault = lambda c: c["workers"] == 8 and {"verdict": Verdict.NOT_APPLIED, "blame": ("workers",), "reason": "4"}
+    assert (world.tune()["workers"], world.answer.left_out["workers=8"]) == (2, "4")
+    world.problem = dataclasses.replace(world.problem, constraints=JobConstraints(fixed={"workers": "it is in code"}))
+    assert (world.tune()["workers"], world.answer.left_out["workers"]) == (0, "it is in code")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("options", [{}, {"allowed": ("lora_rank",)}, {"pins": {"lora_rank": (8, 16, 32)}}])
+def test_a_new_number_that_changes_the_training_is_lowered_only_to_fit_and_with_leave(world_with, seed, options):
+    world = world_with(LORA_RANK, 64, seed, **options)
+    world.speed = lambda c: 1000 / c["lora_rank"]
+    assert world.tune()["lora_rank"] == (32 if "pins" in options else 64) and world.answer.permitted
+
+    world = world_with(LORA_RANK, 64, seed, **options)
+    most, need = (8, 16, 32)[seed], world.need
+    world.need = lambda c: need(c) + world.capacity * (c["lora_rank"] > most)
+    assert training_of(world.tune()) == training_of(world.problem.given.replace(lora_rank=most))
+    assert world.answer.permitted is bool(options)
+
+
+def test_checkpoints_keep_a_cutoff_that_was_lowered():
+    world = roomy(device="cpu", allowed=("cutoff",))
+    resumed = world.problem.given.replace(cutoff=world.problem.given.cutoff // 2)
+    world.problem = dataclasses.replace(world.problem, resumed=resumed)
+    assert world.tune().cutoff == resumed.cutoff
 
 
 def test_no_launch_is_repeated_when_even_the_jobs_own_layout_is_refused():
