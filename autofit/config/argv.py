@@ -22,7 +22,7 @@ class Use:
     index: int
     name: str  # as typed
     value: str | None
-    joined: bool  # --name=value
+    joined: bool = False  # --name=value
 
     @property
     def span(self) -> slice:
@@ -44,11 +44,12 @@ class Argv:
             if is_flag(word):
                 name, equals, value = word.partition("=")
                 after = self.words[index + 1] if index + 1 < len(self.words) else "--"
-                is_bare = canonical(name) in self.valueless or after == "--" or is_flag(after)
                 if equals:
                     yield Use(index, name, value, joined=True)
+                elif canonical(name) in self.valueless or after == "--" or is_flag(after):
+                    yield Use(index, name, None)
                 else:
-                    yield Use(index, name, None if is_bare else after, joined=False)
+                    yield Use(index, name, after)
 
     def positionals(self) -> list[int]:
         taken = {index for use in self.uses() for index in range(use.index, use.span.stop)}

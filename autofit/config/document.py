@@ -43,7 +43,8 @@ class Document:
             if error.context_mark and mark and mark.index >= len(text.rstrip()):  # something was left open
                 mark = error.context_mark
             problem = " ".join(filter(None, [error.context, error.problem]))
-            raise SyntaxFaultError(path, mark.line + 1 if mark else 1, problem) from None
+            line = mark.line + 1 if mark else 1
+            raise SyntaxFaultError(path, line, problem) from None
         except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError) as error:  # "!!int x", 2024-13-45
             raise UsageError(f"{path} cannot be read: {error}", "mend or quote that value.") from None
         if not isinstance(self.data, dict):
@@ -94,7 +95,8 @@ class Document:
 
     def repeated_keys(self) -> Iterator[tuple[str, int, int]]:
         """Each with the line on which it stood before, and the line on which it stands again."""
-        for node in self._root.walk() if self._root else ():
+        nodes = self._root.walk() if self._root else ()
+        for node in nodes:
             seen: dict[str | None, Node] = {}
             for key in (entry.key for entry in node.entries or ()):
                 if key.text in seen and key.text not in (None, "<<"):

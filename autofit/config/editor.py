@@ -94,8 +94,8 @@ class JobEditor:
     def follow(self, ref: SettingRef) -> Document:
         """The file that `ref` names. From here on the ref names the written copy."""
         value = str(ref.get())
-        written = (document for name, document in self._names.items() if self._shown(name) == value)
-        document = next(written, None) or self.read(value)
+        copies = (document for name, document in self._names.items() if self._shown(name) == value)
+        document = next(copies, None) or self.read(value)
         self.attach(document, ref)
         return document
 
@@ -106,7 +106,8 @@ class JobEditor:
         if name is None:
             name, links = _placement(document)
             while name in self._names or any(self._links.get(link, to) != to for link, to in links.items()):
-                name, links = f"other/{name}", {f"other/{link}": to for link, to in links.items()}
+                name = f"other/{name}"
+                links = {f"other/{link}": to for link, to in links.items()}
             self._names[name] = document
             self._links.update(links)
         ref.set(self._shown(name))
@@ -121,20 +122,20 @@ class JobEditor:
     def _shown(self, name: str) -> str:
         assert self.folder
         path = self.folder / name
-        return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+        return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)
 
     def finish(self) -> RenderedJob:
         command = self.join(self.options.words, self.arguments.words)
         # A file that was read on the way and then replaced, such as a DeepSpeed config after a move to FSDP.
         mentions = [*command, *self.environment.values(), *strings([file.data for file in self._names.values()])]
         names = {name: file for name, file in self._names.items() if self._shown(name) in "\0".join(mentions)}
-        links = {link: to for link, to in self._links.items() if not any(Path(n).is_relative_to(link) for n in names)}
+        taken = {path for name in names for path in (Path(name), *Path(name).parents)}
         return RenderedJob(
             command=command,
             environment=self.environment,
             folder=self.folder,
             files={name: document.text for name, document in names.items()} | self._added,
-            links=links,
+            links={link: to for link, to in self._links.items() if Path(link) not in taken},
             originals={name: document.original for name, document in names.items()},
             access=self._access(names),
             variables=tuple(self.variables),

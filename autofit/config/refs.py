@@ -192,8 +192,9 @@ class JsonTextRef(SettingRef):
 
     def _document(self) -> Document:
         text = self.outer.get()
-        is_mapping = isinstance(text, str) and text.startswith("{") and not inline_json_fault(self.outer)
-        return Document.new("inline.json", json.loads(text) if is_mapping else {})
+        if not (isinstance(text, str) and text.startswith("{")) or inline_json_fault(self.outer):
+            text = "{}"
+        return Document.new("inline.json", json.loads(text))
 
     def present(self) -> bool:
         return self._document().has(self.keys)

@@ -102,7 +102,8 @@ def json_tree(text: str) -> Node | None:
     stack = [Node(0, 0)]
     for token in _JSON_TOKEN.finditer(text):
         if token[0] in "{[":
-            stack.append(Node(token.start(), token.end(), [] if token[0] == "{" else None, flow=True))
+            entries: list[Entry] | None = [] if token[0] == "{" else None
+            stack.append(Node(token.start(), token.end(), entries, flow=True))
             _check_depth(len(stack))
             continue
         if token[0] in "}]":

@@ -11,6 +11,7 @@ from autofit.launchers.base import Launcher
 # An engine's name here is also its word in accelerate's variables, flags and YAML.
 _ENGINES = ("deepspeed", "fsdp")
 _FLAG_PREFIXES = ("fsdp_", "deepspeed_", "zero_stage", "zero3_", "offload_", "gradient_")
+# Those that are not the key in capitals.
 _VARIABLES = {
     "deepspeed_config_file": "ACCELERATE_DEEPSPEED_CONFIG_FILE",
     "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",

@@ -230,8 +230,9 @@ class LlamaFactory(Framework):
         for name, ref in self.script.top_level().items():
             if isinstance(ref, KeyRef) and tuned & {key for _, key in _REFERENCE.findall(str(ref.get()))}:
                 value = self.script.get(name)
-                is_number = isinstance(value, str) and value.isdigit()  # a reference to a number alone gives a number
-                ref.set(int(value) if is_number else value)
+                if isinstance(value, str) and value.isdigit():  # a reference to a number alone gives that number
+                    value = int(value)
+                ref.set(value)
         super().apply(changes, candidate, problem)
 
     def describe(self, describer: Describer) -> Workload:

@@ -15,6 +15,7 @@ from autofit.config.refs import SettingRef, as_mapped
 from autofit.config.unknown_keys import name_here, unknown_keys
 from autofit.core.candidate import Candidate, Value, Values
 from autofit.core.problem import JobConstraints, Obstacle, Problem
+from autofit.core.topology import Topology
 from autofit.frameworks import literals
 from autofit.frameworks.base import Framework
 from autofit.frameworks.knob_settings import KnobSettings
@@ -49,20 +50,19 @@ class _GuessedKnobs(KnobSettings):
             return number + 8 >= self.facts.data.longest
         return number is not None
 
-    def update_size(self) -> tuple[SettingRef, bool] | None:
-        """A setting from which the script derives its accumulation, and whether it counts all ranks' samples."""
+    def update_size(self) -> tuple[SettingRef, Topology] | None:
+        """A setting from which the script derives its accumulation, and the ranks whose samples it counts."""
         micro_batch = self._in_force("micro_batch")
         accumulation = self._in_force("accumulation") or self.facts.accelerator_accumulation
         own = self._ref_for("micro_batch", 1)
         if not (isinstance(micro_batch, int) and isinstance(accumulation, int) and own):
             return None
-        per_rank = micro_batch * accumulation
-        sizes = (per_rank, self.facts.topology.global_batch(per_rank))
+        sizes = {ranks.global_batch(micro_batch * accumulation): ranks for ranks in (self.facts.topology, Topology())}
         for name in filter(UPDATE.match, self._names):
             ref = self.script.ref(name)
-            is_other = ref and as_mapped(ref) != as_mapped(own[1])
-            if is_other and self.script.number(name) in sizes and not self._ref_for("accumulation", 1):
-                return ref, self.script.number(name) != per_rank
+            ranks = sizes.get(self.script.number(name) or 0)
+            if ref and ranks and as_mapped(ref) != as_mapped(own[1]) and not self._ref_for("accumulation", 1):
+                return ref, ranks
         return None
 
     def can_write(self, knob: str, value: Value) -> bool:
@@ -127,8 +127,8 @@ class OwnScript(Framework):
     def apply(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
         samples = candidate.samples_per_rank
         if samples != problem.given.samples_per_rank and (size := self.knobs.update_size()):
-            ref, is_global = size
-            ref.set(problem.topology.global_batch(samples) if is_global else samples)
+            ref, ranks = size
+            ref.set(ranks.global_batch(samples))
         super().apply(changes, candidate, problem)
 
 

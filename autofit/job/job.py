@@ -54,7 +54,7 @@ class Job:
         is_subcommand = isinstance(self._parts, FrameworkCommand)
         is_module = any(map(options.find, ("-m", "--module", "--no_python")))
         self.script = None if is_subcommand or is_module else Path(self.target)
-        self.code = Code([self.script] if self.script else [])
+        self.code = Code([self.target]) if self.script else Code([])
         self._framework = frameworks.recognise(self._parts, self.code)
         if is_subcommand:
             self.target = f"{self._framework.package}-{self.target}"

@@ -30,7 +30,10 @@ class Desk:
         words = shlex.split(line)
         return Job([sys.executable if words[0] == "python" else words[0], *words[1:]], self.env, mapped)
 
-    def write(self, job, *, own=None, flags=(), ranks=2, trainer=True, more=None, **knobs):
+    def reread(self, written):
+        return Job(written.command, written.environment, {})
+
+    def write(self, job, *, own=None, flags=(), ranks=2, trainer=True, more=None, out="out", **knobs):
         """The job with these knobs, after a launch that found `own` in force."""
         own = {"micro_batch": 8, "accumulation": 1, **(own or {})}
         asked = TrainerFacts(
@@ -46,7 +49,7 @@ class Desk:
         given = job.given(facts)
         packages = {"torch": "2.14.1", "accelerate": "1.16.0"}
         self.problem = Problem(given=given, facts=facts, constraints=job.constraints(facts, given), packages=packages)
-        written = job.write(given.replace(**knobs), self.problem, self.path / "out")
+        written = job.write(given.replace(**knobs), self.problem, self.path / out)
         put_on_disk(written)
         return written
 

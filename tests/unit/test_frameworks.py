@@ -1,4 +1,4 @@
-"""The contract that every framework keeps, on files alone. tests/frameworks runs it on the frameworks themselves."""
+"""What each framework does in its own way, on files alone."""
 
 import json
 import random
@@ -8,103 +8,13 @@ import pytest
 import yaml
 
 from autofit.core.errors import OutOfScopeError, UsageError
-from autofit.core.facts import Facts, Flag
 from autofit.search.rules import objection
-
-TRAINER = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps gradient_checkpointing"
-TRAINER += " optim deepspeed output_dir learning_rate eval_strategy save_strategy use_liger_kernel"
-# A few fields of each, in the files in which the real package has them.
-PACKAGES = {
-    "transformers/training_args.py": TRAINER,
-    "llamafactory/hparams/model_args.py": "disable_gradient_checkpointing use_unsloth_gc flash_attn enable_liger_kernel"
-    " quantization_bit cutoff_len stage finetuning_type pure_bf16 tokenized_path",
-    "axolotl/utils/schemas/config.py": "micro_batch_size gradient_accumulation_steps batch_size eval_batch_size rl"
-    " gradient_checkpointing activation_offloading attn_implementation flash_attention"
-    " load_in_4bit load_in_8bit adapter sequence_len optimizer plugins deepspeed fsdp fsdp_config fsdp_version"
-    " learning_rate output_dir save_strategy",
-    "axolotl/integrations/liger/args.py": "liger_fused_linear_cross_entropy",
-    "trl/scripts/utils.py": "dataset_name",
-    "trl/trainer/sft_config.py": "max_length activation_offloading attn_implementation load_in_4bit load_in_8bit dtype",
-}
-SHARED = "learning_rate: 1e-4  # as typed\ngradient_accumulation_steps: 1\n"
-CONFIGS = {
-    "llamafactory": SHARED + "per_device_train_batch_size: 8\ncutoff_len: 4096\n",
-    "axolotl": SHARED + "micro_batch_size: 8\nsequence_len: 4096\nadapter: lora\nflash_attention:\ndeepspeed:\n",
-    "trl": SHARED + "per_device_train_batch_size: 8\nmax_length: 4096\n",
-}
-COMMANDS = {
-    "llamafactory-cli train x.yaml": "llamafactory",
-    "accelerate launch --num_processes 2 src/train.py x.yaml cutoff_len=4096": "llamafactory",
-    "axolotl train x.yaml": "axolotl",
-    "axolotl train x.yaml --micro-batch-size 8 --launcher torchrun -- --nproc_per_node=2": "axolotl",
-    "accelerate launch -m axolotl.cli.train x.yaml --sequence_len=4096": "axolotl",
-    "trl sft --config x.yaml": "trl",
-    "trl dpo --num_processes 2 --config x.yaml": "trl",
-    "torchrun --nproc_per_node 2 -m trl.scripts.sft --config x.yaml": "trl",
-}
-CHANGES = [
-    {"micro_batch": 2, "accumulation": 4},
-    {"checkpointing": "off"},
-    {"checkpointing": "on"},
-    {"checkpointing": "offload"},
-    {"attention": "flash"},
-    {"attention": "eager"},
-    {"fused_loss": "on"},
-    {"eval_batch": 1},
-    {"quantization": "4bit"},
-    {"quantization": "8bit"},
-    {"cutoff": 1024},
-    {"optimizer": "8bit"},
-]
+from tests.unit.frameworks import COMMANDS, CONFIGS, install, settings, write
 
 
 @pytest.fixture
 def desk(desk):
-    for path, fields in PACKAGES.items():
-        desk.file(f"site/{path.partition('/')[0]}/__init__.py", "")
-        desk.file(f"site/{path}", "class Arguments:\n" + "".join(f"    {name}: int\n" for name in fields.split()))
-    desk.file("site/trl/cli/commands/training.py", "from torch.distributed.run import main")
-    desk.file("site/trl/accelerate_configs/zero2.yaml", "distributed_type: DEEPSPEED\nnum_processes: 8\n")
-    desk.file("src/train.py", "from llamafactory.train.tuner import run_exp\nrun_exp()\n")
-    desk.env["PYTHONPATH"] = str(desk.path / "site")
-    return desk
-
-
-def learned(framework):
-    """What a launch shows of the framework's parser."""
-    names = " ".join(text for path, text in PACKAGES.items() if path.startswith((framework, "transformers"))).split()
-    flags = tuple(Flag(names=(f"--{name}",), dest=name) for name in names)
-    return {"llamafactory": {"more": {"keys": dict.fromkeys(names)}}, "trl": {"flags": flags}}.get(framework, {})
-
-
-def write(desk, line, text=None, **changes):
-    framework = COMMANDS.get(line) or next(name for name in CONFIGS if name in line)
-    desk.file("x.yaml", CONFIGS[framework] if text is None else text)
-    return desk.write(desk.job(line), **learned(framework), **changes)
-
-
-def settings(written):
-    return yaml.safe_load(written.files["x.yaml"])
-
-
-@pytest.mark.parametrize("line", COMMANDS)
-@pytest.mark.parametrize("changes", CHANGES, ids=str)
-def test_what_is_written_reads_back_as_that_knob(desk, line, changes):
-    own = {"checkpointing": "on" if changes.get("checkpointing") == "off" else "off"}
-    written = write(desk, line, own=own, **changes)
-    assert not set(changes) & {name.partition("=")[0] for name in desk.problem.constraints.fixed}
-    assert written.command[:2] == line.split()[:2]
-    assert written.files["x.yaml"].startswith("learning_rate: 1e-4  # as typed\n")
-    again = desk.job(" ".join(written.command))
-    assert again.warnings == []
-    assert changes.items() <= dict(again.given(Facts())).items()
-
-
-@pytest.mark.parametrize("line", COMMANDS)
-def test_unchanged_it_is_the_same_file_and_a_trial_gets_its_own_port(desk, line):
-    assert write(desk, line).files["x.yaml"] == CONFIGS[COMMANDS[line]]
-    bound = desk.job(line).as_given(port=45678)
-    assert "45678" in " ".join([*bound.command, *bound.environment.values()])
+    return install(desk)
 
 
 @pytest.mark.parametrize("line", [line for line in COMMANDS if "--num_processes 2 --config" not in line])

@@ -148,8 +148,8 @@ def test_sruns_options_are_kept_unless_they_name_nodes():
 @given(st.lists(st.text("ab '\"\\;&|#$()\n-", max_size=12), max_size=3), st.text(max_size=10).filter(str.isprintable))
 def test_quoted_text_in_a_shell_string_is_never_taken_for_the_launcher(texts, option):
     before = shlex.join(["echo", *(f"{text} torchrun" for text in texts)])
-    *_, script = wrappers.with_autofit(["sh", "-c", f"{before}; torchrun t.py"], [option])
-    assert script == f"{before}; {shlex.join([sys.executable, '-m', 'autofit', option])} -- torchrun t.py"
+    *_, script = wrappers.with_autofit(["sh", "-c", f"{before}; torchrun t.py"], ["launch", option])
+    assert script == f"{before}; {shlex.join([sys.executable, '-m', 'autofit', 'launch', option])} -- torchrun t.py"
 
 
 def test_tasks_of_an_array_never_share_a_folder(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -21,7 +22,6 @@ _ZERO = "zero_optimization"
 _OFFLOADED = ("offload_optimizer", "offload_param")
 _DEFAULT_BUCKET = 500_000_000
 _GATHER_ON_SAVE = (_ZERO, "stage3_gather_16bit_weights_on_model_save")
-_LEAF_CLASSES = (_ZERO, "leaf_module", "classes")
 _SHORTHAND = {
     (_ZERO, "stage"): "zero_stage",
     (_ZERO, "offload_optimizer", "device"): "offload_optimizer_device",
@@ -42,15 +42,20 @@ class DeepSpeedSettings(EngineSettings):
     def in_use(self) -> bool:
         return bool(self._in_script()) or self.accelerate.engine() == "deepspeed"
 
-    def _setting(self, *keys: str) -> SettingRef:
-        """By its path in the JSON. Nowhere if the job has the shorthand, and that has no word for it."""
+    @functools.cached_property
+    def _json(self) -> SettingRef:
+        """The whole config, in a file or inline. Nowhere if the job has the shorthand. Only once it is in use."""
         source = self._in_script() or self.accelerate.setting("deepspeed_config_file")
         value = source.get()
         if isinstance(value, dict) or str(value).startswith("{"):
-            return inside(source, *keys)
-        if value and value != "none":
-            return KeyRef(self.editor.follow(source), keys)
-        return self.accelerate.setting(_SHORTHAND[keys]) if keys in _SHORTHAND else NOWHERE
+            return source
+        return KeyRef(self.editor.follow(source), ()) if value and value != "none" else NOWHERE
+
+    def _setting(self, *keys: str) -> SettingRef:
+        """By its path in the JSON. Nowhere if the job has the shorthand, and that has no word for it."""
+        if not self._json and keys in _SHORTHAND:
+            return self.accelerate.setting(_SHORTHAND[keys])
+        return inside(self._json, *keys)
 
     def read(self, found: EngineConfig) -> EngineConfig:
         if reason := self._why_not_zero3():
@@ -123,7 +128,7 @@ class DeepSpeedSettings(EngineSettings):
         if not self._takes_leaf_modules():
             # 0.18.0 has the key, but up to 0.18.2 ZeRO-2 has given wrong gradients.
             return cause.format(installed.named("deepspeed"), 'pip install "deepspeed>=0.18.3"')
-        is_shorthand = self.in_use() and not self._setting(*_LEAF_CLASSES)
+        is_shorthand = self.in_use() and not self._json
         # DeepSpeed marks a few well-known classes by default.
         defaults = "deepspeed/runtime/zero/leaf_module_config.py"
         if is_shorthand and any(installed.lacks(defaults, f'.{name}"') for name in facts.model.expert_classes):
@@ -156,7 +161,7 @@ class DeepSpeedSettings(EngineSettings):
                 self.accelerate.setting("zero3_init_flag").set(True)
             if problem.model.expert_classes and self._takes_leaf_modules():
                 # Ranks route to different experts, and would wait for each other's gathers for ever.
-                self._setting(*_LEAF_CLASSES).set(list(problem.model.expert_classes))
+                self._setting(_ZERO, "leaf_module", "classes").set(list(problem.model.expert_classes))
 
     def _turn_on(self, candidate: Candidate, problem: Problem) -> None:
         by_script = self.by_script or (problem.facts.trainer and not isinstance(self.accelerate, ByLauncher))
@@ -176,10 +181,9 @@ class DeepSpeedSettings(EngineSettings):
             "gradient_accumulation_steps": candidate.accumulation,
             "train_batch_size": topology.global_batch(candidate.samples_per_rank),
         }
-        has_json = bool(self._setting("train_batch_size"))
         for key, size in sizes.items():
             stated = self._setting(key).get()
-            if stated is None and has_json and key == "gradient_accumulation_steps":
+            if stated is None and self._json and key == "gradient_accumulation_steps":
                 stated = 1  # as accelerate takes it
             if whole_number(stated) not in (None, size):
                 self._setting(key).set(size)

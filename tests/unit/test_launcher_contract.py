@@ -1,15 +1,19 @@
-"""The contract that every launcher keeps. tests/cuda/test_knobs.py runs each for real."""
+"""The contract that every registered launcher keeps. tests/cuda/test_knobs.py runs each for real."""
 
 import argparse
-import json
 
 import pytest
-import yaml
 
 from autofit.config.argv import canonical
+from autofit.engines import ENGINES
+from autofit.job import unlaunched
+from autofit.launchers import LAUNCHERS, named_by
 from autofit.launchers.accelerate import Accelerate
 from autofit.launchers.torchrun import Torchrun
 
+# Each way in which a launcher says that it is started, with no options.
+PLAIN = [" ".join(name) + " t.py" for launcher in LAUNCHERS for name in launcher.names]
+PLAIN += [f"python -m {module} t.py" for launcher in LAUNCHERS for module in launcher.modules]
 # Command, and its ranks on a machine of four GPUs.
 LAUNCHES = {
     "accelerate launch t.py": 4,
@@ -26,18 +30,27 @@ LAUNCHES = {
 ARGUMENTS = ["--per_device_train_batch_size", "8", "--gradient_accumulation_steps", "1", "--num_processes", "9"]
 
 
-@pytest.fixture(params=LAUNCHES)
+@pytest.fixture(params=dict.fromkeys([*PLAIN, *LAUNCHES]))
 def job(request, desk):
     desk.file("a.yaml", "distributed_type: MULTI_GPU\nnum_processes: 3\n")
-    made = desk.job(f"{request.param} {' '.join(ARGUMENTS)}")
-    made.ranks = LAUNCHES[request.param]
-    return made
+    return desk.job(f"{request.param} {' '.join(ARGUMENTS)}")
 
 
-def test_it_finds_the_script_and_counts_the_ranks(job):
+def test_each_has_a_command_here_and_the_name_that_fingerprints_hold():
+    assert {named_by(line.split()) for line in LAUNCHES} == set(LAUNCHERS)
+    assert {"Accelerate", "Torchrun", "DeepSpeed", "Python"} <= {launcher.__name__ for launcher in LAUNCHERS}
+
+
+@pytest.mark.parametrize(("line", "ranks"), LAUNCHES.items())
+def test_it_counts_the_ranks(desk, line, ranks):
+    desk.file("a.yaml", "distributed_type: MULTI_GPU\nnum_processes: 3\n")
+    assert desk.job(line).world_size(4) == ranks
+
+
+def test_it_finds_the_script(job):
     assert job.target in ("t.py", "package.module")
     assert job.arguments == ARGUMENTS
-    assert job.world_size(4) == job.ranks
+    assert job.rendezvous.launchers == 1
 
 
 def test_unchanged_it_is_the_same_command(job):
@@ -50,16 +63,12 @@ def test_a_port_is_given_before_the_script_or_not_needed(job):
     assert ("45678" in " ".join(command)) == (job.command[1:3] != ["-u", "t.py"])
 
 
-@pytest.mark.parametrize("sharding", ["zero2", "fsdp_full"])
+@pytest.mark.parametrize("sharding", [engine.shardings[0] for engine in ENGINES])
 def test_it_stays_the_launcher_and_carries_any_engine(job, desk, sharding):
-    written = desk.write(job, ranks=job.ranks, sharding=sharding)
-    assert written.command[:2] == job.command[:2] or written.command[0] == job.command[0] == "torchrun"
-    configs = [yaml.safe_load(text) for name, text in written.files.items() if name.endswith(".yaml")]
-    engine = "DEEPSPEED" if sharding == "zero2" else "FSDP"
-    by_yaml = [config["distributed_type"] for config in configs] == [engine]
-    assert by_yaml != (written.environment.get(f"ACCELERATE_USE_{engine}") == "true")
-    if sharding == "zero2":
-        assert json.loads(written.files["deepspeed.json"])["zero_optimization"]["stage"] == 2
+    ranks = job.world_size(4)
+    again = desk.reread(desk.write(job, ranks=ranks, sharding=sharding))
+    assert named_by(again.command) is named_by(job.command)
+    assert (again.world_size(4), unlaunched.read(again).given.sharding) == (ranks, sharding)
 
 
 def accelerates_parser():

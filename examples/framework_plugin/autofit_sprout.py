@@ -1,0 +1,54 @@
+"""A framework in a package of its own. Install it beside autofit, and `autofit tune -- sprout train job.yaml` works.
+
+Sprout is invented: an Accelerate loop that reads one flat YAML, whose keys are the fields of a dataclass in
+sprout/config.py. autofit imports this module for every job, so it must not import Sprout or torch.
+"""
+
+from collections.abc import Iterator
+
+from autofit.config.diagnostics import Diagnostic
+from autofit.config.refs import NOWHERE, KeyRef, SettingRef
+from autofit.config.script_settings import ScriptSettings
+from autofit.config.unknown_keys import unknown_keys
+from autofit.frameworks import Framework
+from autofit.knobs.spelling import Spelling
+from autofit.launchers.command import FrameworkCommand
+
+SCHEMA = "sprout/config.py"
+
+
+class SproutCommand(FrameworkCommand):
+    """`sprout train CONFIG`. Under a launcher it is `torchrun -m sprout train CONFIG`, which needs nothing here."""
+
+    names = ("sprout",)
+
+
+class SproutSettings(ScriptSettings):
+    def offer(self, name: str) -> SettingRef:
+        """A key that the job leaves at its default can be added to its config."""
+        if self.configs and name in self.editor.installed.fields(SCHEMA):
+            return KeyRef(self.configs[0], (name,))
+        return NOWHERE
+
+
+class Sprout(Framework):
+    name = "Sprout"
+    package = "sprout"
+    command = SproutCommand
+    spellings = {  # noqa: RUF012
+        "micro_batch": (Spelling(("rows_per_pass",)),),
+        "accumulation": (Spelling(("passes_per_update",)),),
+    }
+    schemas = (SCHEMA,)
+    uses_trainer = False
+    script_class = SproutSettings
+
+    def out_of_scope(self) -> str | None:
+        if self.script.is_on("self_play"):
+            return "with self_play it generates while it trains, which cannot be vetted"
+        return None
+
+    def review(self) -> Iterator[Diagnostic]:
+        yield from super().review()
+        if known := self.installed.fields(SCHEMA):
+            yield from unknown_keys(self.script.top_level(), known, self.name, "ignores it")
