@@ -81,9 +81,9 @@ def predicted(rows: list[dict[str, str]], models: Path) -> Iterator[Run]:
             for row, workload in own:
                 card = dataclasses.replace(catalog.named(row["gpu"]) or catalog.USUAL, gib=float(row["gpu_mem_gib"]))
                 hardware, candidate = Hardware(card=card, gpus=int(row["num_gpus"]), per_node=8), candidate_of(row)
-                yield Run(
-                    row, traced.shape, hardware, Predictor(traced, workload, candidate).predict(candidate, hardware)
-                )
+                prediction = Predictor(traced.shape, workload, candidate, traced).predict(candidate, hardware)
+                _ = prediction.activations  # they are traced on first use, which must be while the tracer runs
+                yield Run(row, traced.shape, hardware, prediction)
 
 
 def by_accelerate(run: Run) -> float:

@@ -29,16 +29,14 @@ from autofit.core.problem import Problem
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
 from autofit.core.workload import Workload
-from autofit.engines.cost import Hardware
 from autofit.hardware import catalog
 from autofit.knobs import layout_of, training_of
 from autofit.predict import model
-from autofit.search.arithmetic import Arithmetic
+from autofit.predict.prior import Prior
 from autofit.search.estimator import WarmStart
 from autofit.search.search import search
 from autofit.search.space import Space
 from autofit.search.study import values_by_knob
-from autofit.tuning.prior import Traced
 from tests.emulator.models import SHAPES
 
 MOST_ERROR, STEP_NOISE, LAUNCH_NOISE = 0.20, 0.015, 0.01
@@ -106,7 +104,7 @@ class Cluster:
         packages |= {"torch": "2.14", "accelerate": "1.16"}
         self.problem = Problem(given=given, facts=facts, packages=packages, host_bytes=1024 * GiB)
         workload = Workload(lora_rank=rank, weight_bits=16, mixed_precision="bf16", optimizer="adamw_torch_fused")
-        self.prior = Traced(traced, workload, Hardware(card=card, gpus=gpus, per_node=8), self.problem)
+        self.prior = Prior(self.problem, traced, workload, card)
         self._error, self._dice = functools.cache(self._draw), dice
         self.label = f"{self.name} {'LoRA' if rank else 'full'} {length} on {gpus} × {card.name}"
         self.trials: list[Trial] = []
@@ -185,7 +183,7 @@ class Cluster:
     def tune(self, traced: bool = True, earlier: tuple[WarmStart, ...] = (), **how: Any) -> Candidate | None:
         given, self.trials = self.problem.given, []
         self.run(Request(purpose=Purpose.AS_GIVEN, candidates=(given,), window=given.accumulation))
-        prior = self.prior if traced else Arithmetic(self.problem)
+        prior = self.prior if traced else Prior(self.problem)
         answer = search(
             lambda: (self.problem, self.trials),
             self.run,

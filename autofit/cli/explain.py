@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gzip
+import itertools
 import os
 import sys
 import zlib
@@ -22,17 +23,19 @@ LOG is a file, plain or gzipped, or - for stdin. With the job's command or --mod
 
 
 def _logs_and_rest(words: list[str]) -> tuple[list[str], list[str]]:
-    names: list[str] = []
-    rest: list[str] = []
-    index = 0
-    while index < len(words) and words[index] != "--":
-        word = words[index]
-        if word.startswith("-") and word != "-":
-            length = 1 if "=" in word or word in ("--json", "--help", "-h") else 2
-            rest, index = [*rest, *words[index : index + length]], index + length
+    names = []
+    rest = []
+    remaining = iter(words)
+    for word in remaining:
+        if word == "--":
+            rest += [word, *remaining]
+        elif word == "-" or not word.startswith("-"):
+            names.append(word)
+        elif "=" in word or word in ("--json", "--help", "-h"):
+            rest.append(word)
         else:
-            names, index = [*names, word], index + 1
-    return names, [*rest, *words[index:]]
+            rest += [word, *itertools.islice(remaining, 1)]  # with its value
+    return names, rest
 
 
 def _findings(name: str) -> list[Finding]:
@@ -49,20 +52,12 @@ def _findings(name: str) -> list[Finding]:
     return [dataclasses.replace(each, file=name) for each in found]
 
 
-def _first_failure(names: list[str]) -> Finding | None:
-    from autofit.diagnose import log
-
-    if not names and sys.stdin.isatty():
-        raise UsageError("no log was given", "name a file, or pipe one in.")
-    return log.first_real([found for name in names or ["-"] for found in _findings(name)])
-
-
 def run(words: list[str]) -> int:
     names, rest = _logs_and_rest(words)
     parsed = arguments.parse("explain", rest, plan.OPTIONS, _USAGE)
 
     from autofit.cli import options
-    from autofit.diagnose import figures
+    from autofit.diagnose import figures, log
     from autofit.explain import explain
     from autofit.hardware import catalog
     from autofit.planning import plan_input
@@ -70,14 +65,18 @@ def run(words: list[str]) -> int:
     from autofit.secrets.hiding import Secrets
     from autofit.store.folder import as_json
 
-    chosen, wanted, found = options.read(parsed.own), plan.asked(parsed.own), _first_failure(names)
-    told = found and figures.read(found.message)
-    if told and told.capacity_bytes and not wanted.card:
-        wanted = dataclasses.replace(wanted, card=catalog.limited_to(told.capacity_bytes))
+    chosen = options.read(parsed.own)
+    wanted = plan.asked(parsed.own)
+    if not names and sys.stdin.isatty():
+        raise UsageError("no log was given", "name a file, or pipe one in.")
+    found = log.first_real([found for name in names or ["-"] for found in _findings(name)])
+    if found and not wanted.card and (oom := figures.read(found.message)) and oom.capacity_bytes:
+        wanted = dataclasses.replace(wanted, card=catalog.limited_to(oom.capacity_bytes))
     predicts = found and found.cause.kind.endswith("oom") and (parsed.command or "model" in wanted.workload)
     secrets = Secrets(rest, os.environ)
     with contextlib.ExitStack() as stack:
-        gathered, unread = None, {}
+        gathered = None
+        unread = {}
         try:
             job = plan.job_of(parsed, chosen.places)  # whatever the failure, since the log may quote its secrets
             secrets = job.secrets if job else secrets

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from autofit.cli import arguments
+from autofit.core.candidate import Values
 from autofit.core.errors import Exit, OutOfScopeError, UsageError, choices_hint
 from autofit.knobs.domains import Numbers
 
@@ -51,41 +52,47 @@ def asked(own: dict[str, list[str]]) -> Asked:
         word = text(name)
         if word is not None and word.lower() not in values:
             raise UsageError(f"--{name.replace('_', '-')} cannot be {word!r}", choices_hint(word.lower(), values))
-        return word and word.lower()
+        return word.lower() if word else None
 
     def number(name: str) -> int | None:
         word = text(name)
         return None if word is None else int(Numbers().parse(f"--{name.replace('_', '-')}", word))
 
-    method, targets, dropout = choice("method", "full", "lora", "qlora"), text("lora_targets"), text("lora_dropout")
+    method = choice("method", "full", "lora", "qlora")
+    targets = text("lora_targets")
+    dropout = text("lora_dropout")
     if dropout is not None and not re.fullmatch(r"0|0?\.\d+", dropout):
         raise UsageError(f"--lora-dropout cannot be {dropout!r}", "give a share below 1, such as 0.05.")
-    adapters = method != "full" and (method or targets or "lora_rank" in own)
+    rank = None
+    if method == "full":
+        rank = 0
+    elif method or targets or "lora_rank" in own:
+        rank = number("lora_rank") or _USUAL_RANK
     names = tuple(name for name in re.split(r"[,|\s]+", targets or "") if name not in ("", "all", "all-linear"))
     version = choice("fsdp_version", "1", "2")
-    workload: dict[str, Any] = {
+    workload = {
         "model": text("model"),
         "task": choice("task", "sft", "dpo"),
-        "lora_rank": number("lora_rank") or _USUAL_RANK if adapters else 0 if method else None,
+        "lora_rank": rank,
         "lora_targets": None if targets is None else names,
         "lora_dropout": None if dropout is None else float(dropout),
         "weight_bits": _BITS.get(choice("dtype", *_BITS) or ""),
         "mixed_precision": choice("mixed_precision", "no", "bf16", "fp16"),
         "optimizer": (text("optimizer") or "").lower() or None,
         "longest": number("longest"),
-        "fsdp_version": version and int(version),
+        "fsdp_version": int(version) if version else None,
     }
-    knobs = {"quantization": "4bit"} if method == "qlora" else {}
-    knobs |= {"optimizer": "8bit"} if "8bit" in (text("optimizer") or "") else {}
-    gpus, host = text("gpus"), text("host_memory")
-    count, card = (None, None) if gpus is None else catalog.parse(gpus)
+    knobs: Values = {"quantization": "4bit"} if method == "qlora" else {}
+    if "8bit" in (text("optimizer") or ""):
+        knobs["optimizer"] = "8bit"
+    count, card = catalog.parse(own["gpus"][-1]) if "gpus" in own else (None, None)
     return Asked(
         workload={name: value for name, value in workload.items() if value is not None},
         knobs=knobs,
         gpus=count,
         card=card,
         per_node=number("gpus_per_node"),
-        host_bytes=None if host is None else parse_size(host),
+        host_bytes=parse_size(own["host_memory"][-1].strip()) if "host_memory" in own else None,
     )
 
 
@@ -98,9 +105,8 @@ def job_of(parsed: arguments.Arguments, places: dict[str, str]) -> Job | None:
     if not parsed.command:
         return None
     command = wrappers.inner(parsed.command) if wrappers.is_wrapped(parsed.command) else parsed.command
-    program = locate(command[0], os.environ, parsed.implied) or os.path.join(
-        os.path.dirname(sys.executable), command[0]
-    )
+    beside_python = os.path.join(os.path.dirname(sys.executable), command[0])
+    program = locate(command[0], os.environ, parsed.implied) or beside_python
     try:
         return Job([program, *command[1:]], os.environ, places)
     except OutOfScopeError as error:
@@ -127,7 +133,8 @@ def run(words: list[str]) -> int:
     from autofit.secrets.hiding import Secrets
     from autofit.store.folder import as_json
 
-    chosen, wanted = options.read(parsed.own), asked(parsed.own)
+    chosen = options.read(parsed.own)
+    wanted = asked(parsed.own)
     if not parsed.command and "model" not in wanted.workload:
         raise UsageError("there is nothing to plan", "give a command as for `autofit launch`, or --model.")
     job = job_of(parsed, chosen.places)

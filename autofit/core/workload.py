@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# Tensors of state for each weight. Any other optimizer has Adam's two.
+OPTIMIZER_STATES = {"sgd": 0, "adafactor": 0, "lomo": 0, "adagrad": 1, "lion": 1, "rmsprop": 1, "muon": 1}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ZeroBuffers:
-    """In weights. None stands for "auto", which transformers makes from the hidden size."""
+    """A DeepSpeed config's sizes, in weights. None is "auto", which transformers makes from the hidden size."""
 
     reduce_bucket: int | None = None
     prefetch: int | None = None
@@ -18,7 +21,7 @@ class ZeroBuffers:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Where a job does not say, the defaults are the usual choices that take more memory."""
+    """How a job trains its model. The defaults are the usual choices that take more memory."""
 
     model: str | None = None
     task: str = "sft"
@@ -26,9 +29,11 @@ class Workload:
     lora_targets: tuple[str, ...] = ()  # none for all linear layers
     lora_dropout: float = 0.05
     weight_bits: int | None = None  # None: as the checkpoint has them
-    adapter_bits: int = 32
+    adapter_bits: int = 32  # of whatever trains beside frozen weights
     mixed_precision: str = "no"
     optimizer: str = "adamw_torch"  # as Trainer names it
+    has_momentum: bool = False
+    keeps_reference: bool = True  # a second model, when DPO trains all weights
     longest: int | None = None  # tokens in the longest sample, if that is below the cutoff
     padded: bool = False  # so that SDPA gets a mask
     keeps_logits: bool = True  # through the backward pass, as a loop that holds the model's output does
@@ -45,36 +50,56 @@ class Workload:
         """For each sample."""
         return 2 if self.task == "dpo" else 1
 
+    @property
+    def is_mixed(self) -> bool:
+        return self.mixed_precision != "no"
+
+    @property
+    def optimizer_states(self) -> int:
+        usual = next((count for name, count in OPTIMIZER_STATES.items() if name in self.optimizer), 2)
+        return max(usual, self.has_momentum)
+
+    def loaded_bits(self, shape: Shape) -> int:
+        return self.weight_bits or (16 if "16" in shape.dtype else 32)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """Counts are of weights. A dimension that the model does not have is 0."""
+    """A model's size, in weights. A dimension that it does not have, or that is not known, is 0."""
 
-    name: str
-    dtype: str
-    parameters: int
+    parameters: int  # without adapters
+    frozen: int  # of those
+    adapters: int = 0
     active: int  # that each token is multiplied with
-    adapters: int
-    unmatched: tuple[str, ...]  # LoRA targets that name no linear layer
-    linear: int
-    fused_experts: int  # in 3-D tensors, as transformers 5 has them
+    linear: int  # that bitsandbytes would quantize
+    fused_experts: int = 0  # in 3-D tensors, as transformers 5 has them
     outside_layers: int
     head: int
     largest_layer: int
-    largest_linear: int
+    largest_linear: int = 0
     largest_tensor: int
-    layer_classes: tuple[str, ...]
     layers: int
     hidden: int
     intermediate: int
     heads: int
     vocabulary: int
-    positions: int
-    window: int
-    has_text: bool
-    has_sdpa: bool
-    is_quantized: bool
-    tower: int
-    tower_tokens: int
-    tower_hidden: int
-    tower_layers: int
+    positions: int = 0
+    window: int = 0
+    tower: int = 0  # the encoder of a language model's pictures or sound
+    tower_tokens: int = 0
+    tower_hidden: int = 0
+    tower_layers: int = 0
+    dtype: str = ""
+    layer_classes: tuple[str, ...] = ()
+    unmatched: tuple[str, ...] = ()  # LoRA targets that name no linear layer
+    has_text: bool = True
+    has_sdpa: bool = True
+    is_quantized: bool = False
+
+    @property
+    def trained(self) -> int:
+        return self.parameters - self.frozen + self.adapters
+
+    @property
+    def trained_head(self) -> int:
+        return 0 if self.frozen else self.head

@@ -19,7 +19,7 @@ from autofit.core.facts import DeviceFacts, Facts, ModelFacts, TrainerFacts
 from autofit.core.problem import JobConstraints, Problem
 from autofit.core.sandbox import SandboxFacts
 from autofit.core.units import GiB, size
-from autofit.engines import engine_of
+from autofit.engines.base import SHARDING_OR_OFFLOAD
 from autofit.hardware import gpus, slurm
 from autofit.hardware.host import HostMemory
 from autofit.knobs import KNOBS, packages_for
@@ -42,12 +42,12 @@ def _unmet(versions: Mapping[str, str]) -> Iterator[Trouble]:
         except (importlib.metadata.PackageNotFoundError, InvalidRequirement):
             continue
         for need in needs:
-            has, applies = versions.get(need.name.lower()), not need.marker or need.marker.evaluate({"extra": ""})
+            has = versions.get(need.name.lower())
+            applies = not need.marker or need.marker.evaluate({"extra": ""})
             if has and applies and not need.specifier.contains(has, prereleases=True):
                 wanted = f"{need.name}{need.specifier}"
-                yield Trouble(
-                    f"{name} {versions[name]} asks for {wanted}, and {has} is installed", f'pip install "{wanted}"'
-                )
+                cause = f"{name} {versions[name]} asks for {wanted}, and {has} is installed"
+                yield Trouble(cause, f'pip install "{wanted}"')
 
 
 def bad_versions(versions: Mapping[str, str]) -> Iterator[Trouble]:
@@ -56,10 +56,8 @@ def bad_versions(versions: Mapping[str, str]) -> Iterator[Trouble]:
             wanted = f"{name}>={'.'.join(map(str, oldest))}"
             yield Trouble(f"autofit needs {wanted}, and finds {versions.get(name, 'none')}", f'pip install "{wanted}"')
     if at_least(versions.get("deepspeed"), 0, 17, 6) and not at_least(versions.get("deepspeed"), 0, 18, 3):
-        yield Trouble(
-            f"deepspeed {versions['deepspeed']} has given wrong gradients under ZeRO-2",
-            'pip install "deepspeed>=0.18.3"',
-        )
+        cause = f"deepspeed {versions['deepspeed']} has given wrong gradients under ZeRO-2"
+        yield Trouble(cause, 'pip install "deepspeed>=0.18.3"')
     if at_least(versions.get("transformers"), 5) and "bitsandbytes" in versions:
         cause = "under transformers 5, bitsandbytes leaves the experts of a mixture in 16 bits"
         yield Trouble(cause, 'for QLoRA on such a model, pip install "transformers<5"')
@@ -75,30 +73,37 @@ def _about_cuda(installed: Installed, environment: Mapping[str, str], driver: in
     homes = (environment.get("CUDA_HOME"), environment.get("CUDA_PATH"), "/usr/local/cuda")
     compilers = [shutil.which("nvcc", path=environment.get("PATH")), *(f"{home}/bin/nvcc" for home in homes if home)]
     if "deepspeed" in installed.versions and not any(path and os.path.exists(path) for path in compilers):
-        yield Trouble(
-            "deepspeed looks for nvcc, to build its kernels, and there is none", "set CUDA_HOME to a CUDA toolkit"
-        )
+        cause = "deepspeed looks for nvcc, to build its kernels, and there is none"
+        yield Trouble(cause, "set CUDA_HOME to a CUDA toolkit")
+
+
+def _with_engine(candidate: Candidate, knob: str, problem: Problem) -> Candidate:
+    """With the sharding or offload that its value of this knob needs on a GPU, and with the fewest packages."""
+    assert problem.facts.device
+    facts = dataclasses.replace(problem.facts, device=dataclasses.replace(problem.facts.device, device="cuda"))
+    on_gpu = dataclasses.replace(problem, facts=facts)
+    others = [name for name in SHARDING_OR_OFFLOAD if name != knob and knob in SHARDING_OR_OFFLOAD]
+    variants = (candidate.replace(**{name: value}) for name in others for value in KNOBS[name].choices)
+    usable = [variant for variant in variants if not rules.dead_end(variant, on_gpu)]
+    return min(usable, key=lambda variant: len(packages_for(variant)), default=candidate)
 
 
 def _knobs(versions: dict[str, str], device: DeviceFacts) -> Iterator[KnobValue]:
-    given = Candidate(micro_batch=1, accumulation=1, attention="eager")
-    facts = Facts(device=device, model=_ANY_MODEL, trainer=TrainerFacts(bf16=True), mixed_precision="bf16")
-    problem = Problem(given=given, facts=facts, constraints=JobConstraints(sets_quantized_storage=True))
+    problem = Problem(
+        given=Candidate(attention="eager"),
+        facts=Facts(device=device, model=_ANY_MODEL, trainer=TrainerFacts(bf16=True), mixed_precision="bf16"),
+        constraints=JobConstraints(sets_quantized_storage=True),
+        packages={name: "" for knob in KNOBS.values() for name in knob.packages.values()} | versions,
+    )
     for knob in KNOBS.values():
-        for value in knob.choices:
-            candidate = given.replace(**{knob.name: value})
-            if candidate.offload != "none":
-                candidate = candidate.replace(
-                    sharding="fsdp_full" if value == "full" and device.world_size > 1 else "zero3"
-                )
-            elif engine_of(candidate).name == "deepspeed" and device.world_size == 1 and value != "zero1":
-                candidate = candidate.replace(offload="optimizer")
+        numbers = [n for n in knob.values_to_search(problem) if n is not None and knob.domain.is_searched]
+        for value in knob.choices or numbers:
+            candidate = _with_engine(problem.given.replace(**{knob.name: value}), knob.name, problem)
             missing = sorted(packages_for(candidate) - set(versions))
-            whole = dataclasses.replace(problem, packages=versions | dict.fromkeys(missing, ""))
-            install = "; ".join(f"pip install {name}{_INSTALL_OPTIONS.get(name, '')}" for name in missing)
-            barred = rules.dead_end(candidate, whole)
+            install = "; ".join(f"pip install {name}{_INSTALL_OPTIONS.get(name, '')}" for name in missing) or None
+            barred = rules.dead_end(candidate, problem)
             yield KnobValue(
-                knob=knob.name, value=value, offered=not (barred or install), reason=barred, install=install or None
+                knob=knob.name, value=str(value), offered=not (barred or install), reason=barred, install=install
             )
 
 
@@ -109,39 +114,38 @@ def _sandbox(environment: Mapping[str, str], nodes: int) -> SandboxFacts:
 
 
 def examine(environment: Mapping[str, str]) -> Checkup:
-    installed, host, cards = Installed(sys.executable, environment), HostMemory(environment), gpus.visible(environment)
+    installed = Installed(sys.executable, environment)
+    host = HostMemory(environment)
+    cards = gpus.visible(environment)
     details = [gpus.details(card) for card in cards or ()]
     troubles = [*bad_versions(installed.versions), *_unmet(installed.versions)]
-    troubles += _about_cuda(installed, environment, details[0].driver) if details else []
-    for card in cards or ():
+    if details:
+        troubles += _about_cuda(installed, environment, details[0].driver)
+    states = []
+    for card, own in zip(cards or (), details, strict=True):
+        states.append(GpuState(card.name, card.uuid, card.total_bytes, card.total_bytes - card.used_bytes, own.holders))
         if card.used_bytes > GiB:
-            troubles.append(
-                Trouble(f"{size(card.used_bytes)} of {card.uuid[:12]} is in use", "trials will get only the rest")
-            )
-    nodes = environment.get("SLURM_JOB_NUM_NODES", "")
-    nodes_count = int(nodes) if nodes.isdecimal() else 1
+            cause = f"{size(card.used_bytes)} of {card.uuid[:12]} is in use"
+            troubles.append(Trouble(cause, "trials will get only the rest"))
+    stated_nodes = environment.get("SLURM_JOB_NUM_NODES", "")
+    nodes = int(stated_nodes) if stated_nodes.isdecimal() else 1
     device = DeviceFacts(
         device="cuda" if cards else "cpu",
-        world_size=max(len(cards or ()), 1) * nodes_count,
-        nodes=nodes_count,
+        world_size=max(len(states), 1) * nodes,
+        nodes=nodes,
         capability=min((own.capability for own in details if own.capability), default=8),
     )
     return Checkup(
         python=sys.executable,
-        gpus=None
-        if cards is None
-        else [
-            GpuState(card.name, card.uuid, card.total_bytes, card.total_bytes - card.used_bytes, own.holders)
-            for card, own in zip(cards, details, strict=True)
-        ],
+        gpus=None if cards is None else states,
         host_limit_bytes=host.limit_bytes,
         host_free_bytes=min(host.available_bytes(), host.limit_bytes),
         has_slurm=shutil.which("sbatch", path=environment.get("PATH")) is not None,
         slurm_job=slurm.job_id(environment),
-        nodes=nodes_count,
+        nodes=nodes,
         seconds_left=slurm.remaining_seconds(environment),
         versions=installed.versions,
         troubles=troubles,
         knobs=list(_knobs(installed.versions, device)),
-        sandbox=_sandbox(environment, nodes_count),
+        sandbox=_sandbox(environment, nodes),
     )

@@ -1,97 +1,146 @@
-"""One candidate's weights, in the numbers that the memory and the speed are both made from."""
+"""What every engine's memory and time are made from. Each engine's `cost.py` has its own formulas."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from autofit.core.candidate import Candidate
+from autofit.core.problem import Problem
+from autofit.core.topology import Topology
 from autofit.core.workload import Shape, Workload
 from autofit.hardware.catalog import Card
 
+if TYPE_CHECKING:
+    from autofit.engines.base import Engine
+
+OFFLOAD_SHARDING = "zero3"  # it has every kind of offload, on any number of GPUs
 _QUANTIZED_BYTES = {"4bit": 0.5 + 1 / 64 + 4 / 64 / 256, "8bit": 1.0}  # with scales that are quantized in turn
-# Tensors of state for each weight. Any other optimizer has Adam's two.
-STATES = {"sgd": 0, "adafactor": 0, "lomo": 0, "adagrad": 1, "lion": 1, "rmsprop": 1, "muon": 1}
+_EIGHT_BIT_STATE_BYTES = 1.016  # with its scales
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
+    """GPUs of one kind, which fill one node after another."""
+
     card: Card
     gpus: int
     per_node: int
     host_bytes: int | None = None  # of each node
 
     @property
-    def nodes(self) -> int:
-        return math.ceil(self.gpus / self.per_node)
+    def topology(self) -> Topology:
+        return Topology(ranks=self.gpus, nodes=math.ceil(self.gpus / self.per_node))
 
     @property
-    def on_node(self) -> int:
+    def on_fullest_node(self) -> int:
         return min(self.gpus, self.per_node)
 
 
-def weight_bits(workload: Workload, shape: Shape) -> int:
-    return workload.weight_bits or (16 if "16" in shape.dtype else 32)
+class Extra(NamedTuple):
+    """Bytes that an engine holds at one moment, beside the weights and the optimizer's state."""
 
-
-@dataclass(frozen=True)
-class Extra:
     gradients: float
     buffers: float  # buckets, gathered weights and temporaries
 
 
 @dataclass(frozen=True, kw_only=True)
-class State:
+class EngineMemory:
+    """One rank's bytes, without activations."""
+
     weights: float
     optimizer: float  # with master weights, where they are a copy
-    loss: Extra
-    top: Extra  # in the last layer's backward pass
-    bottom: Extra  # in the first layer's
-    update: Extra
-    host: float = 0.0  # of this rank
+    at_loss: Extra
+    backward_start: Extra  # in the last layer's backward pass
+    backward_end: Extra  # in the first layer's
+    at_update: Extra
+    host: float = 0.0
+    host_at_load: float = 0.0  # for the whole node
+
+    @property
+    def floor(self) -> float:
+        return self.weights + self.optimizer + max(map(sum, (self.at_loss, self.backward_end, self.at_update)))
+
+
+class Traffic(NamedTuple):
+    """Bytes that one rank sends or receives."""
+
+    per_update: float  # among all ranks
+    per_micro_batch: float = 0.0  # among the ranks that share one copy of the model
+    with_host: float = 0.0  # in each micro-batch
 
 
 class EngineCost(ABC):
-    def __init__(self, shape: Shape, workload: Workload, hardware: Hardware, c: Candidate) -> None:
-        self.shape, self.workload, self.hardware, self.candidate = shape, workload, hardware, c
-        loaded, mixed = weight_bits(workload, shape) // 8, workload.mixed_precision != "no"
-        self.width = 2 if mixed else loaded  # of what is computed
-        self.trained = shape.adapters or shape.parameters
-        own = workload.adapter_bits // 8 if shape.adapters else loaded
-        self.master = 4 if c.sharding.startswith("zero") or (c.sharding != "none" and mixed) else own
-        states = next((count for name, count in STATES.items() if name in workload.optimizer), 2)
-        is_8bit = c.optimizer == "8bit" and (not c.sharding.startswith("zero") or c.offload == "none")
-        self.state = states * (1.016 if is_8bit else 4 if "32bit" in workload.optimizer else self.master)
-        # torch's default updates all tensors at once, through a temporary of their size.
-        self.temporary = self.master if workload.optimizer == "adamw_torch" and not is_8bit else 0
-        self.quantized = 0
-        if c.quantization != "none" and shape.adapters:
-            self.quantized = shape.linear + shape.fused_experts * workload.quantizes_experts
-        plain = self.width if c.sharding.startswith("zero") else loaded
-        plain = 4 if self.quantized and workload.widens_unquantized else plain
-        frozen = shape.parameters if shape.adapters else 0
-        self.frozen_bytes = (frozen - self.quantized) * plain + self.quantized * _QUANTIZED_BYTES.get(c.quantization, 0)
-        self.reference_bytes = shape.parameters * self.width * (workload.task == "dpo" and not shape.adapters)
+    """One candidate under one engine. A width is the bytes of one number."""
+
+    autocasts = True  # under mixed precision; otherwise it casts the whole model
+    layer_seconds = 0.003  # for the host to queue one layer's work
+    assumptions: ClassVar[dict[str, str]] = {}  # for the user, by the field of Workload that was left at its default
+    holds_layer_inputs = False  # and their gradients, until the backward pass ends
+
+    def __init__(self, engine: Engine, shape: Shape, workload: Workload, hardware: Hardware, c: Candidate) -> None:
+        self.shape = shape
+        self.workload = workload
+        self.hardware = hardware
+        self.candidate = c
+        self.ranks = hardware.topology.ranks
         self.sequences = c.micro_batch * workload.sequences
-        self.length = min(filter(None, [c.cutoff, workload.longest]), default=1) if shape.has_text else 1
+        lengths = [length for length in (c.cutoff, workload.longest) if length and shape.has_text]
+        self.length = min(lengths, default=1)
+
+        loaded_width = workload.loaded_bits(shape) // 8
+        self.compute_width = 2 if workload.is_mixed else max(loaded_width, 2)
+        self.master_width = workload.adapter_bits // 8 if shape.frozen else loaded_width
+        if engine.widens_weights(workload.is_mixed):
+            self.master_width = 4
+        state_width: float = 4 if "32bit" in workload.optimizer else self.master_width
+        # torch's default updates all tensors at once, through a temporary of their size.
+        self.temporary_width = self.master_width if workload.optimizer == "adamw_torch" else 0
+        if self.has_8bit_optimizer:
+            state_width = _EIGHT_BIT_STATE_BYTES
+            self.temporary_width = 0
+        self.state_width = workload.optimizer_states * state_width
+
+        self.quantized = 0
+        if c.quantization != "none" and shape.frozen:
+            self.quantized = shape.linear + (shape.fused_experts if workload.quantizes_experts else 0)
+        frozen_width = loaded_width if self.autocasts else self.compute_width
+        if self.quantized and workload.widens_unquantized:
+            frozen_width = 4
+        self.frozen_bytes: float = (shape.frozen - self.quantized) * frozen_width
+        self.frozen_bytes += self.quantized * _QUANTIZED_BYTES.get(c.quantization, 0)
+        self.gradient_bytes = shape.trained * self.compute_width
+        has_reference = workload.task == "dpo" and workload.keeps_reference and not shape.frozen
+        self.reference_bytes = shape.parameters * self.compute_width if has_reference else 0
 
     @abstractmethod
-    def memory(self) -> State: ...
+    def memory(self) -> EngineMemory: ...
+
+    @abstractmethod
+    def traffic(self) -> Traffic: ...
+
+    @classmethod
+    def configure(cls, workload: Workload, candidate: Candidate, problem: Problem) -> Workload:
+        """With the settings that autofit would give this engine in a trial."""
+        return workload
+
+    @property
+    def has_8bit_optimizer(self) -> bool:
+        return self.candidate.optimizer == "8bit"
 
     @property
     def sharded_over(self) -> int:
-        return self.hardware.on_node if self.candidate.sharding == "fsdp_hybrid" else self.hardware.gpus
+        """The ranks that share one copy of the optimizer's state."""
+        return self.ranks
+
+    @property
+    def accumulates(self) -> bool:
+        return self.candidate.accumulation > 1
 
     @property
     def gathered_bytes(self) -> float:
         """The whole model as it is computed with."""
-        frozen = self.frozen_bytes if self.quantized else self.shape.parameters * self.width * bool(self.shape.adapters)
-        return frozen + self.trained * self.width
-
-    @property
-    def layer_share(self) -> float:
-        """The largest layer's part of all layers."""
-        return self.shape.largest_layer / max(
-            self.shape.parameters - self.shape.outside_layers, self.shape.largest_layer
-        )
+        frozen_bytes = self.frozen_bytes if self.quantized else self.shape.frozen * self.compute_width
+        return frozen_bytes + self.gradient_bytes

@@ -7,6 +7,18 @@ from collections.abc import Iterator
 
 from autofit.core.explanation import Cure
 from autofit.diagnose.spellings import Cause
+from autofit.engines.deepspeed.cures import OFFLOAD_OPTIMIZER, SHARD_WEIGHTS
+from autofit.knobs import KNOBS, allocator
+
+_ADVISED = {"checkpointing": "gradient_checkpointing", "cutoff": "max_length"}  # SHIM
+
+
+def _line(knob: str, value: str) -> str:
+    """A line of YAML that sets a knob, as scripts most often spell it."""
+    spelling = next(spelling for spelling in KNOBS[knob].spellings if spelling.says(value))
+    text = str(spelling.values[value]).lower() if spelling.values else value
+    return f"{_ADVISED.get(knob, spelling.names[0])}: {text}"
+
 
 _WORKERS = Cure("use fewer data workers: each has its own copy", ("dataloader_num_workers: 0",))
 _ON_HOST = (
@@ -75,7 +87,7 @@ KNOWN: dict[Cause, tuple[str, tuple[Cure, ...]]] = {
     ),
     Cause.KERNEL_TOO_LARGE: (
         "a Triton kernel needs more on-chip memory than this kind of GPU has, however empty the card is",
-        (Cure("update the library that the traceback names, or turn its kernel off", ("use_liger_kernel: false",)),),
+        (Cure("update the library that the traceback names, or turn its kernel off", (_line("fused_loss", "off"),)),),
     ),
     Cause.HARDWARE: (
         "a GPU or a node is faulty",
@@ -95,31 +107,33 @@ KNOWN: dict[Cause, tuple[str, tuple[Cure, ...]]] = {
     Cause.ERROR: ("the job failed with an error that is not about memory", ()),
     Cause.AFTERMATH: (
         "this log has only the clean-up that follows any failure",
-        (
-            Cure(
-                "find the first error in stderr, or in another node's log",
-                ("autofit explain slurm-JOB*",),
-            ),
-        ),
+        (Cure("find the first error in stderr, or in another node's log", ("autofit explain slurm-JOB*",)),),
     ),
 }
-EXPANDABLE = Cure("let the allocator join its pieces", ("export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",))
-_FLASH = Cure("use attention that makes no matrix of scores", ("attn_implementation: flash_attention_2  # or sdpa",))
-_FUSED = Cure("compute the loss in pieces, without the whole logits", ("use_liger_kernel: true",))
+_EXPANDABLE = Cure("let the allocator join its pieces", (f"export {allocator.VARIABLES[0]}=expandable_segments:True",))
+_FLASH = Cure("use attention that makes no matrix of scores", (_line("attention", "flash") + "  # or sdpa",))
+_FUSED = Cure("compute the loss in pieces, without the whole logits", (_line("fused_loss", "on"),))
 _BATCH = Cure(
     "split the batch further, unless it is 1 already",
-    ("per_device_train_batch_size: HALF", "gradient_accumulation_steps: DOUBLE"),
+    (_line("micro_batch", "HALF"), _line("accumulation", "DOUBLE")),
 )
-_RECOMPUTE = Cure("recompute activations", ("gradient_checkpointing: true",))
-_SHARD = Cure("shard the weights and the optimizer: data parallelism keeps a whole copy on each GPU", ('"stage": 3',))
-_OFFLOAD = Cure("keep the optimizer on the host", ('"offload_optimizer": {"device": "cpu"}',))
-_SHORTEN = Cure("lower the cutoff, which truncates samples", ("max_length: LESS",), changes_training=True)
-_QUANTIZE = Cure("train adapters on 4-bit weights", ("use_peft: true", "load_in_4bit: true"), changes_training=True)
+_RECOMPUTE = Cure("recompute activations", (_line("checkpointing", "on"),))
+_SHARD = Cure("shard the weights and the optimizer: data parallelism keeps a whole copy on each GPU", (SHARD_WEIGHTS,))
+_OFFLOAD = Cure("keep the optimizer on the host", (OFFLOAD_OPTIMIZER,))
+_SHORTEN = Cure("lower the cutoff, which truncates samples", (_line("cutoff", "LESS"),), changes_training=True)
+_QUANTIZE = Cure(
+    "train adapters on 4-bit weights", ("use_peft: true", _line("quantization", "4bit")), changes_training=True
+)
+# What a traceback has if the job does this already.
+_IN_FORCE = {
+    _SHARD: r"zero/stage3\.py|distributed/fsdp/",
+    _RECOMPUTE: r"utils/checkpoint\.py",
+    _QUANTIZE: "bitsandbytes/",
+}
+_BY_TENSOR: dict[str | None, tuple[Cure]] = {"attention": (_FLASH,), "logits": (_FUSED,)}
 _BY_PHASE = {
     "eval": (
-        Cure(
-            "evaluate in smaller batches: the default is 8, whatever the training's", ("per_device_eval_batch_size: 1",)
-        ),
+        Cure("evaluate in smaller batches: the default is 8, whatever the training's", (_line("eval_batch", "1"),)),
         Cure("move predictions to the host as they come", ("eval_accumulation_steps: 1",)),
     ),
     "save": (_SHARDED_SAVE,),
@@ -127,40 +141,29 @@ _BY_PHASE = {
 }
 
 
-def first_aid(readings: dict[str, str], phase: str | None, tensor: str | None) -> Iterator[Cure]:
+def first_aid(readings: dict[str, str], phase: str | None, tensor: str | None, is_crowded: bool) -> Iterator[Cure]:
     """For what the log itself points to, and no prediction could know."""
-    if "other ranks" in readings.get("stranger", ""):
+    if is_crowded:
         yield Cure("give each rank its own GPU before any CUDA call", ("torch.cuda.set_device(local_rank)",))
     elif "stranger" in readings:
         yield Cure("find what else runs on the GPU, and end it or take a free one", ("nvidia-smi",))
     if "capped" in readings:
         yield Cure("raise the cap that torch.cuda.set_per_process_memory_fraction sets")
     yield from _BY_PHASE.get(phase or "", ())
-    if "huge_tensor" in readings and tensor in ("attention", "logits"):
-        yield _FLASH if tensor == "attention" else _FUSED
+    if "huge_tensor" in readings:
+        yield from _BY_TENSOR.get(tensor, ())
     if "fragmentation" in readings:
-        yield EXPANDABLE
+        yield _EXPANDABLE
 
 
 def usual(readings: dict[str, str], phase: str | None, tensor: str | None, trace: str) -> list[Cure]:
-    """Without what the traceback shows to be in force already."""
-    in_force = {
-        _SHARD: r"zero/stage3\.py|distributed/fsdp/",
-        _RECOMPUTE: r"utils/checkpoint\.py",
-        _QUANTIZE: "bitsandbytes/",
-    }
-    return [
-        cure for cure in _usual(readings, phase, tensor) if not (cure in in_force and re.search(in_force[cure], trace))
-    ]
-
-
-def _usual(readings: dict[str, str], phase: str | None, tensor: str | None) -> tuple[Cure, ...]:
     """No batch is on the card while loading, saving or updating, and sharding never shrinks one sample's tensors."""
     if phase in _BY_PHASE:
-        return ()
+        return []
     if phase in ("load", "optimizer_step") or tensor == "weights":
-        return _SHARD, _OFFLOAD, _QUANTIZE
-    if "huge_tensor" in readings and tensor:
-        return _BATCH, _SHORTEN
-    kernel = {"attention": (_FLASH,), "logits": (_FUSED,)}.get(tensor or "", ())
-    return *kernel, _BATCH, _RECOMPUTE, _SHARD, _OFFLOAD, _QUANTIZE, _SHORTEN
+        cures = [_SHARD, _OFFLOAD, _QUANTIZE]
+    elif "huge_tensor" in readings and tensor:
+        cures = [_BATCH, _SHORTEN]
+    else:
+        cures = [*_BY_TENSOR.get(tensor, ()), _BATCH, _RECOMPUTE, _SHARD, _OFFLOAD, _QUANTIZE, _SHORTEN]
+    return [cure for cure in cures if not (cure in _IN_FORCE and re.search(_IN_FORCE[cure], trace))]

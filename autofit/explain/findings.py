@@ -16,7 +16,7 @@ _VOCABULARIES = (32000, 32768, 50257, 128256, 151936, 152064, 256000, 262144)
 _NAMES = {"attention": "attention scores", "logits": "logits", "hidden": "hidden states", "mlp": "MLP activations"}
 
 
-def foreign_bytes(figures: Figures) -> int:
+def _foreign_bytes(figures: Figures) -> int:
     """What other processes hold on the card."""
     if figures.capacity_bytes is None or figures.free_bytes is None or figures.allocated_bytes is None:
         return 0
@@ -26,26 +26,30 @@ def foreign_bytes(figures: Figures) -> int:
     return int(others) if others > max(figures.capacity_bytes * 0.03, GiB / 2 if own else GiB) else 0
 
 
-def is_huge(figures: Figures) -> bool:
+def is_crowded_by_ranks(figures: Figures) -> bool:
+    """Whether most of that is the CUDA contexts of ranks that belong on other GPUs."""
+    contexts = [held for held in figures.process_bytes if held < _CONTEXT_BYTES]
+    return len(contexts) > 1 and sum(contexts) > _foreign_bytes(figures) / 2 > 0
+
+
+def _is_huge(figures: Figures) -> bool:
     return figures.request_bytes >= (figures.capacity_bytes or 40 * GiB) / 8
-
-
-def is_fragmented(figures: Figures) -> bool:
-    unused = figures.unused_bytes or 0
-    return unused >= max(figures.request_bytes - (figures.free_bytes or 0), (figures.capacity_bytes or 0) * 0.02, 1)
 
 
 def _is_about(request: int, exact: float) -> bool:
     """The allocator rounds up to 2 MiB, and the message to two decimals."""
-    return -0.005 * GiB * (request >= GiB) <= request - exact <= 2 * MiB + 0.005 * GiB * (request >= GiB)
+    rounding = 0.005 * GiB if request >= GiB else 0
+    return -rounding <= request - exact <= 2 * MiB + rounding
 
 
-def _of_model(request: int, sizes: EngineCost, phase: str | None) -> Iterator[tuple[str, str]]:
-    shape, length = sizes.shape, sizes.length
+def _of_model(request: int, cost: EngineCost, phase: str | None) -> Iterator[tuple[str, str]]:
+    shape = cost.shape
+    length = cost.length
     rows = {"logits": shape.vocabulary, "hidden": shape.hidden, "mlp": shape.intermediate}
-    in_evaluation = [_EVAL_BATCH * sizes.workload.sequences] * (phase in (None, "eval"))
-    for batch in dict.fromkeys([sizes.sequences, *in_evaluation]):
-        whose = "" if batch == sizes.sequences else ", at evaluation's default batch"
+    batches = {cost.sequences: ""}
+    if phase in (None, "eval"):
+        batches.setdefault(_EVAL_BATCH * cost.workload.sequences, ", at evaluation's default batch")
+    for batch, whose in batches.items():
         for width in (2, 4):
             if _is_about(request, batch * shape.heads * length**2 * width):
                 yield "attention", f"{batch} × {shape.heads} heads × {length:,}² tokens × {width} bytes{whose}"
@@ -53,21 +57,22 @@ def _of_model(request: int, sizes: EngineCost, phase: str | None) -> Iterator[tu
                 if _is_about(request, batch * length * row * width):
                     yield kind, f"{batch} × {length:,} tokens × {row:,} × {width} bytes{whose}"
     whole = {"the largest weight": shape.largest_tensor, "a layer": shape.largest_layer, "the model": shape.parameters}
-    whole |= {"a rank's share of the model": shape.parameters // sizes.hardware.gpus}
+    whole |= {"a rank's share of the model": shape.parameters // cost.ranks}
     for name, count in whole.items():
         yield from (("weights", f"{name}, in {w * 8} bits") for w in (2, 4) if _is_about(request, count * w))
 
 
-def _at_another_length(request: int, sizes: EngineCost) -> Iterator[tuple[str, str]]:
+def _at_another_length(request: int, cost: EngineCost) -> Iterator[tuple[str, str]]:
     """Longest first, since it is the long samples that fail."""
-    shape, batch, width = sizes.shape, sizes.sequences, sizes.width
+    shape = cost.shape
+    numbers = request / cost.sequences / cost.compute_width  # for each sequence
     tokens = {
-        "hidden": request / (batch * (shape.hidden or math.inf) * width),
-        "mlp": request / (batch * (shape.intermediate or math.inf) * width),
-        "logits": request / (batch * (shape.vocabulary or math.inf) * 4),
-        "attention": math.sqrt(request / (batch * (shape.heads or math.inf) * width)),
+        "hidden": numbers / (shape.hidden or math.inf),
+        "mlp": numbers / (shape.intermediate or math.inf),
+        "logits": request / cost.sequences / 4 / (shape.vocabulary or math.inf),
+        "attention": math.sqrt(numbers / (shape.heads or math.inf)),
     }
-    possible = {kind: round(count) for kind, count in tokens.items() if 1 <= count <= sizes.length}
+    possible = {kind: round(count) for kind, count in tokens.items() if 1 <= count <= cost.length}
     for kind in sorted(possible, key=lambda kind: -possible[kind]):
         yield kind, f"a sample of {possible[kind]:,} tokens"
     if not possible and shape.heads:
@@ -85,13 +90,13 @@ def _of_any_model(request: int) -> Iterator[tuple[str, str]]:
             yield "attention", f"such as {heads} heads × {length:,}² tokens × 2 bytes"
 
 
-def tensor(figures: Figures, place: str | None, phase: str | None, sizes: EngineCost | None) -> tuple[str, str] | None:
+def tensor(figures: Figures, place: str | None, phase: str | None, cost: EngineCost | None) -> tuple[str, str] | None:
     """The kind that the request probably was, and why. `place` is what the traceback suggests."""
     request = figures.request_bytes
-    if sizes:
-        guesses = [*_of_model(request, sizes, phase), *_at_another_length(request, sizes)]
+    if cost:
+        guesses = [*_of_model(request, cost, phase), *_at_another_length(request, cost)]
     else:
-        guesses = list(_of_any_model(request)) if is_huge(figures) else []
+        guesses = list(_of_any_model(request)) if _is_huge(figures) else []
     if phase in ("load", "resume", "save", "optimizer_step"):  # no batch is on the card
         place = None
         guesses = [guess for guess in guesses if guess[0] == "weights"]
@@ -104,19 +109,20 @@ def tensor(figures: Figures, place: str | None, phase: str | None, sizes: Engine
 
 
 def readings(figures: Figures) -> dict[str, str]:
-    found, request, capacity = {}, size(figures.request_bytes), figures.capacity_bytes
-    if foreign := foreign_bytes(figures):
-        small = [held for held in figures.process_bytes if held < _CONTEXT_BYTES]
-        who = "this job's other ranks, it seems," if len(small) > 1 and sum(small) > foreign / 2 else "other processes"
+    found = {}
+    request = size(figures.request_bytes)
+    capacity = figures.capacity_bytes
+    if foreign := _foreign_bytes(figures):
+        who = "this job's other ranks, it seems," if is_crowded_by_ranks(figures) else "other processes"
         found["stranger"] = f"{who} hold {size(foreign)} of this GPU"
     if figures.allowed_bytes and capacity and figures.allowed_bytes < capacity * 0.99:
         found["capped"] = f"the process is held to {size(figures.allowed_bytes)} of the card's {size(capacity)}"
-    if is_huge(figures):
-        beyond = ", more than the whole card" * (figures.request_bytes > (capacity or math.inf))
+    if _is_huge(figures):
+        beyond = ", more than the whole card" if figures.request_bytes > (capacity or math.inf) else ""
         found["huge_tensor"] = f"one tensor alone takes {request}{beyond}"
-    if is_fragmented(figures):
-        unused = size(figures.unused_bytes or 0)
-        found["fragmentation"] = f"{unused} is reserved and unused, but in no piece as large as {request}"
+    unused = figures.unused_bytes or 0
+    if unused >= max(figures.request_bytes - (figures.free_bytes or 0), (capacity or 0) * 0.02, 1):
+        found["fragmentation"] = f"{size(unused)} is reserved and unused, but in no piece as large as {request}"
     if capacity and (figures.allocated_bytes or 0) > capacity * 0.8:
         found["full"] = f"live tensors take {size(figures.allocated_bytes or 0)} of {size(capacity)}"
     return found

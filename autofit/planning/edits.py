@@ -22,18 +22,18 @@ def _in_files(before: RenderedJob, after: RenderedJob) -> Iterator[str]:
         if name not in before.files:
             yield f"a new {name}, which `autofit tune` writes"
             continue
-        changes = [
-            line for line in difflib.ndiff(before.files[name].splitlines(), text.splitlines()) if line[0] in "+-"
-        ]
+        changes = list(difflib.ndiff(before.files[name].splitlines(), text.splitlines()))
         added = [line[1:].strip().rstrip(",") for line in changes if line[0] == "+"]
-        keys = {line.partition(":")[0] for line in added}
-        removed = [key for line in changes if (key := line[1:].strip().partition(":")[0]) not in keys]
-        yield from [f"{Path(name).name}: {line}" for line in added if line.strip("{}")]
-        yield from [f"{Path(name).name}: remove {removed[0]}"] if removed else []
+        yield from (f"{Path(name).name}: {line}" for line in added if line.strip("{}"))
+        added_keys = {line.partition(":")[0] for line in added}
+        old_keys = [line[1:].strip().partition(":")[0] for line in changes if line[0] == "-"]
+        if removed := [key for key in old_keys if key not in added_keys]:
+            yield f"{Path(name).name}: remove {removed[0]}"
 
 
 def _in_command(before: RenderedJob, after: RenderedJob) -> Iterator[str]:
-    old, new = ({use.name: use.value for use in Argv(w.command).uses()} for w in (before, after))
+    old = {use.name: use.value for use in Argv(before.command).uses()}
+    new = {use.name: use.value for use in Argv(after.command).uses()}
     yield from (f"remove {name}" for name in old if name not in new)
     for name, value in new.items():
         if name not in old or old[name] != value:
@@ -43,7 +43,8 @@ def _in_command(before: RenderedJob, after: RenderedJob) -> Iterator[str]:
 
 def edits(job: Job, candidate: Candidate, problem: Problem) -> list[str]:
     try:
-        before, after = (job.write(c, problem, Path.cwd() / _FOLDER) for c in (problem.given, candidate))
+        before = job.write(problem.given, problem, Path.cwd() / _FOLDER)
+        after = job.write(candidate, problem, Path.cwd() / _FOLDER)
     except UsageError:  # where a setting goes may show only in a launch
         return []
     variables = {name: value for name, value in after.environment.items() if before.environment.get(name) != value}

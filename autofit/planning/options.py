@@ -4,146 +4,123 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
-from autofit.core.candidate import Candidate, Value
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
-from autofit.core.problem import Problem
-from autofit.core.splits import splits
 from autofit.engines.cost import Hardware
-from autofit.knobs import FREE, KNOBS
+from autofit.knobs import KNOBS
 from autofit.planning.plan_input import PlanInput
-from autofit.predict.predictor import Prediction
+from autofit.predict.predictor import Prediction, Predictor
 from autofit.search import rules
+from autofit.search.space import Space
 
-Option = tuple[Candidate, Prediction]
-
-_LAYOUT = [knob for knob in FREE if knob != "allocator"]
 _GPU_COUNTS = (*range(1, 9), 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
-_CUTOFF_STEP, _LONGEST = 128, 2**21
+_CUTOFF_STEP = 128
+_LONGEST_CUTOFF = 2**21
 _WORTH_HARM = 1.05  # times the speed, for an option that changes the training to be shown beside one that does not
 _TIE = 0.01  # within this share of the speed, fewer changes win
 
 
 class Explorer:
-    def __init__(self, inputs: PlanInput, pins: Mapping[str, Sequence[Value]]) -> None:
-        self._inputs, self._predictor, self._given, self._pins = inputs, inputs.predictor, inputs.given, pins
-        self._options = dataclasses.replace(inputs.options, pins=dict(pins))  # type: ignore[arg-type]
-        self._problem = dataclasses.replace(inputs.problem(), options=self._options)
+    """Goes through the search's own space, with predictions in place of trials."""
 
-    def _values(self, knob: str) -> Sequence[Value]:
-        return self._pins.get(knob) or KNOBS[knob].choices
+    def __init__(self, inputs: PlanInput, pins: Mapping[str, tuple[int | str, ...]]) -> None:
+        given = inputs.given
+        self._inputs = inputs
+        self._pins = pins
+        # These are no options of their own: the allocator and the cutoff change only to make a config fit.
+        cutoff = max(pins.get("cutoff", ()), default=given.cutoff)
+        held = {"allocator": (given.allocator,), "cutoff": (cutoff,), "eval_batch": ()}
+        options = dataclasses.replace(inputs.options, pins={**pins, **held}, allowed=tuple(KNOBS))  # type: ignore[dict-item]
+        self._problem = dataclasses.replace(inputs.problem(), options=options)
+        self._space = Space(self._problem)
+        # From the least harm to the most. Values that compete on speed share a tier, but here each is an option.
+        by_competing_value = zip(*map(self._space.bases, self._space.tiers), strict=True)
+        self._unharmed, *self._harmed = (base for bases in by_competing_value for base in bases)
 
-    def _layouts(self, base: Candidate, problem: Problem) -> Iterator[Candidate]:
-        for values in itertools.product(*(self._values(knob) for knob in _LAYOUT)):
-            candidate = base.replace(**dict(zip(_LAYOUT, values, strict=True)))
-            if rules.objection(candidate, problem) is None:
-                yield candidate
-
-    def _fitting(self, candidate: Candidate, hardware: Hardware) -> Option | None:
+    def _fitting(self, predictor: Predictor, candidate: Candidate, hardware: Hardware) -> Prediction | None:
         """With headroom, as tuning would have it, and with expandable segments only where it takes them."""
-        share = 1 - self._options.headroom
-        if self._predictor.least_bytes(candidate, hardware) > hardware.card.capacity_bytes * share:
-            return None
+        share = 1 - self._inputs.options.headroom
         for allocator in self._pins.get("allocator") or dict.fromkeys([candidate.allocator, "expandable"]):
-            prediction = self._predictor.predict(candidate.replace(allocator=allocator), hardware)
+            prediction = predictor.predict(candidate.replace(allocator=allocator), hardware)
+            if prediction.memory.floor > hardware.card.capacity_bytes * share:  # that needs no trace
+                return None
             on_host = prediction.host_bytes <= (hardware.host_bytes or math.inf) * share
             if on_host and prediction.needed_bytes <= hardware.card.capacity_bytes * share:
-                return candidate.replace(allocator=allocator), prediction
+                return prediction
         return None
 
-    def _splits(self) -> list[tuple[int, int]]:
-        found = splits(self._problem.global_batch, self._problem.topology, self._options)
-        own = self._given
-        allowed = [
-            s for s in found if not rules.objection(own.replace(micro_batch=s[0], accumulation=s[1]), self._problem)
-        ]
-        return sorted(allowed or found)
+    def _splits(self) -> list[dict[str, int]]:
+        every = [{"micro_batch": size, "accumulation": count} for size, count in self._space.splits]
+        allowed = [split for split in every if not rules.objection(self._inputs.given.replace(**split), self._problem)]
+        return allowed or every
 
-    def _ranked(self, base: Candidate) -> list[Option]:
+    def _ranked(self, base: Candidate) -> list[Prediction]:
         """The fastest for each way of sharding and offloading."""
-        hardware, every = self._inputs.hardware, self._splits()
-        found: list[Option] = []
-        for layout in self._layouts(base, self._problem):
-            options = (self._fitting(layout.replace(micro_batch=a, accumulation=b), hardware) for a, b in every)
-            found += filter(None, options)
 
-        def merit(option: Option) -> float:
-            return option[1].samples_per_second * (1 - _TIE) ** len(option[0].changes_from(self._given))
+        def merit(option: Prediction) -> float:
+            return option.samples_per_second * (1 - _TIE) ** len(option.candidate.changes_from(self._inputs.given))
 
-        best = {(option[0].sharding, option[0].offload): option for option in sorted(found, key=merit)}
+        splits = self._splits()
+        candidates = (layout.replace(**split) for layout in self._space.layouts(base) for split in splits)
+        fitting = (self._fitting(self._inputs.predictor, each, self._inputs.hardware) for each in candidates)
+        slowest_first = sorted(filter(None, fitting), key=merit)
+        best = {(option.candidate.sharding, option.candidate.offload): option for option in slowest_first}
         return sorted(best.values(), key=merit, reverse=True)
 
-    def _tiers(self) -> list[Candidate]:
-        """From the least harm to the most, as the search has them."""
-        given, quantizations = self._given, KNOBS["quantization"].choices
-        cutoff = max(map(int, self._pins.get("cutoff", ())), default=given.cutoff)  # type: ignore[arg-type]
-        smaller = self._pins.get("quantization") or quantizations[quantizations.index(given.quantization) :]
-        optimizers = self._pins.get("optimizer") or dict.fromkeys([given.optimizer, "8bit"])
-        return [given.replace(quantization=q, optimizer=o, cutoff=cutoff) for q in smaller for o in optimizers]
-
-    def options(self) -> list[Option]:
-        first, *others = self._tiers()
-        if self._pins and not any(self._layouts(first, self._problem)):
-            pinned = first.replace(**{knob: values[0] for knob, values in self._pins.items()})
+    def options(self) -> list[Prediction]:
+        if self._pins and not any(self._space.layouts(self._unharmed)):
+            pinned = self._unharmed.replace(**{knob: values[0] for knob, values in self._pins.items()})
             why = rules.objection(pinned, self._problem)
             raise UsageError(f"the pins leave nothing to plan: {why}", "drop or change a --pin.")
-        found = self._ranked(first)
-        shortened = None if found or "cutoff" in self._pins else self.longest_cutoff()
-        worth_it = max((option[1].samples_per_second for option in found), default=0) * _WORTH_HARM
-        for base in [*others, *([first.replace(cutoff=shortened)] if shortened else [])]:
-            found += [option for option in self._ranked(base)[:1] if option[1].samples_per_second > worth_it]
+        found = self._ranked(self._unharmed)
+        harmed = list(self._harmed)
+        if not found and "cutoff" not in self._pins and (shortened := self.longest_cutoff()):
+            harmed.append(self._unharmed.replace(cutoff=shortened))
+        worth_it = max((option.samples_per_second for option in found), default=0) * _WORTH_HARM
+        for base in harmed:
+            found += [option for option in self._ranked(base)[:1] if option.samples_per_second > worth_it]
         return found
 
-    def _leanest(self, base: Candidate, problem: Problem) -> list[Candidate]:
-        """For each way of sharding, offloading and checkpointing."""
-        lean = {}
-        for layout in self._layouts(base, problem):
-            lean[layout.sharding, layout.offload, layout.checkpointing] = layout  # the values go from heavy to lean
-        checkpointed = [layout for layout in lean.values() if layout.checkpointing != "off"]
-        return checkpointed or list(lean.values())
-
-    def longest_of(self, candidate: Candidate) -> int:
-        """Whatever the data's own longest sample."""
-        predictor = self._predictor
-        workload, predictor.workload = predictor.workload, dataclasses.replace(predictor.workload, longest=None)
-        top = max(predictor.model.shape.positions or _LONGEST, self._given.cutoff or 0)
-        lengths = [*range(_CUTOFF_STEP, min(top, _LONGEST), _CUTOFF_STEP), top]
+    def longest_of(self, candidate: Candidate) -> int | None:
+        """The longest cutoff at which it fits, whatever the data's own longest sample."""
+        own = self._inputs.predictor
+        predictor = dataclasses.replace(own, workload=dataclasses.replace(own.workload, longest=None))
+        top = max(own.shape.positions or _LONGEST_CUTOFF, self._inputs.given.cutoff or 0)
+        cutoffs = [*range(_CUTOFF_STEP, min(top, _LONGEST_CUTOFF), _CUTOFF_STEP), top]
 
         def too_long(cutoff: int) -> bool:
-            return self._fitting(candidate.replace(cutoff=cutoff), self._inputs.hardware) is None
+            return self._fitting(predictor, candidate.replace(cutoff=cutoff), self._inputs.hardware) is None
 
-        count = 0 if too_long(lengths[0]) else bisect.bisect_left(lengths, True, key=too_long)
-        predictor.workload = workload
-        return lengths[count - 1] if count else 0
+        if not own.shape.has_text or too_long(cutoffs[0]):
+            return None
+        return cutoffs[bisect.bisect_left(cutoffs, True, key=too_long) - 1]
 
     def longest_cutoff(self) -> int | None:
-        if not self._predictor.model.shape.has_text:
+        if not self._inputs.predictor.shape.has_text:
             return None
-        size, count = self._splits()[0]
-        base = self._tiers()[0].replace(micro_batch=size, accumulation=count)
-        return max(map(self.longest_of, self._leanest(base, self._problem)), default=0) or None
+        leanest = _leanest(self._space, self._unharmed.replace(**self._splits()[0]))
+        return max(filter(None, map(self.longest_of, leanest)), default=None)
 
     def fewest_gpus(self) -> tuple[int | None, int | None]:
         """At micro-batch 1 and with the training as it is: in any way, and without offload."""
         fewest = None
         for count in _GPU_COUNTS:
             hardware = dataclasses.replace(self._inputs.hardware, gpus=count)
-            problem = dataclasses.replace(
-                self._inputs.problem(hardware, self._problem.constraints), options=self._options
-            )
-            base = self._tiers()[0].replace(micro_batch=1, accumulation=math.ceil(self._problem.global_batch / count))
-            fitting = [layout for layout in self._leanest(base, problem) if self._fitting(layout, hardware)]
-            fewest = fewest or (count if fitting else None)
+            space = Space(dataclasses.replace(self._problem, facts=self._inputs.facts_on(hardware)))
+            rounded_up = hardware.topology.samples_per_rank(self._problem.global_batch - 1) + 1
+            leanest = _leanest(space, self._unharmed.replace(micro_batch=1, accumulation=rounded_up))
+            fitting = [layout for layout in leanest if self._fitting(self._inputs.predictor, layout, hardware)]
+            if fitting and fewest is None:
+                fewest = count
             if any(layout.offload == "none" and layout.checkpointing != "offload" for layout in fitting):
                 return fewest, count
         return fewest, None
 
 
-def explorers(inputs: PlanInput) -> tuple[Explorer, Explorer]:
-    """One that keeps to all pins, and one without those that only describe the job."""
-    pins = inputs.options.pins
-    lasting = {knob: values for knob, values in pins.items() if inputs.job or len(values) > 1}
-    return Explorer(inputs, pins), Explorer(inputs, lasting)
+def _leanest(space: Space, base: Candidate) -> list[Candidate]:
+    """For each way of sharding, offloading and checkpointing. The last wins, since choices go from heavy to lean."""
+    lean = {(layout.sharding, layout.offload, layout.checkpointing): layout for layout in space.layouts(base)}
+    return [layout for layout in lean.values() if layout.checkpointing != "off"] or list(lean.values())

@@ -10,33 +10,35 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from autofit.config.installed import WATCHED
-from autofit.core.candidate import Candidate
+from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import UsageError
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
 from autofit.core.problem import JobConstraints, Problem
-from autofit.core.workload import Workload
+from autofit.core.topology import Topology
+from autofit.core.workload import OPTIMIZER_STATES, Shape, Workload
 from autofit.engines import engine_of, shards_weights
-from autofit.engines.cost import STATES, Hardware, weight_bits
+from autofit.engines.cost import OFFLOAD_SHARDING, Hardware
 from autofit.hardware import catalog, gpus
 from autofit.hardware.catalog import Card
 from autofit.job import unlaunched
 from autofit.job.job import Job
-from autofit.knobs import OPTIONAL_PACKAGES
+from autofit.knobs import OPTIONAL_PACKAGES, SPLIT
 from autofit.predict import model
 from autofit.predict.predictor import Predictor
 
 USUAL_CUTOFF = 2048
 _PER_NODE = 8
+_QUANTIZED_EXPERTS = "the experts are quantized too, as under transformers 4; transformers 5 leaves them in 16 bits"
+_PLAIN_EXPERTS = "the experts stay in 16 bits: transformers 5 keeps them in tensors that bitsandbytes does not quantize"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Asked:
     """What the command line says beyond the job's own command."""
 
-    workload: dict[str, Any] = field(default_factory=dict)
-    knobs: dict[str, Any] = field(default_factory=dict)
+    workload: dict[str, Any] = field(default_factory=dict)  # fields of Workload
+    knobs: Values = field(default_factory=dict)
     gpus: int | None = None
     card: Card | None = None
     per_node: int | None = None
@@ -45,39 +47,44 @@ class Asked:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanInput:
+    """A job that is ready to be predicted."""
+
     job: Job | None
-    given: Candidate
-    facts: Facts
+    facts: Facts  # without the device
     options: Options
     hardware: Hardware
     predictor: Predictor
     assumptions: list[str]
 
-    def problem(self, hardware: Hardware | None = None, constraints: JobConstraints | None = None) -> Problem:
-        hardware = hardware or self.hardware
+    @property
+    def given(self) -> Candidate:
+        return self.predictor.given
+
+    def facts_on(self, hardware: Hardware) -> Facts:
         device = DeviceFacts(
             device="cuda",
-            world_size=hardware.gpus,
-            nodes=hardware.nodes,
+            world_size=hardware.topology.ranks,
+            nodes=hardware.topology.nodes,
             capacity_bytes=hardware.card.capacity_bytes,
             capability=hardware.card.capability,
         )
-        facts = dataclasses.replace(self.facts, device=device)
-        own = self.job.constraints(facts, self.given) if self.job and not constraints else None
-        return Problem(
-            given=self.given,
-            facts=facts,
-            options=self.options,
-            constraints=constraints or own or JobConstraints(sets_quantized_storage=True, places_by_engine=True),
-            # A login node's environment may lack what the job's has, and what is missing can be installed.
-            packages=dict.fromkeys(OPTIONAL_PACKAGES if self.job else WATCHED, "")
-            | (self.job.packages if self.job else {}),
-            host_bytes=hardware.host_bytes,
-        )
+        return dataclasses.replace(self.facts, device=device)
+
+    def problem(self) -> Problem:
+        facts = self.facts_on(self.hardware)
+        constraints = JobConstraints(sets_quantized_storage=True, places_by_engine=True)
+        # A login node's environment may lack what the job's has, and what is missing can be installed.
+        packages = dict.fromkeys(OPTIONAL_PACKAGES, "")
+        if self.job:
+            constraints = self.job.constraints(facts, self.given)
+            packages |= self.job.packages
+        problem = Problem(given=self.given, facts=facts, options=self.options, constraints=constraints)
+        return dataclasses.replace(problem, packages=packages, host_bytes=self.hardware.host_bytes)
 
 
 def _hardware(job: Job | None, asked: Asked, options: Options, assumed: list[str]) -> Hardware:
-    card, here = asked.card, [] if asked.card else [gpu for gpu in gpus.visible(os.environ) or [] if gpu.total_bytes]
+    card = asked.card
+    here = [] if card else [gpu for gpu in gpus.visible(os.environ) or [] if gpu.total_bytes]
     if here:
         smallest = min(here, key=lambda gpu: gpu.total_bytes)
         known = catalog.named(smallest.name) or catalog.USUAL
@@ -88,37 +95,39 @@ def _hardware(job: Job | None, asked: Asked, options: Options, assumed: list[str
     if card is None:
         assumed.append(f"the cards are {catalog.USUAL.name}, since this machine has none (--gpus)")
     launchers = job.rendezvous.launchers if job else 1
-    own = job.world_size((asked.gpus and asked.gpus // launchers) or len(here) or None) if job else len(here)
+    own = job.world_size((asked.gpus or 0) // launchers or len(here) or None) if job else len(here)
     count = asked.gpus or own or 1
     if not (asked.gpus or own):
         assumed.append("it runs on one GPU (--gpus)")
     if asked.gpus and own and job and own != asked.gpus:
         assumed.append(f"it runs on the {count} GPUs of --gpus, although its command starts {own}")
-    per_node = asked.per_node or (count // launchers if launchers > 1 and own == count > launchers else _PER_NODE)
+    per_node = count // launchers if 1 < launchers < count == own else _PER_NODE
     if asked.host_bytes is None:
         assumed.append("there is enough host memory (--host-memory)")
-    return Hardware(card=card or catalog.USUAL, gpus=count, per_node=per_node, host_bytes=asked.host_bytes)
+    return Hardware(
+        card=card or catalog.USUAL, gpus=count, per_node=asked.per_node or per_node, host_bytes=asked.host_bytes
+    )
 
 
-def _described(asked: Asked, options: Options, ranks: int, assumed: list[str]) -> unlaunched.Reading:
+def _described(asked: Asked, options: Options, topology: Topology, assumed: list[str]) -> unlaunched.Reading:
     """Without a command, a knob that is pinned to one value is the job's own."""
     knobs = {**asked.knobs, **{knob: values[0] for knob, values in options.pins.items() if len(values) == 1}}
-    knobs |= {"cutoff": max(options.pins["cutoff"])} if "cutoff" in options.pins else {}
-    usual = {"micro_batch": 1, "checkpointing": "off", "sharding": "none", "attention": "sdpa"}
-    if options.global_batch and not {"micro_batch", "accumulation"} <= set(knobs):
-        open_one, other = (
-            ("micro_batch", "accumulation") if "accumulation" in knobs else ("accumulation", "micro_batch")
-        )
-        knobs[open_one] = max(options.global_batch // ranks // knobs.get(other, 1), 1)
-    if knobs.get("offload", "none") != "none":
-        usual["sharding"] = "zero3"
+    if "cutoff" in options.pins:
+        knobs["cutoff"] = max(options.pins["cutoff"])
+    if options.global_batch and not set(SPLIT) <= set(knobs):
+        known = int(knobs.get("accumulation") or knobs.get("micro_batch") or 1)
+        unknown = "micro_batch" if "accumulation" in knobs else "accumulation"
+        knobs[unknown] = max(topology.samples_per_rank(options.global_batch) // known, 1)
+    sharding = "none" if knobs.get("offload", "none") == "none" else OFFLOAD_SHARDING
+    usual: Values = {"micro_batch": 1, "checkpointing": "off", "sharding": sharding, "attention": "sdpa"}
     if missing := [f"{knob}={value}" for knob, value in usual.items() if knob not in knobs]:
         assumed.append(f"the job has {', '.join(missing)} (--pin)")
-    given, workload = Candidate(**{"accumulation": 1, **usual, **knobs}), Workload(**asked.workload)
-    if given.offload != "none" and (
-        given.sharding == "none" or (given.offload == "full" and not shards_weights(given))
-    ):
-        raise UsageError(f"sharding={given.sharding} has no offload={given.offload}", "pin sharding=zero3 with it.")
+    given = Candidate(usual | knobs)
+    workload = Workload(**asked.workload)
+    can_offload = shards_weights(given) if given.offload == "full" else given.sharding != "none"
+    if given.offload != "none" and not can_offload:
+        hint = f"pin sharding={OFFLOAD_SHARDING} with it."
+        raise UsageError(f"sharding={given.sharding} has no offload={given.offload}", hint)
     if given.quantization != "none" and not workload.lora_rank:
         raise UsageError("quantized weights cannot be trained", "add --method lora.")
     if "optimizer" not in asked.workload and given.optimizer == "own":
@@ -128,8 +137,7 @@ def _described(asked: Asked, options: Options, ranks: int, assumed: list[str]) -
         assumed.append(
             f"LoRA of rank {workload.lora_rank} on {layers}, with dropout {workload.lora_dropout} (--lora-*)"
         )
-    if engine_of(given).name == "fsdp" and "fsdp_version" not in asked.workload:
-        assumed.append("FSDP1 with reentrant checkpointing (--fsdp-version)")
+    assumed += [text for name, text in engine_of(given).cost.assumptions.items() if name not in asked.workload]
     trainer = TrainerFacts(optim=workload.optimizer, bf16=True)
     facts = Facts(trainer=trainer, mixed_precision=workload.mixed_precision)
     return unlaunched.Reading(workload=workload, given=given, facts=facts, unread=())
@@ -137,57 +145,51 @@ def _described(asked: Asked, options: Options, ranks: int, assumed: list[str]) -
 
 def _read(job: Job, asked: Asked, options: Options, assumed: list[str]) -> unlaunched.Reading:
     reading = unlaunched.read(job)
-    workload, given = dataclasses.replace(reading.workload, **asked.workload), reading.given.replace(**asked.knobs)
+    workload = dataclasses.replace(reading.workload, **asked.workload)
+    given = reading.given.replace(**asked.knobs)
     if "micro_batch" in reading.unread:
         assumed.append(f"the micro-batch is {given.micro_batch}, since no setting for it was found (--map)")
     if "cutoff" in reading.unread and not workload.longest:
         if pinned := options.pins.get("cutoff"):
             given = given.replace(cutoff=max(pinned))
-        assumed.append(
-            f"no setting for the cutoff was found, so {given.cutoff or USUAL_CUTOFF:,} is a guess (--longest, --map)"
-        )
+        guess = given.cutoff or USUAL_CUTOFF
+        assumed.append(f"no setting for the cutoff was found, so {guess:,} is a guess (--longest, --map)")
     if job.script:
         assumed.append(f"{job.script} does as its settings and the literals in its code say; it was read, and not run")
     return dataclasses.replace(reading, workload=workload, given=given)
 
 
-def _model_facts(predictor: Predictor) -> ModelFacts:
-    shape, workload = predictor.model.shape, predictor.workload
-    bits = weight_bits(workload, shape)
+def _model_facts(shape: Shape, workload: Workload) -> ModelFacts:
+    bits = workload.loaded_bits(shape)
     return ModelFacts(
         parameters=shape.parameters + shape.adapters,
-        trainable=shape.adapters or shape.parameters,
-        quantizable=shape.linear * bool(shape.adapters),
+        trainable=shape.trained,
+        quantizable=shape.linear if shape.adapters else 0,
         trainable_bits=workload.adapter_bits if shape.adapters else bits,
         frozen_bits=bits,
         layer_classes=shape.layer_classes,
         hidden=shape.hidden,
-        logits=shape.vocabulary * (workload.task == "sft" and not workload.chunks_loss),
+        logits=shape.vocabulary if workload.task == "sft" and not workload.chunks_loss else 0,
         adapters=bool(shape.adapters),
-        attentions=("sdpa", "flash") * shape.has_sdpa,
+        attentions=("sdpa", "flash") if shape.has_sdpa else (),
     )
 
 
-def _about_model(predictor: Predictor, given: Candidate) -> Iterator[str]:
-    shape, workload = predictor.model.shape, predictor.workload
+def _about_model(shape: Shape, workload: Workload, given: Candidate) -> Iterator[str]:
     if workload.weight_bits is None:
         yield f"the weights are loaded in {shape.dtype or 'float32'}, as the model's config says (--dtype)"
     if shape.has_text and not workload.longest:
         yield f"some sample reaches the cutoff of {given.cutoff:,} tokens (--longest)"
     if 0 < shape.positions < (given.cutoff or 0) and not workload.longest:
         yield f"the model is extended beyond the {shape.positions:,} positions in its config"
-    if not any(name in workload.optimizer for name in ("adam", *STATES)):
+    if not any(name in workload.optimizer for name in ("adam", *OPTIMIZER_STATES)):
         yield f"{workload.optimizer} keeps two tensors for each weight, as Adam does"
     if shape.unmatched:
         yield f"{', '.join(shape.unmatched)} gets no adapter: the model has no linear layer of that name"
     if shape.tower:
         yield "each sample has one picture; the vision tower's activations are estimated, and not traced"
     if shape.fused_experts and given.quantization != "none":
-        yield (
-            "the experts are quantized too, as under transformers 4; transformers 5 leaves them in 16 bits"
-            if workload.quantizes_experts
-            else "the experts stay in 16 bits: transformers 5 keeps them in tensors that bitsandbytes does not quantize"
-        )
+        yield _QUANTIZED_EXPERTS if workload.quantizes_experts else _PLAIN_EXPERTS
     if shape.is_quantized:
         yield "the checkpoint's own quantization takes as much memory as bitsandbytes' 4 bits"
 
@@ -196,30 +198,30 @@ def _about_model(predictor: Predictor, given: Candidate) -> Iterator[str]:
 def gathered(job: Job | None, asked: Asked, options: Options, environment: Mapping[str, str]) -> Iterator[PlanInput]:
     assumed: list[str] = []
     hardware = _hardware(job, asked, options, assumed)
-    reading = _read(job, asked, options, assumed) if job else _described(asked, options, hardware.gpus, assumed)
-    workload, given = reading.workload, reading.given
-    if not workload.model:
+    reading = _read(job, asked, options, assumed) if job else _described(asked, options, hardware.topology, assumed)
+    given = reading.given
+    if not reading.workload.model:
         raise UsageError("the job's settings name no model", "give it with --model, before the command.")
-    workload = dataclasses.replace(workload, model=os.path.expanduser(workload.model))
+    workload = dataclasses.replace(reading.workload, model=os.path.expanduser(reading.workload.model))
     with model.opened(workload, job.python if job else sys.executable, environment) as traced:
         shape = traced.shape
         if shape.has_text and given.cutoff is None:
             given = given.replace(cutoff=workload.longest or min(USUAL_CUTOFF, shape.positions or USUAL_CUTOFF))
         if shape.is_quantized and given.quantization == "none":
             given = given.replace(quantization="4bit")
-        predictor = Predictor(traced, workload, given)
-        predictor.predict(given, hardware)
-        if traced.failure and not shape.has_text:  # there is no rule of thumb without tokens
+        predictor = Predictor(shape, workload, given, traced)
+        # There is no rule of thumb without tokens.
+        if not shape.has_text and not predictor.predict(given, hardware).activations.is_traced:
             raise UsageError(f"{workload.model} cannot be traced: {traced.failure}", "measure it with autofit tune.")
         if hardware.card.capability < 8 and (given.attention == "flash" or workload.mixed_precision == "bf16"):
             assumed.append(f"it runs at all: the {hardware.card.name} has neither bf16 nor flash attention")
-        data = DataFacts(rows=None, scanned=0, whole=False, longest=(given.cutoff or 0) * shape.has_text)
+        longest = given.cutoff if shape.has_text else None
+        data = DataFacts(rows=None, scanned=0, whole=False, longest=longest or 0)
         yield PlanInput(
             job=job,
-            given=given,
-            facts=dataclasses.replace(reading.facts, model=_model_facts(predictor), data=data),
+            facts=dataclasses.replace(reading.facts, model=_model_facts(shape, workload), data=data),
             options=options,
             hardware=hardware,
             predictor=predictor,
-            assumptions=[*_about_model(predictor, given), *assumed],
+            assumptions=[*_about_model(shape, workload, given), *assumed],
         )

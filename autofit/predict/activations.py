@@ -2,53 +2,67 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from autofit.core.candidate import Candidate
 from autofit.core.workload import Shape
+from autofit.engines import engine_of
 from autofit.engines.cost import EngineCost
-from autofit.predict.model import Model, Terms, Trace, Way
+from autofit.predict.model import Model
+from autofit.predict.tracer.messages import NOTHING, StepSettings, Terms, Trace
+
+# For each token and weight of a model whose layers are not known. The first measurement scales it.
+_GUESSED_BYTES = 2e-4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Activations:
-    kept: float  # by all layers, for the backward pass
-    kept_by_one: float
-    inputs: float
-    at_head: float  # beyond what is kept
-    in_layer: float
-    squares: float  # of the last: attention's scores and masks
-    written: float
+def _attention_kind(cost: EngineCost) -> str:
+    """SDPA takes the flash kernel unless it is given a mask, as padding and a sliding window make transformers do."""
+    attention = cost.candidate.attention or "sdpa"
+    if attention == "eager" or (attention == "sdpa" and not cost.shape.has_sdpa):
+        return "eager"
+    is_masked = (cost.workload.padded and cost.sequences > 1) or 0 < cost.shape.window <= cost.length
+    return "masked" if attention == "sdpa" and is_masked else "flash"
 
 
-def _at(terms: Terms, batch: int, length: int) -> float:
-    return (
-        terms[0]
-        + length * (terms[1] + length * terms[2])
-        + batch * (terms[3] + length * (terms[4] + length * terms[5]))
+def _step_settings(cost: EngineCost, given: Candidate) -> StepSettings:
+    workload = cost.workload
+    loaded_bits = max(workload.loaded_bits(cost.shape), 16)
+    compute_bits = cost.compute_width * 8
+    # With 16-bit weights the engines differ little in what they cast, and each further trace takes time.
+    engine = engine_of(cost.candidate if loaded_bits == 32 else given)
+    computes_on_copy = engine.widens_weights(workload.is_mixed)
+    autocast = workload.is_mixed and engine.cost.autocasts
+    is_fused = cost.candidate.fused_loss == "on" and workload.task == "sft"
+    return StepSettings(
+        attention=_attention_kind(cost),
+        checkpointing=cost.candidate.checkpointing != "off",
+        reentrant=workload.reentrant,
+        chunked_loss=is_fused or workload.chunks_loss,
+        fused_norms=is_fused and workload.fuses_norms,
+        autocast=autocast,
+        quantized=cost.quantized > 0 and autocast,
+        widened=cost.quantized > 0 and workload.widens_unquantized and workload.is_mixed and not computes_on_copy,
+        weight_bits=compute_bits if computes_on_copy or cost.quantized else loaded_bits,
+        adapter_bits=compute_bits if computes_on_copy else workload.adapter_bits,
     )
 
 
-def attention_kind(sizes: EngineCost) -> str:
-    """SDPA takes the flash kernel unless it is given a mask, as padding and a sliding window make transformers do."""
-    attention, shape = sizes.candidate.attention or "sdpa", sizes.shape
-    if attention == "eager" or (attention == "sdpa" and not shape.has_sdpa):
-        return "eager"
-    masked = (sizes.workload.padded and sizes.sequences > 1) or 0 < shape.window <= sizes.length
-    return "masked" if attention == "sdpa" and masked else "flash"
+def _by_rule_of_thumb(shape: Shape, settings: StepSettings) -> Trace:
+    """For a model that is not traced: gated layers of its width, and three copies of the logits."""
 
+    def terms(per_token: float, per_pair_of_tokens: float = 0.0) -> Terms:
+        return 0.0, 0.0, 0.0, 0.0, per_token, per_pair_of_tokens
 
-def _by_rule_of_thumb(shape: Shape, way: Way) -> Trace:
-    """For a model that cannot be traced: a gated layer of its width, and three copies of the logits."""
-    width = 2 if way.autocast else way.weight_bits // 8
-
-    def terms(per_token: float, per_pair: float = 0.0) -> Terms:
-        return 0.0, 0.0, 0.0, 0.0, per_token, per_pair
-
-    hidden, scores = shape.hidden * width, shape.heads * (4 + width) * (way.attention == "eager")
+    if not (shape.hidden and shape.layers):
+        guess = terms(shape.parameters * _GUESSED_BYTES / (2 if settings.checkpointing else 1))
+        return Trace(head=(NOTHING,), layer=(NOTHING,), skipped=guess, kept=guess, inputs=NOTHING, written=guess)
+    width = 2 if settings.autocast else settings.weight_bits // 8
+    hidden = shape.hidden * width
+    scores = shape.heads * (4 + width) if settings.attention == "eager" else 0
     layer = 12 * hidden + 4 * shape.intermediate * width
-    kept, kept_scores = (hidden, 0) if way.checkpointing else (layer, scores)
+    kept = hidden if settings.checkpointing else layer
+    kept_scores = 0 if settings.checkpointing else scores
+    loss = 4 * hidden if settings.chunked_loss else 12 * shape.vocabulary
     return Trace(
-        head=(terms(kept + (4 * hidden if way.chunked_loss else 12 * shape.vocabulary), kept_scores),),
+        head=(terms(kept + loss, kept_scores),),
         layer=(terms(1.3 * layer, 2 * scores),),
         skipped=terms(kept * (shape.layers - 1), kept_scores * (shape.layers - 1)),
         kept=terms(kept * shape.layers, kept_scores * shape.layers),
@@ -57,25 +71,33 @@ def _by_rule_of_thumb(shape: Shape, way: Way) -> Trace:
     )
 
 
-def activations(model: Model, way: Way, sizes: EngineCost) -> Activations:
-    shape, batch, length = model.shape, sizes.sequences, sizes.length
-    trace = model.trace(way) or _by_rule_of_thumb(shape, way)
+class Activations:
+    """The bytes of one micro-batch's tensors. Without a model that can be traced, they are by the rule of thumb."""
 
-    def at(terms: Terms) -> float:
-        return _at(terms, batch, length)
+    def __init__(self, cost: EngineCost, model: Model | None, given: Candidate) -> None:
+        shape = cost.shape
+        batch = cost.sequences
+        length = cost.length
+        settings = _step_settings(cost, given)
+        traced = model.trace(settings) if model else None
+        self.is_traced = traced is not None
+        trace = traced or _by_rule_of_thumb(shape, settings)
 
-    kept, one = at(trace.kept), at(trace.kept) - at(trace.skipped)
-    worst = max(trace.layer, key=at)
-    logits = batch * length * shape.vocabulary * sizes.width * (sizes.workload.keeps_logits and not way.chunked_loss)
-    # Each kind of model takes its pictures in its own way, so the tower is not traced: one picture for each sequence.
-    tower = batch * shape.tower_tokens * shape.tower_hidden * sizes.width
-    dequantized = shape.largest_linear * sizes.width * bool(sizes.quantized)
-    return Activations(
-        kept=kept + tower * shape.tower_layers * (2 if way.checkpointing else 17),
-        kept_by_one=one,
-        inputs=at(trace.inputs),
-        at_head=max(map(at, trace.head)) - one + logits,
-        in_layer=at(worst) - one + dequantized,
-        squares=length**2 * (worst[2] + batch * worst[5]),
-        written=at(trace.written),
-    )
+        def at(t: Terms) -> float:
+            return t[0] + length * (t[1] + length * t[2]) + batch * (t[3] + length * (t[4] + length * t[5]))
+
+        # Each kind of model takes its pictures in its own way, so the tower is not traced: one for each sequence.
+        tower_inputs = batch * shape.tower_tokens * shape.tower_hidden * cost.compute_width * shape.tower_layers
+        self.kept = at(trace.kept) + tower_inputs * (2 if settings.checkpointing else 17)  # for the backward pass
+        self.kept_by_one_layer = at(trace.kept) - at(trace.skipped)
+        self.layer_inputs = at(trace.inputs)
+        self.written = at(trace.written)
+        # The peaks at the loss and in a layer's backward pass, beyond what is kept.
+        self.at_loss = max(map(at, trace.head)) - self.kept_by_one_layer
+        if cost.workload.keeps_logits and not settings.chunked_loss:
+            self.at_loss += batch * length * shape.vocabulary * cost.compute_width
+        worst = max(trace.layer, key=at)
+        self.in_layer = at(worst) - self.kept_by_one_layer
+        if cost.quantized:  # one weight at a time is dequantized
+            self.in_layer += shape.largest_linear * cost.compute_width
+        self.attention_scores = min(length**2 * (worst[2] + batch * worst[5]), max(self.in_layer, 0))  # of in_layer

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from autofit.core.candidate import Candidate
 from autofit.core.units import GiB, MiB
-from autofit.core.workload import Workload
+from autofit.core.workload import Shape, Workload
 from autofit.engines import engine_of
-from autofit.engines.cost import EngineCost, Extra, Hardware, State, weight_bits
-from autofit.predict import activations, speed
-from autofit.predict.model import Model, Way
+from autofit.engines.cost import Extra, Hardware
+from autofit.predict import speed
+from autofit.predict.activations import Activations
+from autofit.predict.model import Model
 
 CONTEXT_BYTES = 512 * MiB
 NCCL_BYTES = 512 * MiB
@@ -21,110 +24,112 @@ USUAL_CACHE = {"default": 0.30, "expandable": 0.08}  # what the allocator keeps 
 LEAST_CACHE = {"default": 0.12, "expandable": 0.03}  # what is lost between its blocks when there is none
 
 
-@dataclass(frozen=True, kw_only=True)
-class Prediction:
-    allocated_bytes: int
-    needed_bytes: int  # the smallest card that it runs on
-    device_bytes: int  # what this card will show
-    host_bytes: int  # for a node
-    moment: str  # of the peak
-    breakdown: dict[str, int]  # of the allocated bytes
-    samples_per_second: float
+class Moment(NamedTuple):
+    """A point of the step at which memory can peak, and the bytes that it adds to weights and optimizer state."""
+
+    name: str
+    engine: Extra
+    activations: float = 0.0
+    attention: float = 0.0
+    logits: float = 0.0
+
+    @property
+    def batch_bytes(self) -> float:
+        return self.activations + self.attention + self.logits
+
+    @property
+    def added_bytes(self) -> float:
+        return sum(self.engine) + self.batch_bytes
 
 
+@dataclass(frozen=True)
 class Predictor:
-    def __init__(self, model: Model, workload: Workload, given: Candidate) -> None:
-        self.model, self.workload, self._given = model, workload, given
+    """One job, for which any candidate can be predicted."""
 
-    def sizes(self, candidate: Candidate, hardware: Hardware) -> EngineCost:
-        return engine_of(candidate).cost(self.model.shape, self.workload, hardware, candidate)
-
-    def _way(self, sizes: EngineCost) -> Way:
-        workload, c, shape = self.workload, sizes.candidate, self.model.shape
-        loaded, mixed = weight_bits(workload, shape), workload.mixed_precision != "no"
-        # With 16-bit weights the engines differ little in what they cast, and each further trace takes time.
-        engine = engine_of(c).name if loaded == 32 else engine_of(self._given).name
-        narrowed = engine == "deepspeed" or (engine == "fsdp" and mixed)
-        fused = c.fused_loss == "on" and workload.task == "sft"
-        return Way(
-            attention=activations.attention_kind(sizes),
-            checkpointing=c.checkpointing != "off",
-            reentrant=workload.reentrant,
-            chunked_loss=fused or workload.chunks_loss,
-            fused_norms=fused and workload.fuses_norms,
-            autocast=mixed and engine != "deepspeed",
-            quantized=bool(sizes.quantized and mixed and engine != "deepspeed"),
-            widened=bool(sizes.quantized and workload.widens_unquantized and mixed and not narrowed),
-            weight_bits=sizes.width * 8 if narrowed or sizes.quantized else loaded,
-            adapter_bits=sizes.width * 8 if narrowed else workload.adapter_bits,
-        )
-
-    def least_bytes(self, candidate: Candidate, hardware: Hardware) -> float:
-        """Before any activation, and so without a trace."""
-        state = self.sizes(candidate, hardware).memory()
-        extras = (state.loss, state.bottom, state.update)
-        return state.weights + state.optimizer + max(extra.gradients + extra.buffers for extra in extras)
-
-    def _held(self, sizes: EngineCost) -> activations.Activations:
-        return activations.activations(self.model, self._way(sizes), sizes)
-
-    def moments(self, candidate: Candidate, hardware: Hardware) -> list[tuple[float, float]]:
-        """At each possible peak: what the engine holds, and what grows with the batch."""
-        sizes = self.sizes(candidate, hardware)
-        state, found = sizes.memory(), []
-        for parts in _moments(sizes, state, self._held(sizes)).values():
-            own = parts["gradients"] + parts["buffers"]
-            found.append((state.weights + state.optimizer + own + WORKSPACE_BYTES, max(sum(parts.values()) - own, 0)))
-        return found
-
-    def samples_per_second(self, candidate: Candidate, hardware: Hardware) -> float:
-        sizes, samples = self.sizes(candidate, hardware), candidate.micro_batch * candidate.accumulation * hardware.gpus
-        return samples / speed.update_seconds(sizes, self._held(sizes))
+    shape: Shape
+    workload: Workload
+    given: Candidate
+    model: Model | None = None
 
     def predict(self, candidate: Candidate, hardware: Hardware) -> Prediction:
-        sizes = self.sizes(candidate, hardware)
-        state, held = sizes.memory(), self._held(sizes)
-        moments = _moments(sizes, state, held)
-        moment = max(moments, key=lambda name: sum(moments[name].values()))
-        parts = {"weights": state.weights, "optimizer": state.optimizer, **moments[moment]}
-        parts["buffers"] += WORKSPACE_BYTES
-        breakdown = {part: round(size) for part, size in parts.items()}
-        allocated, changing = sum(breakdown.values()), sum(moments[moment].values())
-        floor = allocated + CONTEXT_BYTES + NCCL_BYTES * (hardware.gpus > 1)
-        needed, usual = (floor + changing * shares[candidate.allocator] for shares in (LEAST_CACHE, USUAL_CACHE))
-        offloaded = held.kept * (candidate.checkpointing == "offload")
-        # FSDP loads the model on the host, on one rank of a node at least.
-        loading = (sizes.frozen_bytes + sizes.trained * sizes.master) * (engine_of(candidate).name == "fsdp")
-        return Prediction(
-            allocated_bytes=allocated,
-            needed_bytes=int(needed),
-            device_bytes=int(max(needed, min(usual, hardware.card.capacity_bytes))),
-            host_bytes=int(
-                hardware.on_node * PROCESS_BYTES + max(hardware.on_node * (state.host + offloaded), loading)
-            ),
-            moment=moment,
-            breakdown=breakdown,
-            samples_per_second=self.samples_per_second(candidate, hardware),
-        )
+        return Prediction(self, candidate, hardware)
 
 
-def _moments(sizes: EngineCost, state: State, held: activations.Activations) -> dict[str, dict[str, float]]:
-    c, workload = sizes.candidate, sizes.workload
-    kept = 2 * held.kept_by_one if c.checkpointing == "offload" else held.kept
-    # To know when to free frozen weights, FSDP1 holds on to each layer's input, and with it to that input's gradient.
-    hooked = engine_of(c).name == "fsdp" and workload.fsdp_version == 1 and sizes.shape.adapters and workload.reentrant
-    lingering = (
-        2 * held.inputs * (1 - 1 / sizes.shape.layers) if hooked and c.checkpointing == "on" else held.kept_by_one
-    )
+class Prediction:
+    """One candidate on one rank. The model is traced only once a figure is read that needs its activations."""
 
-    def parts(extra: Extra, kept: float = 0.0, logits: float = 0.0, layer: bool = False) -> dict[str, float]:
-        squares = min(held.squares, max(held.in_layer, 0)) * layer
-        own = {"activations": kept + held.in_layer * layer - squares, "attention": squares, "logits": logits}
-        return {"gradients": extra.gradients, "buffers": extra.buffers, **own}
+    def __init__(self, job: Predictor, candidate: Candidate, hardware: Hardware) -> None:
+        self._job = job
+        self.candidate = candidate
+        self.hardware = hardware
+        engine = engine_of(candidate)
+        self.cost = engine.cost(engine, job.shape, job.workload, hardware, candidate)
+        self.memory = self.cost.memory()
 
-    return {
-        "the loss": parts(state.loss, kept, held.at_head),
-        "the start of the backward pass": parts(state.top, kept, layer=True),
-        "the end of the backward pass": parts(state.bottom, lingering, layer=True),
-        "the optimizer step": parts(state.update),
-    }
+    @functools.cached_property
+    def activations(self) -> Activations:
+        return Activations(self.cost, self._job.model, self._job.given)
+
+    @functools.cached_property
+    def moments(self) -> list[Moment]:
+        held = self.activations
+        kept = 2 * held.kept_by_one_layer if self.candidate.checkpointing == "offload" else held.kept
+        lingering = held.kept_by_one_layer
+        if self.cost.holds_layer_inputs:
+            lingering = 2 * held.layer_inputs * (1 - 1 / max(self.cost.shape.layers, 1))
+        scores = held.attention_scores
+        in_layer = held.in_layer - scores
+        return [
+            Moment("the loss", self.memory.at_loss, kept, logits=held.at_loss),
+            Moment("the start of the backward pass", self.memory.backward_start, kept + in_layer, scores),
+            Moment("the end of the backward pass", self.memory.backward_end, lingering + in_layer, scores),
+            Moment("the optimizer step", self.memory.at_update),
+        ]
+
+    @functools.cached_property
+    def peak(self) -> Moment:
+        return max(self.moments, key=lambda moment: moment.added_bytes)
+
+    @property
+    def breakdown(self) -> dict[str, int]:
+        return {
+            "weights": round(self.memory.weights),
+            "optimizer": round(self.memory.optimizer),
+            "gradients": round(self.peak.engine.gradients),
+            "buffers": round(self.peak.engine.buffers + WORKSPACE_BYTES),
+            "activations": round(self.peak.activations),
+            "attention": round(self.peak.attention),
+            "logits": round(self.peak.logits),
+        }
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(self.breakdown.values())
+
+    def _with_cache(self, shares: dict[str, float]) -> int:
+        outside_torch = CONTEXT_BYTES + (NCCL_BYTES if self.cost.ranks > 1 else 0)
+        return int(self.allocated_bytes + outside_torch + self.peak.added_bytes * shares[self.candidate.allocator])
+
+    @property
+    def needed_bytes(self) -> int:
+        """The smallest card that it runs on."""
+        return self._with_cache(LEAST_CACHE)
+
+    @property
+    def device_bytes(self) -> int:
+        """What this card will show."""
+        return max(self.needed_bytes, min(self._with_cache(USUAL_CACHE), self.hardware.card.capacity_bytes))
+
+    @property
+    def offloaded_bytes(self) -> float:
+        """For all ranks of a node."""
+        kept = self.activations.kept if self.candidate.checkpointing == "offload" else 0
+        return self.hardware.on_fullest_node * (self.memory.host + kept)
+
+    @property
+    def host_bytes(self) -> int:
+        return int(self.hardware.on_fullest_node * PROCESS_BYTES + max(self.offloaded_bytes, self.memory.host_at_load))
+
+    @functools.cached_property
+    def samples_per_second(self) -> float:
+        return speed.samples_per_second(self.cost, self.activations)

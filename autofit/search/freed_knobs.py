@@ -9,8 +9,8 @@ from autofit.core.candidate import Candidate
 from autofit.core.problem import NO_GAIN, Problem
 from autofit.core.trial import Trial
 from autofit.core.units import size
-from autofit.knobs import SPLIT
-from autofit.search.arithmetic import Arithmetic
+from autofit.knobs import KNOBS, SPLIT
+from autofit.predict.prior import Prior
 from autofit.search.estimator import Estimator
 from autofit.search.evidence import Evidence
 from autofit.search.space import Space
@@ -20,13 +20,13 @@ NOTICEABLE = 1.03
 
 def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequence[Trial], split_held: bool) -> str:
     """`winner` is the config that fits with the training as it is, if one does."""
-    if knob in ("cutoff", "eval_batch"):
+    if knob == "eval_batch" or KNOBS[knob].changes_training:
         return NO_GAIN if winner else "it could be lowered to make the job fit"
     together = SPLIT if knob in SPLIT else (knob,)
     fixed = {name: why for name, why in problem.constraints.fixed.items() if name not in together}
     freed = dataclasses.replace(problem, constraints=dataclasses.replace(problem.constraints, fixed=fixed))
-    evidence, space = Evidence(freed, trials), Space(freed)
-    estimator = Estimator(freed, Arithmetic(freed), evidence.outcomes)
+    space = Space(freed)
+    estimator = Estimator(freed, Prior(freed), Evidence(freed, trials).outcomes)
     candidates = list(filter(estimator.conceivable, space.candidates(space.tiers[0])))
     if split_held and knob not in SPLIT:
         candidates = [candidate for candidate in candidates if candidate.micro_batch == problem.given.micro_batch]

@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from statistics import NormalDist
-from typing import Any
 
 import numpy
 
-Features = Mapping[Hashable, float]
+Features = dict[Hashable, float]
 NORMAL = NormalDist()
 
 
 class BayesianLinearModel:
-    def __init__(self) -> None:
-        self._places: dict[Hashable, int] = {}
-        self._mean: Any = numpy.zeros(0)
-        self._covariance: Any = numpy.zeros((0, 0))
+    """A normal distribution over the weights, which each observation narrows."""
 
-    def _vector(self, features: Features) -> tuple[Any, float]:
+    def __init__(self) -> None:
+        self._indices: dict[Hashable, int] = {}
+        self._mean = numpy.zeros(0)
+        self._covariance = numpy.zeros((0, 0))
+
+    def _vector(self, features: Features) -> tuple[numpy.ndarray, float]:
         """And the variance from features that nothing has been learned about."""
-        vector, unseen = numpy.zeros(len(self._places)), 0.0
+        vector = numpy.zeros(len(self._indices))
+        unseen = 0.0
         for name, value in features.items():
-            if (place := self._places.get(name)) is None:
+            if (index := self._indices.get(name)) is None:
                 unseen += value * value
             else:
-                vector[place] = value
+                vector[index] = value
         return vector, unseen
 
     def at(self, features: Features) -> tuple[float, float]:
@@ -36,19 +38,22 @@ class BayesianLinearModel:
 
     def learn(self, features: Features, value: float, noise: float, side: int = 0) -> None:
         """With `side` 1 the truth is only known to be above `value`, and with -1 below it."""
-        known = len(self._places)
+        known = len(self._indices)
         for name in features:
-            self._places.setdefault(name, len(self._places))
-        covariance = numpy.eye(len(self._places))
+            self._indices.setdefault(name, len(self._indices))
+        covariance = numpy.eye(len(self._indices))
         covariance[:known, :known] = self._covariance
-        mean, (vector, _) = numpy.pad(self._mean, (0, len(self._places) - known)), self._vector(features)
+        mean = numpy.pad(self._mean, (0, len(self._indices) - known))
+        vector, _ = self._vector(features)
         along = covariance @ vector
         spread = math.sqrt(max(float(vector @ along), 0) + noise**2) or 1.0
-        shift, shrink = (value - float(vector @ mean)) / spread, 1.0
+        shift = (value - float(vector @ mean)) / spread
+        shrink = 1.0
         if side:  # the moments of a truncated normal
             inside = max(-side * shift, -30.0)
             pull = NORMAL.pdf(inside) / (math.erfc(-inside / math.sqrt(2)) / 2)
-            shift, shrink = side * pull, pull * (pull + inside)
+            shift = side * pull
+            shrink = pull * (pull + inside)
         self._mean = mean + along * shift / spread
         self._covariance = covariance - numpy.outer(along, along) * shrink / spread**2
 

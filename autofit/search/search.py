@@ -12,10 +12,10 @@ from autofit.core.answer import Answer
 from autofit.core.problem import Problem
 from autofit.core.trial import Request, Trial
 from autofit.knobs import layout_of, numerics_of
+from autofit.predict.prior import Prior
 from autofit.report import left_out
 from autofit.search import escalation, numerics_check, split_check, study, sweeps
-from autofit.search.arithmetic import Arithmetic
-from autofit.search.estimator import Estimator, Prior, WarmStart
+from autofit.search.estimator import Estimator, WarmStart
 from autofit.search.failures import outside_fault
 from autofit.search.policy import PolicySampler
 from autofit.search.ranking import Ranking
@@ -33,7 +33,7 @@ def search(
     read_trials: Callable[[], tuple[Problem, Sequence[Trial]]],
     run: Callable[[Request], bool],
     hurried: Callable[[], bool] = lambda: False,
-    make_prior: MakePrior = lambda problem, _: Arithmetic(problem),
+    make_prior: MakePrior = lambda problem, _: Prior(problem),
     warm_starts: Callable[[Problem], Sequence[WarmStart]] = lambda _: (),
     make_sampler: MakeSampler = PolicySampler,
 ) -> Answer:
@@ -46,7 +46,7 @@ def search(
             space = Space(problem)
             layouts = {layout_of(candidate) for candidate in space.candidates(space.tiers[0])}
             prior = make_prior(problem, len(layouts))
-            estimate = functools.partial(Estimator, problem, prior, precedents=warm_starts(problem))
+            estimate = functools.partial(Estimator, problem, prior, warm_starts=warm_starts(problem))
         make_state = functools.partial(SearchState, space, trials, estimate)
         if len(asked) > 1 and outside_fault(trials[:-1]) and (fault := outside_fault(trials)):
             return dataclasses.replace(best_confirmed(make_state()), stopped_by=fault)

@@ -8,8 +8,8 @@ from autofit.core.problem import Problem
 from autofit.core.trial import Trial, Verdict
 from autofit.core.units import size
 from autofit.knobs import KNOBS
+from autofit.predict.prior import Prior
 from autofit.report import words
-from autofit.search.arithmetic import Arithmetic
 
 _ANY_DEVICE = ("micro_batch", "accumulation", "checkpointing", "cutoff")
 
@@ -61,14 +61,14 @@ def advice(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
         yield "a --pin narrows the search; without it, more can be tried."
     if not (model and failures):
         return
-    arithmetic = Arithmetic(problem)
-    floor = arithmetic.parts(problem.given.replace(sharding="none", offload="none")).floor
+    prior = Prior(problem)
+    floor = prior.unsharded_bytes()
     if not model.adapters and model.trainable > model.parameters / 2:
         yield f"LoRA would drop most of the {size(floor)} (predicted) that weights, gradients and optimizer state take."
     if problem.on_cuda:
         yield "more GPUs would shard the weights and optimizer state further; larger ones also hold more activations."
     if problem.on_cuda and problem.host_bytes:
-        offloaded = arithmetic.host_bytes(problem.given.replace(sharding="zero3", offload="full", micro_batch=1))
+        offloaded = prior.offloaded_bytes()
         if offloaded > problem.host_bytes:
             has = size(problem.host_bytes)
             yield f"offload needs about {size(offloaded)} (predicted) of host memory, and the job has {has}."

@@ -8,20 +8,20 @@ from autofit.config.editor import RenderedJob
 from autofit.core.candidate import Candidate
 from autofit.core.result import Result
 from autofit.core.trial import Memory, Trial
+from autofit.predict.prior import Prior
 from autofit.probe.events import Reader, Record
 from autofit.report import page, result_page
 from autofit.run.launch import RECORDS
-from autofit.search.arithmetic import Arithmetic
 from autofit.store.folder import write_whole
 from autofit.tuning.context import Context
 
 
 def _parts(context: Context, result: Result, candidate: Candidate, memory: Memory) -> dict[str, float]:
-    """A trial measures only the sum of the tensors, so the arithmetic splits it."""
+    """A trial measures only the sum of the tensors, so the prediction splits it."""
     assert result.facts and result.as_given
-    own = Arithmetic(context.problem(result.facts, result.as_given.candidate)).parts(candidate)
-    resident = min(own.resident, memory.allocated_bytes)
-    gradients = min(own.gradients, memory.allocated_bytes - resident)
+    prior = Prior(context.problem(result.facts, result.as_given.candidate))
+    resident = min(prior.resident_bytes(candidate), memory.allocated_bytes)
+    gradients = min(prior.gradient_bytes(candidate), memory.allocated_bytes - resident)
     parts = {
         "weights and optimizer state (predicted)": resident,
         "gradients (predicted)": gradients,

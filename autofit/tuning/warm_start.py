@@ -14,11 +14,13 @@ from autofit.core.trial import Outcome, Trial, Verdict
 from autofit.search.estimator import WarmStart
 from autofit.store.folder import ResultFolder
 
-_MOST_FOLDERS, _MOST_JOBS = 20, 3
+_MOST_FOLDERS = 20
+_MOST_JOBS = 3
 
 
 def _kind(facts: Facts) -> tuple[object, ...] | None:
-    model, device = facts.model, facts.device
+    model = facts.model
+    device = facts.device
     if not (model and device and facts.data):
         return None
     hardware = (device.device, device.world_size, device.nodes, device.capability, device.card_bytes)
@@ -33,16 +35,18 @@ def _folders(own: ResultFolder) -> list[ResultFolder]:
 
 
 def _in_folder(folder: ResultFolder, problem: Problem, used: set[int]) -> Iterator[WarmStart]:
-    given, kind, data = problem.given, _kind(problem.facts), problem.facts.data
+    kind = _kind(problem.facts)
+    data = problem.facts.data
+    own_sizes = {"cutoff": problem.given.cutoff, "eval_batch": problem.given.eval_batch}
     jobs: dict[tuple[str, int], list[Outcome]] = collections.defaultdict(list)
     for trial in reversed(folder.read_trials(folder.read_state().first_trial)):
         if kind and trial.number not in used and _kind(trial.facts) == kind and trial.facts.data:
             jobs[trial.fingerprint, trial.facts.data.longest] += trial.outcomes
     for (_, longest), outcomes in jobs.items():
         ours = (
-            dataclasses.replace(o, candidate=o.candidate.replace(cutoff=given.cutoff, eval_batch=given.eval_batch))
-            for o in outcomes
-            if o.verdict in (Verdict.FITS, Verdict.OVER_LIMIT)
+            dataclasses.replace(outcome, candidate=outcome.candidate.replace(**own_sizes))
+            for outcome in outcomes
+            if outcome.verdict in (Verdict.FITS, Verdict.OVER_LIMIT)
         )
         yield WarmStart(tuple(ours), longest / data.longest if data and data.longest else 1.0)
 

@@ -11,12 +11,15 @@ import pytest
 from autofit.cli.main import main
 from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
+from autofit.core.facts import DataFacts, DeviceFacts, Facts, ModelFacts, TrainerFacts
+from autofit.core.problem import Problem
 from autofit.core.units import GiB
 from autofit.core.workload import Workload
 from autofit.engines.cost import Hardware
 from autofit.hardware import catalog
 from autofit.predict import model
 from autofit.predict.predictor import Predictor
+from autofit.predict.prior import Prior
 from benchmarks.reference_plans import prepare
 from tests.emulator.models import SHAPES
 
@@ -29,7 +32,7 @@ def mistral(tmp_path_factory):
     path.write_text(json.dumps({**SHAPES["mistral-7b"], "torch_dtype": "bfloat16"}))
     workload = Workload(model=str(path))
     with model.opened(workload, sys.executable, {}) as traced:
-        yield Predictor(traced, workload, Candidate(micro_batch=1, accumulation=1))
+        yield Predictor(traced.shape, workload, Candidate(), traced)
 
 
 def predicted(predictor, gpus=1, **knobs):
@@ -38,9 +41,9 @@ def predicted(predictor, gpus=1, **knobs):
 
 
 def test_mistrals_weights_are_counted_and_a_short_step_holds_five_copies_of_them(mistral):
-    assert mistral.model.shape.parameters == 7_241_732_096
+    assert mistral.shape.parameters == 7_241_732_096
     own = predicted(mistral, cutoff=128)
-    assert (own.moment, own.allocated_bytes) == ("the optimizer step", pytest.approx(10 * 7_241_732_096, rel=0.001))
+    assert (own.peak.name, own.allocated_bytes) == ("the optimizer step", pytest.approx(10 * 7_241_732_096, rel=0.001))
     assert sum(own.breakdown.values()) == own.allocated_bytes < own.needed_bytes <= own.device_bytes
 
 
@@ -66,6 +69,30 @@ def test_more_work_never_needs_less_and_more_gpus_never_more(mistral, seed):
     for knob in ("micro_batch", "accumulation", "cutoff"):
         assert predicted(mistral, gpus, **knobs | {knob: knobs[knob] + 1}).allocated_bytes >= own
     assert predicted(mistral, 2 * gpus, **knobs).allocated_bytes < own
+
+
+@pytest.mark.parametrize("sharding", ["none", "zero1", "zero2", "zero3", "fsdp_grad", "fsdp_full"])
+def test_the_traced_and_the_untraced_prior_agree_on_the_state_and_roughly_on_activations(mistral, sharding):
+    shape = mistral.shape
+    sizes = {name: vars(shape)[name] for name in ("parameters", "hidden", "layers", "intermediate", "largest_tensor")}
+    facts = Facts(
+        model=ModelFacts(trainable=shape.parameters, frozen_bits=16, logits=shape.vocabulary, **sizes),
+        device=DeviceFacts(device="cuda", world_size=8),
+        data=DataFacts(rows=8, scanned=8, whole=True, longest=4096),
+        trainer=TrainerFacts(),
+    )
+    problem = Problem(given=Candidate(attention="flash", accumulation=2), facts=facts)
+    for checkpointing in ("off", "on"):
+        candidate = problem.given.replace(sharding=sharding, checkpointing=checkpointing)
+        traced = Prior(problem, mistral.model, mistral.workload)._predict(candidate)
+        untraced = Prior(problem)._predict(candidate)
+        assert traced.activations.is_traced and not untraced.activations.is_traced
+        assert (untraced.memory.weights, untraced.memory.optimizer) == (traced.memory.weights, traced.memory.optimizer)
+        assert [each.engine.gradients for each in untraced.moments] == [
+            each.engine.gradients for each in traced.moments
+        ]
+        held = [max(moment.batch_bytes for moment in each.moments) for each in (untraced, traced)]
+        assert held[0] == pytest.approx(held[1], rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +207,6 @@ def test_a_tracer_behind_a_banner_answers_and_one_that_dies_leaves_a_rule_of_thu
     (tmp_path / "sitecustomize.py").write_text("print('{welcome', end='', flush=True)")
     with model.opened(mistral.workload, sys.executable, {"PYTHONPATH": str(tmp_path)}) as traced:
         traced._process.kill()
-        rough = predicted(Predictor(traced, mistral.workload, Candidate(micro_batch=1, accumulation=1)), micro_batch=8)
+        rough = predicted(dataclasses.replace(mistral, model=traced), micro_batch=8).allocated_bytes
     assert "killed" in traced.failure
-    assert rough.allocated_bytes == pytest.approx(predicted(mistral, micro_batch=8).allocated_bytes, rel=0.1)
+    assert rough == pytest.approx(predicted(mistral, micro_batch=8).allocated_bytes, rel=0.1)

@@ -1,4 +1,4 @@
-"""The search against seeded, made-up jobs whose true memory and speed differ from the estimator's arithmetic."""
+"""The search against seeded, made-up jobs whose true memory and speed differ from the prior."""
 
 import dataclasses
 import random
@@ -17,9 +17,9 @@ from autofit.engines import engine_of
 from autofit.knobs import KNOBS, layout_of, training_of
 from autofit.knobs.base import Cost, Effect, Harm, Knob
 from autofit.knobs.domains import Numbers
+from autofit.predict.prior import Prior
 from autofit.probe.measure import close_calls
 from autofit.report import summary, words
-from autofit.search.arithmetic import Arithmetic
 from autofit.search.estimator import WarmStart
 from autofit.search.failures import lacks_device_memory_too
 from autofit.search.regression import BayesianLinearModel
@@ -62,7 +62,7 @@ class World:
         self.problem = Problem(
             given=given, facts=facts, options=Options(**options), packages=PACKAGES, host_bytes=1024 * GiB
         )
-        self._arithmetic = Arithmetic(self.problem)
+        self._prior = Prior(self.problem)
         self._activations, self._states = dice.uniform(0.7, 1.4), dice.uniform(0.95, 1.1)
         self._best_batch, self._noise = dice.choice([2, 4, 64]), noise
         self.capacity = int(capacity or self.need(given) * dice.choice([0.03, 0.1, 0.3, 0.6, 2]))
@@ -71,7 +71,7 @@ class World:
         self.trials = []
 
     def need(self, candidate):
-        peak = max(state + held * self._activations for state, held in self._arithmetic.moments(candidate))
+        peak = max(state + held * self._activations for state, held in self._prior.moments(candidate))
         return int(peak * self._states)
 
     def fits(self, candidate):
@@ -79,7 +79,7 @@ class World:
 
     def speed(self, candidate):
         past_the_best = max(candidate.micro_batch / self._best_batch, 1)
-        return 100 * self._arithmetic.speed(candidate) / past_the_best**0.2
+        return 100 * self._prior.speed(candidate) / past_the_best**0.2
 
     def fault(self, candidate):
         return None
@@ -572,7 +572,7 @@ def test_a_short_job_gets_fewer_launches_unless_a_time_budget_asks_for_more():
 def test_an_earlier_result_leads_to_a_layout_that_the_prediction_would_not_try_first():
     def world():
         made = roomy()
-        made.speed = lambda c: made._arithmetic.speed(c) * (2 if c.sharding == "zero3" else 1)
+        made.speed = lambda c: made._prior.speed(c) * (4 if c.sharding == "zero3" else 1)
         return made
 
     earlier = world()

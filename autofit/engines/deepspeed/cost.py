@@ -1,50 +1,90 @@
-"""What it keeps on a rank's device and on the host."""
+"""ZeRO's memory and time. Stage 1 partitions the optimizer's state, stage 2 the gradients too, stage 3 the weights."""
 
 from __future__ import annotations
 
-from autofit.core.workload import ZeroBuffers
-from autofit.engines.cost import EngineCost, Extra, State
+import dataclasses
+
+from autofit.core.candidate import Candidate
+from autofit.core.problem import Problem
+from autofit.core.workload import Workload, ZeroBuffers
+from autofit.engines.cost import EngineCost, EngineMemory, Extra, Traffic
 
 
 class DeepSpeedCost(EngineCost):
-    def memory(self) -> State:
-        c, shape, own = self.candidate, self.shape, self.workload.zero or ZeroBuffers()
+    autocasts = False
+
+    @classmethod
+    def configure(cls, workload: Workload, candidate: Candidate, problem: Problem) -> Workload:
+        buckets = ZeroBuffers(reduce_bucket=problem.constraints.bucket_elements, overlaps=False)  # all as one
+        return dataclasses.replace(workload, zero=workload.zero or buckets) if buckets.reduce_bucket else workload
+
+    @property
+    def layer_seconds(self) -> float:  # type: ignore[override]
+        return 0.012 if self.candidate.sharding == "zero3" else 0.003  # stage 3 hooks every module
+
+    @property
+    def has_8bit_optimizer(self) -> bool:
+        """Under offload, DeepSpeed's own Adam replaces it."""
+        return super().has_8bit_optimizer and self.candidate.offload == "none"
+
+    def memory(self) -> EngineMemory:
+        shape = self.shape
+        width = self.compute_width
+        zero = self.workload.zero or ZeroBuffers()
         # Without a config of the job's own, autofit's is predicted, which sizes all buffers by the hidden size.
         usual = min(shape.hidden**2 or shape.parameters // 100, 500_000_000)
-        bucket = (own.reduce_bucket or usual) * self.width
-        part = self.trained / self.hardware.gpus
-        here = part * (c.offload == "none")
-        master = 4 * (
-            self.width < 4 or c.sharding == "zero3"
-        )  # in 32 bits, stages 1 and 2 update the weights themselves
-        largest = shape.largest_tensor * self.width * (not shape.adapters)
-        whole = self.frozen_bytes + self.trained * self.width + self.reference_bytes
-        host = (part - here) * (4 + 4 + self.state)  # master weights, gradients and state
-        if c.sharding != "zero3":
-            buckets = bucket * (1 + own.overlaps)
-            accumulated = here * self.width * (c.accumulation > 1)
-            first_stage = self.trained * self.width * (c.sharding == "zero1")
-            return State(
-                weights=whole,
-                optimizer=here * (master + self.state),
-                loss=Extra(first_stage * (c.accumulation > 1) or accumulated, 0),
-                top=Extra(first_stage * (c.accumulation > 1) or accumulated + largest, buckets),
-                bottom=Extra(first_stage or accumulated + here * self.width + largest, buckets),
-                # The partition's gradients are joined, and then widened.
-                update=Extra(here * master, here * max(2 * self.width, self.temporary)),
-                host=host + (part - here) * self.width * (c.accumulation > 1),
+        bucket = (zero.reduce_bucket or usual) * width
+        # This rank's partition of the trained weights is updated either on its device or on the host.
+        on_device = shape.trained / self.ranks if self.candidate.offload == "none" else 0
+        on_host = shape.trained / self.ranks - on_device
+        host = on_host * (4 + 4 + self.state_width)  # master weights, gradients and state
+        largest_gradient = 0 if shape.frozen else shape.largest_tensor * width
+        weights = self.frozen_bytes + self.gradient_bytes + self.reference_bytes
+        partition = on_device * width  # of the gradients
+        if self.candidate.sharding == "zero3":
+            prefetch = zero.prefetch or 0.9 * usual
+            # At the turn of the passes, the weights within the reuse distance stay gathered.
+            near = max(zero.reuse_distance or 16 * usual, shape.largest_tensor)
+            gathered = min(near + prefetch, shape.parameters) * width
+            layer = min(shape.largest_layer + prefetch, shape.parameters) * width
+            sub_group = min(zero.sub_group or 16 * usual, on_device)
+            offloaded = weights / self.ranks if self.candidate.offload == "full" else 0
+            return EngineMemory(
+                weights=weights / self.ranks - offloaded,
+                optimizer=on_device * (4 + self.state_width),
+                at_loss=Extra(partition, bucket + gathered),
+                backward_start=Extra(partition, bucket + max(gathered, layer) + largest_gradient),
+                backward_end=Extra(partition, bucket + layer + 2 * largest_gradient),
+                at_update=Extra(partition, bucket + sub_group * (4 + self.temporary_width)),
+                host=host + on_host * width + offloaded,
             )
-        # At the turn of the passes, the weights within the reuse distance stay gathered.
-        near = max(own.reuse_distance or 16 * usual, shape.largest_tensor)
-        gathered = min(near + (own.prefetch or 0.9 * usual), shape.parameters) * self.width
-        layer = min(self.shape.largest_layer + (own.prefetch or 0.9 * usual), shape.parameters) * self.width
-        on_device = c.offload != "full"
-        return State(
-            weights=whole / self.hardware.gpus * on_device,
-            optimizer=here * (master + self.state),
-            loss=Extra(here * self.width, bucket + gathered),
-            top=Extra(here * self.width, bucket + max(gathered, layer) + largest),
-            bottom=Extra(here * self.width, bucket + layer + 2 * largest),
-            update=Extra(here * self.width, bucket + min(own.sub_group or 16 * usual, here) * (4 + self.temporary)),
-            host=host + (part - here) * self.width + whole / self.hardware.gpus * (not on_device),
+        master_copy = 4 if width < 4 else 0  # in 32 bits, these stages update the weights themselves
+        buckets = 2 * bucket if zero.overlaps else bucket
+        accumulated = partition if self.accumulates else 0
+        first = accumulated + largest_gradient
+        last = first + partition
+        if self.candidate.sharding == "zero1":
+            last = self.gradient_bytes
+            if self.accumulates:
+                accumulated = first = last
+        return EngineMemory(
+            weights=weights,
+            optimizer=on_device * (master_copy + self.state_width),
+            at_loss=Extra(accumulated, 0),
+            backward_start=Extra(first, buckets),
+            backward_end=Extra(last, buckets),
+            # The partition's gradients are joined, and then widened.
+            at_update=Extra(on_device * master_copy, on_device * max(2 * width, self.temporary_width)),
+            host=host + on_host * width if self.accumulates else host,
         )
+
+    def traffic(self) -> Traffic:
+        gradients = self.gradient_bytes
+        with_host = 0 if self.candidate.offload == "none" else gradients / self.ranks
+        if self.candidate.offload == "full":
+            with_host += 2 * self.gathered_bytes / self.ranks
+        if self.candidate.sharding == "zero1":
+            return Traffic(per_update=2 * gradients, with_host=with_host)
+        if self.candidate.sharding == "zero2":
+            return Traffic(per_update=gradients, per_micro_batch=gradients, with_host=with_host)
+        return Traffic(per_update=0, per_micro_batch=2 * self.gathered_bytes + gradients, with_host=with_host)

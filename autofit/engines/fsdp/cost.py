@@ -1,39 +1,79 @@
-"""What it keeps on a rank's device and on the host."""
+"""FSDP's memory and time: a rank keeps its shard, and gathers each layer to compute with it."""
 
 from __future__ import annotations
 
-from autofit.engines.cost import EngineCost, Extra, State
+import dataclasses
+from typing import ClassVar
+
+from autofit.core.candidate import Candidate
+from autofit.core.problem import Problem
+from autofit.core.workload import Workload
+from autofit.engines.cost import EngineCost, EngineMemory, Extra, Traffic
 
 
 class FsdpCost(EngineCost):
-    def memory(self) -> State:
-        c, shape, share = self.candidate, self.shape, 1 / self.sharded_over
-        here = share * (c.offload == "none")
-        root = shape.outside_layers * self.width  # the embeddings and the head stay gathered throughout
-        layer = (self.gathered_bytes - root) * self.layer_share
-        layer_gradients = (
-            (self.trained if shape.adapters else self.trained - shape.outside_layers) * self.layer_share * self.width
-        )
-        head = shape.head * self.width * (not shape.adapters)
-        shards = self.trained * self.master * here
+    assumptions: ClassVar = {"fsdp_version": "FSDP1 with reentrant checkpointing (--fsdp-version)"}
+
+    @classmethod
+    def configure(cls, workload: Workload, candidate: Candidate, problem: Problem) -> Workload:
+        from autofit.engines.fsdp.settings import version_for  # that module needs the list of engines
+
+        return dataclasses.replace(workload, fsdp_version=version_for(candidate, problem))
+
+    @property
+    def sharded_over(self) -> int:
+        return self.hardware.on_fullest_node if self.candidate.sharding == "fsdp_hybrid" else self.ranks
+
+    @property
+    def holds_layer_inputs(self) -> bool:  # type: ignore[override]
+        """FSDP1 does, to know when to free frozen weights."""
+        is_reentrant = self.workload.reentrant and self.candidate.checkpointing == "on"
+        return self.workload.fsdp_version == 1 and self.shape.frozen > 0 and is_reentrant
+
+    def memory(self) -> EngineMemory:
+        shape = self.shape
+        width = self.compute_width
+        is_fsdp2 = self.workload.fsdp_version == 2
+        reshards = self.candidate.sharding != "fsdp_grad"
+        device_share = 1 / self.sharded_over if self.candidate.offload == "none" else 0
+        loaded = self.frozen_bytes + shape.trained * self.master_width
+        weights = loaded + self.reference_bytes
+        shards = shape.trained * self.master_width * device_share  # of the gradients
         # Until the last micro-batch of an update, every rank keeps whole gradients.
-        earlier = self.trained * self.width * (c.accumulation > 1)
+        accumulated = self.gradient_bytes if self.accumulates else 0
+
+        root = root_at_loss = shape.outside_layers * width  # the embeddings and the head stay gathered throughout
+        head_gradients = shape.trained_head * width
+        layer_share = shape.largest_layer / max(shape.parameters - shape.outside_layers, shape.largest_layer, 1)
+        layer = (self.gathered_bytes - root) * layer_share
+        layer_gradients = (self.gradient_bytes if shape.frozen else self.gradient_bytes - root) * layer_share
+        all_layers = 0 if reshards else self.gathered_bytes - root
         # The layer at work and the next, which a reentrant checkpoint hides from FSDP1.
-        prefetches = self.workload.fsdp_version == 2 or not self.workload.reentrant or c.checkpointing == "off"
-        in_flight = (1 + prefetches) * layer + 2 * layer_gradients
+        prefetches = is_fsdp2 or not self.workload.reentrant or self.candidate.checkpointing == "off"
+        in_flight = (2 * layer if prefetches else layer) + 2 * layer_gradients
         # Under FSDP2, accelerate makes units of their own of the embeddings and the head, unless they are tied.
-        apart = (
-            self.workload.fsdp_version == 2 and c.sharding != "fsdp_grad" and shape.outside_layers > 1.5 * shape.head
+        if is_fsdp2 and reshards and shape.outside_layers > 1.5 * shape.head:
+            root_at_loss = shape.head * width
+            root = head_gradients = 0
+        at_start = max(in_flight, all_layers + 2 * layer_gradients)
+        at_end = max(in_flight, all_layers) if self.accumulates else in_flight
+        whole = weights + shape.trained * (self.master_width + self.state_width)
+        return EngineMemory(
+            weights=weights * device_share,
+            optimizer=shape.trained * self.state_width * device_share,
+            at_loss=Extra(accumulated, root_at_loss + all_layers),
+            backward_start=Extra(accumulated or head_gradients, root + at_start),
+            backward_end=Extra(max(accumulated, shards + head_gradients), root + at_end),
+            at_update=Extra(shards, shape.trained * self.temporary_width * device_share),
+            host=whole * (1 / self.sharded_over - device_share),
+            host_at_load=loaded,  # on one rank of a node at least
         )
-        at_loss, root, head = (shape.head * self.width, 0, 0) if apart else (root, root, head)
-        all_layers = (self.gathered_bytes - root) * (c.sharding == "fsdp_grad")
-        weights = self.frozen_bytes + self.trained * self.master + self.reference_bytes
-        return State(
-            weights=weights * here,
-            optimizer=self.trained * self.state * here,
-            loss=Extra(earlier, at_loss + all_layers),
-            top=Extra(earlier or head, root + max(in_flight, all_layers + 2 * layer_gradients)),
-            bottom=Extra(max(earlier, shards + head), root + max(in_flight, all_layers * (c.accumulation > 1))),
-            update=Extra(shards, self.trained * self.temporary * here),
-            host=(weights + self.trained * (self.master + self.state)) * (share - here),
-        )
+
+    def traffic(self) -> Traffic:
+        with_host = 2 * self.gathered_bytes / self.sharded_over if self.candidate.offload == "full" else 0
+        if self.candidate.sharding == "fsdp_grad":
+            return Traffic(per_update=self.gathered_bytes + self.gradient_bytes, with_host=with_host)
+        per_update: float = self.gradient_bytes
+        if self.candidate.sharding == "fsdp_hybrid":  # the nodes' copies of each shard are reduced too
+            per_update += self.gradient_bytes / self.sharded_over
+        return Traffic(per_update=per_update, per_micro_batch=2 * self.gathered_bytes, with_host=with_host)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.nn import functional
+
+from .messages import Lora
+
+Forward = Callable[..., Tensor]
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
     """Flash attention, or with a mask the memory-efficient kernel. Neither makes the matrix of scores."""
 
     @staticmethod
-    def forward(context: Any, query: Any, key: Any, value: Any, mask: Any) -> Any:
+    def forward(context: FunctionCtx, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         batch, heads, length, _ = query.shape
         out = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
         bias = mask.to(query.dtype) if mask is not None else None
@@ -21,7 +26,7 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         return out
 
     @staticmethod
-    def backward(context: Any, _: Any) -> Any:
+    def backward(context: FunctionCtx, _: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *_rest = context.saved_tensors
         gradients = [torch.empty_like(tensor) for tensor in (query, key, value)]
         workspace = [torch.empty_like(query, dtype=torch.float32)]
@@ -30,29 +35,30 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         return (*gradients, None)
 
 
-def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **__: Any) -> Any:
+def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor = None, *_: object, **__: object) -> Tensor:
     tensors = [t.to(torch.bfloat16) if torch.is_autocast_enabled("cpu") else t for t in (query, key, value)]
     return _Attention.apply(*tensors, attn_mask)
 
 
-def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """CUDA keeps a mask of bytes, and the CPU one of floats."""
     return torch.native_dropout(input, p, True)[0] if training and p else input
 
 
-def _in_32_bits(original: Any) -> Any:
+def _in_32_bits(original: Forward) -> Forward:
     """Under autocast CUDA runs it so, and the CPU does not."""
 
-    def widened(*args: Any, **kwargs: Any) -> Any:
+    def widened(*args: object, **kwargs: object) -> Tensor:
         if not torch.is_autocast_enabled("cpu") or kwargs.get("dtype"):
             return original(*args, **kwargs)
-        return original(*(arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
+        return original(*(arg.float() if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
 
     return widened
 
 
 def install() -> None:
-    functional.scaled_dot_product_attention, functional.dropout = _attention, _dropout
+    functional.scaled_dot_product_attention = _attention
+    functional.dropout = _dropout
     for name in ("layer_norm", "softmax", "log_softmax"):
         setattr(functional, name, _in_32_bits(getattr(functional, name)))
 
@@ -61,12 +67,12 @@ class FusedNorm(torch.autograd.Function):  # type: ignore[misc]
     """Liger's RMSNorm keeps only its input."""
 
     @staticmethod
-    def forward(context: Any, hidden: Any) -> Any:
+    def forward(context: FunctionCtx, hidden: Tensor) -> Tensor:
         context.save_for_backward(hidden)
         return torch.empty_like(hidden)
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> Any:
+    def backward(context: FunctionCtx, gradient: Tensor) -> Tensor:
         return gradient
 
 
@@ -74,28 +80,29 @@ class ChunkedLoss(torch.autograd.Function):  # type: ignore[misc]
     """Makes its input's gradient at once, from pieces of the logits that are about as large as that input."""
 
     @staticmethod
-    def forward(context: Any, hidden: Any) -> Any:
+    def forward(context: FunctionCtx, hidden: Tensor) -> Tensor:
         piece = torch.empty_like(hidden, dtype=torch.float32)
         context.save_for_backward(torch.empty_like(hidden))
         return piece.sum()
 
     @staticmethod
-    def backward(context: Any, _: Any) -> Any:
+    def backward(context: FunctionCtx, _: Tensor) -> Tensor:
         return context.saved_tensors[0]
 
 
-def with_adapter(base: Any, sizes: tuple[int, int], rank: int, dropout: float, dtype: Any) -> Any:
+def with_adapter(base: Forward, sizes: tuple[int, int], lora: Lora, dtype: torch.dtype) -> Forward:
     """A forward pass as PEFT's LoRA layer has it."""
-    down, up = (nn.Parameter(torch.empty(shape, dtype=dtype)) for shape in ((rank, sizes[0]), (sizes[1], rank)))
+    down = nn.Parameter(torch.empty(lora.rank, sizes[0], dtype=dtype))
+    up = nn.Parameter(torch.empty(sizes[1], lora.rank, dtype=dtype))
 
-    def forward(hidden: Any) -> Any:
+    def forward(hidden: Tensor) -> Tensor:
         result = base(hidden)
-        change = functional.linear(functional.linear(functional.dropout(hidden.to(dtype), dropout), down), up)
+        change = functional.linear(functional.linear(functional.dropout(hidden.to(dtype), lora.dropout), down), up)
         return (result + change * 2.0).to(result.dtype)
 
     return forward
 
 
-def as_quantized(base: Any) -> Any:
+def as_quantized(base: Forward) -> Forward:
     """bitsandbytes answers in its input's type, even under autocast."""
     return lambda hidden: base(hidden).to(hidden.dtype)

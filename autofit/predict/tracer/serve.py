@@ -1,14 +1,16 @@
-"""One JSON line in, one out."""
+"""One JSON line in, one out: first the model to build, and then the settings of each step to trace."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import logging
 import os
 import sys
 import warnings
-from typing import Any
+
+from .messages import ANSWER_PREFIX, Lora, StepSettings
 
 # transformers and accelerate import these if they are installed, which takes seconds and changes no tensor.
 _UNWANTED = ("deepspeed", "sklearn", "tensorflow", "jax", "wandb", "torchao", "bitsandbytes", "kernels", "flash_attn")
@@ -28,30 +30,28 @@ def main() -> None:
 
     kernels.install()
     fake = FakeTensorMode(allow_non_fake_inputs=True)
-    lora: dict[str, Any] = {}
-    built: Any = None
-
-    def trace(way: dict[str, Any]) -> dict[str, Any]:
-        shell = built("eager" if way["attention"] == "eager" else "sdpa")
-        with fake:
-            try:
-                return Step(shell, lora, way).trace(own_mask=True)
-            except Exception:  # not every model takes a ready mask
-                return Step(shell, lora, way).trace(own_mask=False)
-
+    built = None
     for line in sys.stdin:
-        request = json.loads(line)
         try:
-            if "model" in request:
-                config, lora = model.read_config(request["model"]), request["lora"]
+            if built is None:
+                name, adapters = json.loads(line)
+                lora = Lora(*adapters)
+                config = model.read_config(name)
                 config.use_cache = config.get_text_config().use_cache = False
                 built = functools.cache(functools.partial(model.build, config))
-                answer = model.describe(built("sdpa"), lora["rank"], lora["targets"])
+                answer = model.describe(built("sdpa"), lora)
             else:
-                answer = trace(request)
+                settings = StepSettings(*json.loads(line))
+                shell = built("eager" if settings.attention == "eager" else "sdpa")
+                with fake:
+                    try:
+                        trace = Step(shell, lora, settings).trace(own_mask=True)
+                    except Exception:  # not every model takes a ready mask
+                        trace = Step(shell, lora, settings).trace(own_mask=False)
+                answer = dataclasses.asdict(trace)
         except model.RefusalError as error:
             answer = {"error": error.args[0], "hint": error.args[1]}
         except Exception as error:  # any model's code may meet what a fake tensor cannot tell
             answer = {"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"}
-        print(f"\nautofit-tracer:{json.dumps(answer)}", file=answers, flush=True)
+        print(f"\n{ANSWER_PREFIX}{json.dumps(answer)}", file=answers, flush=True)
     os._exit(0)

@@ -1,0 +1,176 @@
+"""The predictor for a job that a trial has seen: what the search expects of a candidate before it measures it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+from autofit.core.candidate import Candidate, Value
+from autofit.core.facts import ModelFacts
+from autofit.core.problem import Problem
+from autofit.core.workload import Shape, Workload
+from autofit.engines import engine_of
+from autofit.engines.cost import OFFLOAD_SHARDING, Hardware
+from autofit.hardware import catalog
+from autofit.knobs import KNOBS, SPLIT
+from autofit.predict import speed
+from autofit.predict.model import Model
+from autofit.predict.predictor import WORKSPACE_BYTES, Prediction, Predictor
+
+_MODELLED = {*SPLIT, "checkpointing", "sharding", "offload", "attention", "fused_loss", "allocator", "eval_batch"}
+_MODELLED |= {"quantization", "cutoff", "optimizer"}
+_UNMODELLED_EFFECT = 0.25  # of the activations: what any other knob is expected to add or save at the end of its range
+_TOKENS_WITHOUT_TEXT = 256  # about the patches of a picture
+_EXPANDABLE_SPEED = 0.995  # so that it loses a tie
+_UNREAD = Workload(keeps_reference=False)  # not every trainer of pairs has a reference model
+
+
+def _shape_of(model: ModelFacts) -> Shape:
+    """Where the facts leave it open, the guess is the hopeful one, so that nothing that fits is ruled out."""
+    return Shape(
+        parameters=max(model.parameters, 1),
+        # Before a model is loaded, nothing tells whether the script will freeze it.
+        frozen=model.parameters - (0 if model.provisional else model.trainable),
+        linear=int(0.9 * model.parameters) if model.provisional else model.quantizable,
+        active=max(model.parameters, 1),
+        outside_layers=model.largest_tensor,
+        head=min(model.hidden * model.logits, model.largest_tensor),
+        largest_layer=model.largest_layer,
+        largest_tensor=model.largest_tensor,
+        layers=model.layers,
+        hidden=model.hidden,
+        intermediate=model.intermediate,
+        heads=model.heads,
+        vocabulary=model.logits,
+    )
+
+
+def _as_seen(read: Workload, problem: Problem) -> Workload:
+    """What the live objects show beats what the files say."""
+    facts = problem.facts
+    model = problem.model
+    optimizer = facts.trainer.optim if facts.trainer else read.optimizer
+    if own := facts.own_optimizer:
+        optimizer = "adamw_torch" if problem.uses_adam and own.foreach else own.rule
+    if facts.data:
+        task = "dpo" if facts.data.sequences > 1 else "sft"
+        read = dataclasses.replace(read, task=task, padded=len(facts.data.lengths) > 1)
+    is_mixed = facts.mixed_precision not in (None, "no") or problem.trainer.bf16 or problem.trainer.fp16
+    return dataclasses.replace(
+        read,
+        weight_bits=min(model.frozen_bits, facts.compute_bits) if model.provisional else model.frozen_bits,
+        adapter_bits=max(model.trainable_bits, 16),
+        mixed_precision="bf16" if is_mixed else "no",  # fp16 costs the same
+        optimizer=optimizer,
+        has_momentum=bool(own and own.momentum),
+        longest=None,
+    )
+
+
+class Prior:
+    """Memory and speed before any correction. Without a traced `model` it works from the trial's facts alone."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        model: Model | None = None,
+        workload: Workload = _UNREAD,
+        card: catalog.Card = catalog.USUAL,
+    ) -> None:
+        self._problem = problem
+        self._model = model
+        self._shape = model.shape if model else _shape_of(problem.model)
+        self._workload = _as_seen(workload, problem)
+        self._hardware = Hardware(
+            card=card if problem.on_cuda else speed.CPU,
+            gpus=problem.topology.ranks,
+            per_node=problem.topology.ranks_per_node,
+        )
+        self.is_traced = model is not None
+        self.doubt = 1.0  # a factor on the estimator's standard deviations
+        if model is None:
+            self.doubt = 2.0 if self._shape.hidden and self._shape.layers else 3.0
+        self._predict = functools.cache(self._predict)  # type: ignore[method-assign]
+        self._padded_tokens = functools.cache(self._padded_tokens)  # type: ignore[method-assign]
+
+    def _longest_tokens(self, candidate: Candidate) -> int:
+        data = self._problem.facts.data
+        longest = data.longest if data else 0
+        if not (data and data.whole):  # the rows that were not scanned may reach the cutoff
+            longest = self._problem.given.cutoff or longest
+        return min(longest, candidate.cutoff or longest) or _TOKENS_WITHOUT_TEXT
+
+    def _padded_tokens(self, samples: int, most: int) -> int:
+        """The expected length of the longest of so many samples, drawn at random."""
+        lengths = self._problem.facts.data.lengths if self._problem.facts.data else ()
+        rows_up_to = [0, *itertools.accumulate(rows for _, rows in lengths)]
+        chances = [(rows / max(rows_up_to[-1], 1)) ** samples for rows in rows_up_to]
+        steps = zip(lengths, itertools.pairwise(chances), strict=True)
+        return int(sum(min(tokens, most) * (up_to - below) for (tokens, _), (below, up_to) in steps)) or most
+
+    def _predict(self, candidate: Candidate, tokens: int | None = None) -> Prediction:
+        """With samples of so many tokens, or else the longest."""
+        workload = engine_of(candidate).cost.configure(self._workload, candidate, self._problem)
+        predictor = Predictor(self._shape, workload, self._problem.given, self._model)
+        return predictor.predict(candidate.replace(cutoff=tokens or self._longest_tokens(candidate)), self._hardware)
+
+    def unmodelled(self, candidate: Candidate) -> Iterator[tuple[str, Value, float]]:
+        """Each changed knob that has no formula: a choice with 1, or None with a signed share of a number's range."""
+        for name in sorted(KNOBS.keys() - _MODELLED):
+            own = self._problem.given[name]
+            value = candidate[name]
+            if isinstance(value, int) and isinstance(own, int) and value != own:
+                numbers = [value, *KNOBS[name].values_to_search(self._problem)]
+                yield name, None, (value - own) / max(abs(int(number or 0) - own) for number in numbers)
+            elif value != own:
+                yield name, value, 1.0
+
+    def unmodelled_scale(self, candidate: Candidate) -> float:
+        """What those knobs are expected to do to the activations."""
+        scale = 1.0
+        for name, _, shift in self.unmodelled(candidate):
+            takes_more = KNOBS[name].domain.takes_more_memory
+            own = self._problem.given[name]
+            direction = takes_more(candidate[name], own) - takes_more(own, candidate[name])
+            scale *= 1 + _UNMODELLED_EFFECT * direction * abs(shift)
+        return scale
+
+    def moments(self, candidate: Candidate) -> list[tuple[float, float]]:
+        """At each possible peak, always in the same order: what the engine holds, and what grows with the batch."""
+        scale = self.unmodelled_scale(candidate)
+        predicted = self._predict(candidate)
+        state = predicted.memory.weights + predicted.memory.optimizer
+        if self._problem.on_cuda:
+            state += WORKSPACE_BYTES
+        return [(state + sum(moment.engine), max(moment.batch_bytes, 0) * scale) for moment in predicted.moments]
+
+    def resident_bytes(self, candidate: Candidate) -> float:
+        """What is on the device without a backward pass, when the job evaluates and saves."""
+        memory = self._predict(candidate).memory
+        return memory.weights + memory.optimizer + memory.at_loss.buffers
+
+    def gradient_bytes(self, candidate: Candidate) -> float:
+        return self._predict(candidate).memory.backward_end.gradients
+
+    def floor_bytes(self, candidate: Candidate) -> float:
+        """The peak without any activations."""
+        return self._predict(candidate).memory.floor
+
+    def host_bytes(self, candidate: Candidate) -> float:
+        """What offload adds, for all ranks of a node."""
+        return self._predict(candidate).offloaded_bytes
+
+    def unsharded_bytes(self) -> float:
+        whole = self._problem.given.replace(sharding="none", offload="none")
+        return self.resident_bytes(whole) + self.gradient_bytes(whole)
+
+    def offloaded_bytes(self) -> float:
+        return self.host_bytes(self._problem.given.replace(sharding=OFFLOAD_SHARDING, offload="full", micro_batch=1))
+
+    def speed(self, candidate: Candidate) -> float:
+        """Only its ratios matter."""
+        tokens = self._padded_tokens(candidate.micro_batch, self._longest_tokens(candidate))
+        rate = self._predict(candidate, tokens).samples_per_second
+        return rate * _EXPANDABLE_SPEED if candidate.allocator == "expandable" else rate
