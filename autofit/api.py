@@ -10,8 +10,8 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from autofit.cli.main import ERRORS_AS_JSON
 from autofit.core.errors import UsageError
 from autofit.core.plan import Plan
 from autofit.core.result import Result
@@ -23,50 +23,49 @@ Pins = Mapping[str, int | str | Sequence[int | str]]
 Folder = str | os.PathLike[str]
 Size = int | str  # bytes, or text such as "20GiB"
 
-_ERROR = "autofit: error: "
+_UNITS = {"memory_limit": "B", "host_memory": "B", "time_budget": "s"}  # of a bare number
 
 
-def _words(options: Mapping[str, Any]) -> Iterator[str]:
-    def text(value: Any) -> str:
-        return ",".join(map(str, value)) if isinstance(value, Sequence) and not isinstance(value, str) else str(value)
+def _text(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, Sequence) and not isinstance(value, str) else str(value)
 
+
+def _flags(options: Mapping[str, object]) -> Iterator[str]:
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"
         if isinstance(value, Mapping):
-            yield from (f"{flag}={knob}={text(own)}" for knob, own in value.items())
+            yield from (f"{flag}={knob}={_text(own)}" for knob, own in value.items())
         elif value is True:
             yield flag
-        elif value is not None and value is not False and text(value):
-            unit = {"memory_limit": "B", "host_memory": "B", "time_budget": "s"}.get(name, "")
-            yield f"{flag}={text(value)}{unit * isinstance(value, (int, float))}"
+        elif value is not None and value is not False and _text(value):
+            unit = _UNITS.get(name, "") if isinstance(value, (int, float)) else ""
+            yield f"{flag}={_text(value)}{unit}"
 
 
-def _call(verb: str, command: Command | None, options: Mapping[str, Any], cwd: Folder | None) -> Any:
+def _call(verb: str, arguments: Mapping[str, object], command: Command | None, cwd: Folder | None) -> object:
+    """Gives what the command prints as JSON. `arguments` are all those of the function with that name."""
     job = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command or ()]
     # A whole command begins with its launcher; a bare script gets `accelerate launch`, as on the command line.
-    whole = ["--"] * bool(job and not (job[0].endswith(".py") or job[0].startswith("-")))
-    words = [sys.executable, "-m", "autofit", verb, "--json", *_words(options), *whole, *job]
-    with tempfile.TemporaryFile() as out:
-        said = ""
-        with subprocess.Popen(
-            words, cwd=cwd, stdout=out, stderr=subprocess.PIPE, text=True, errors="replace"
-        ) as process:
+    if job and not (job[0].endswith(".py") or job[0].startswith("-")):
+        job.insert(0, "--")
+    options = {name: value for name, value in arguments.items() if name not in ("command", "cwd")}
+    words = [sys.executable, "-m", "autofit", verb, ERRORS_AS_JSON, "--json", *_flags(options), *job]
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as out:
+        with subprocess.Popen(words, cwd=cwd, stdout=out, stderr=subprocess.PIPE, errors="replace") as process:
             try:
-                for line in process.stderr or ():
-                    if said or line.startswith(_ERROR):
-                        said += line
-                    else:
-                        sys.stderr.write(line)
+                for line in process.stderr or ():  # a notebook shows only what is written to sys.stderr
+                    sys.stderr.write(line)
             except BaseException:  # a notebook's interrupt reaches only this process
                 process.terminate()
                 raise
         out.seek(0)
-        if answer := out.read():
-            return json.loads(answer)
-    cause, _, hint = said.removeprefix(_ERROR).rpartition("\nhint: ")
-    raise UsageError(
-        cause or f"autofit {verb} ended with status {process.returncode}", hint.strip() or "see its output."
-    )
+        printed = out.read().strip()
+    if not printed:
+        raise UsageError(f"autofit {verb} ended with status {process.returncode}", "see its output.")
+    answer, _ = json.JSONDecoder().raw_decode(printed)  # another task may have added an error of its own
+    if "usage_error" in answer:
+        raise UsageError(**answer["usage_error"])
+    return answer
 
 
 def tune(
@@ -88,8 +87,7 @@ def tune(
 
     A job that fails, or does not fit, is a result with that status. Wrong usage raises `UsageError`.
     """
-    options = {name: value for name, value in locals().items() if name not in ("command", "cwd")}
-    return build(Result, _call("tune", command, options, cwd))
+    return build(Result, _call("tune", locals(), command, cwd))
 
 
 def plan(
@@ -117,8 +115,7 @@ def plan(
     cwd: Folder | None = None,
 ) -> Plan:
     """`autofit plan`, for a command or for `model`."""
-    options = {name: value for name, value in locals().items() if name not in ("command", "cwd")}
-    return build(Plan, _call("plan", command, options, cwd))
+    return build(Plan, _call("plan", locals(), command, cwd))
 
 
 def read_result(folder: Folder) -> Result:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
+from autofit.cli.main import ERRORS_AS_JSON
 from autofit.core.errors import UsageError
 from autofit.knobs import KNOBS
 
@@ -27,11 +28,17 @@ _VALUED: Valued = {
 _USAGE = "%(prog)s [OPTIONS] [accelerate launch's options] SCRIPT [ARGS]\n       %(prog)s [OPTIONS] -- COMMAND..."
 _STATUSES = """, 3 nothing allowed fits, 4 the job fails as
 given, 5 out of time. Once training has begun, the status is its own."""
-_SWITCHES = {"--retune": "ignore a stored result", "--json": "print the result as JSON on stdout"}
+_SWITCHES = {
+    "--retune": "ignore a stored result",
+    "--json": "print the result as JSON on stdout",
+    ERRORS_AS_JSON: argparse.SUPPRESS,
+}
 
 
 @dataclass(frozen=True)
 class Arguments:
+    """A command line, divided into autofit's own options and the job."""
+
     own: dict[str, list[str]]  # by option name without dashes; a switch has no values
     own_words: list[str]  # as they would be typed again
     command: list[str]
@@ -45,13 +52,14 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser(name: str, more: Valued, usage: str) -> argparse.ArgumentParser:
     knobs = "\n".join(f"  {knob.name:<14} {', '.join(knob.choices) or 'a number'}" for knob in KNOBS.values())
+    other_statuses = "." if more else _STATUSES
     parser = _Parser(
         prog=f"autofit {name}",
         usage=usage,
         description="Everything after SCRIPT is the script's. COMMAND begins with accelerate launch, torchrun,\n"
         "deepspeed, python, llamafactory-cli train, axolotl train or trl.\n"
         "The options can also be kept in ./autofit.yaml.",
-        epilog=f"knobs:\n{knobs}\n\nexit status: 0 done, 2 wrong usage" + ("." if more else _STATUSES),
+        epilog=f"knobs:\n{knobs}\n\nexit status: 0 done, 2 wrong usage{other_statuses}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -67,40 +75,45 @@ def own_flag(word: str, more: Iterable[str] = ()) -> str | None:
     return flag if flag in (*_VALUED, *_SWITCHES, *more, "-h", "--help") else None
 
 
-def parse(name: str, words: list[str], more: Valued | None = None, usage: str = _USAGE) -> Arguments:
-    """A command that has `more` options can do without a job."""
+def first_option(words: list[str]) -> list[str]:
+    """The option that the words begin with, and its value if accelerate would take one. Empty at the script."""
     from autofit.launchers.accelerate import Accelerate
 
+    if not words or not words[0].startswith("-") or words[0] == "--":
+        return []
+    stands_alone = words[0] in _SWITCHES or Accelerate.script_index(words[:1]) == 1
+    return words[:1] if stands_alone else words[:2]
+
+
+def parse(name: str, words: list[str], more: Valued | None = None, usage: str = _USAGE) -> Arguments:
+    """A command that has `more` options can do without a job."""
     more = more or {}
     own: list[str] = []
-    passed: list[str] = []
-    index = 0
-    while index < len(words) and words[index].startswith("-") and words[index] != "--":
-        word, flag = words[index], own_flag(words[index], more)
+    passed: list[str] = []  # to accelerate
+    while taken := first_option(words):
+        word = words[0]
+        flag = own_flag(word, more)
         if flag is None:
             _refuse_typo(word, more)
-            length = 1 if Accelerate.script_index([word]) == 1 else 2
-            passed += words[index : index + length]
-        elif (
-            flag in _VALUED | more
-            and "=" not in word
-            and index + 1 < len(words)
-            and not words[index + 1].startswith("--")
-        ):
-            own, length = [*own, f"{flag}={words[index + 1]}"], 2
+            passed += taken
+        elif flag in _VALUED | more and "=" not in word and words[1:] and not words[1].startswith("--"):
+            taken = words[:2]
+            own.append(f"{flag}={words[1]}")
         else:
-            own, length = [*own, flag + word[len(flag) :]], 1
-        index += length
+            taken = [word]
+            own.append(flag + word[len(flag) :])
+        words = words[len(taken) :]
     parser = _parser(name, more, usage)
     values = {key: value for key, value in vars(parser.parse_args(own)).items() if value is not None}
-    whole, rest = words[index : index + 1] == ["--"], words[index:]
-    if more and not (rest or passed):
+    if more and not (words or passed):
         return Arguments(values, own, [], implied=False)
-    if not rest[whole:]:
+    if words in ([], ["--"]):
         parser.error("no training script was given")
-    if whole and passed:
+    if words[0] != "--":
+        return Arguments(values, own, ["accelerate", "launch", *passed, *words], implied=True)
+    if passed:
         parser.error(f"{passed[0]} is not one of autofit's options; a launcher's go after its name in the command")
-    return Arguments(values, own, rest[1:] if whole else ["accelerate", "launch", *passed, *rest], implied=not whole)
+    return Arguments(values, own, words[1:], implied=False)
 
 
 def _refuse_typo(word: str, more: Iterable[str]) -> None:

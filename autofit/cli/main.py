@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import importlib
+import json
 import os
 import signal
 import sys
@@ -24,6 +26,8 @@ _COMMANDS = {
     "show": "print a result again",
     "doctor": "say what this machine can do, or prove autofit on its GPUs",
 }
+# For `api`, directly after the command. Unlike a pipe, a flag and stdout pass through srun, ssh and containers.
+ERRORS_AS_JSON = "--errors-as-json"
 _GOES_ON = "; the same command goes on from the finished trials"
 
 
@@ -57,31 +61,39 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(importlib.import_module(f"autofit.cli.{command}").run(words[1:]))
     except UsageError as error:
-        return _end(_without_secrets(f"error: {error}\nhint: {error.hint}", words), error.exit)
+        return _end(error, error.exit, words)
     except OSError as error:
-        if error.filename is None and error.errno not in (28, 122):  # a full disk or quota names no file
+        if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT):  # these name no file
             raise
         where = f": {error.filename}" if error.filename else ""
         hint = "mend that, or name another --out, and run the same command again."
-        return _end(_without_secrets(f"error: {error.strerror}{where}\nhint: {hint}", words), Exit.USAGE)
+        return _end(UsageError(f"{error.strerror}{where}", hint), Exit.USAGE, words)
     except KeyboardInterrupt:
-        return _end(f"interrupted{goes_on}", 128 + signal.SIGINT)
+        return _end(f"interrupted{goes_on}", 128 + signal.SIGINT, words)
     except SystemExit as stop:
         if not isinstance(stop.code, int) or stop.code <= 128:
             raise
-        return _end(f"stopped by {signal.Signals(stop.code - 128).name}{goes_on}", stop.code)
+        return _end(f"stopped by {signal.Signals(stop.code - 128).name}{goes_on}", stop.code, words)
 
 
-def _without_secrets(text: str, words: list[str]) -> str:
+def tell(error: UsageError, words: list[str]) -> None:
+    """`words` are autofit's own arguments, from the command on."""
     from autofit.secrets.hiding import Secrets  # `--help` does without it
 
-    return Secrets(words, os.environ).hide(text)
+    message, hint = map(Secrets(words, os.environ).hide, (str(error), error.hint))
+    if words[1:2] == [ERRORS_AS_JSON]:
+        print(json.dumps({"usage_error": {"message": message, "hint": hint}}))
+    else:
+        print(f"autofit: error: {message}\nhint: {hint}", file=sys.stderr)
 
 
-def _end(text: str, status: int) -> int:
+def _end(cause: UsageError | str, status: int, words: list[str]) -> int:
     if slurm.task(os.environ) == 0:
         with contextlib.suppress(OSError):  # a terminal that has hung up
-            print(f"autofit: {text}", file=sys.stderr)
+            if isinstance(cause, UsageError):
+                tell(cause, words)
+            else:
+                print(f"autofit: {cause}", file=sys.stderr)
     elif status == Exit.USAGE:
         time.sleep(1)  # the first task says it for all, unless srun kills it for this one's failure
     return status

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -23,13 +22,13 @@ _EMPTY = ("", "~", "null")
 Texts = dict[str, list[str]]
 
 
-def _texts(value: Any) -> list[str]:
+def _texts(value: object) -> list[str]:
     if isinstance(value, dict):
         pairs = {key: _texts(item) for key, item in value.items()}
         return [f"{key}={','.join(items)}" for key, items in pairs.items() if items]
     if isinstance(value, list):
         return [text for item in value for text in _texts(item)]
-    return [] if value.strip().lower() in _EMPTY else [value]
+    return [] if str(value).strip().lower() in _EMPTY else [str(value)]
 
 
 def _from_file(path: Path) -> Texts:
@@ -70,23 +69,19 @@ def _percent(text: str) -> float:
 
 
 def _build(texts: Texts) -> Options:
-    def last(name: str) -> str | None:
-        return texts[name][-1] if texts.get(name) else None
-
+    last = {name: values[-1] for name, values in texts.items() if values}
     pins = dict(_pair("pin", text) for text in texts.get("pin", []))
     allowed = [knob_named(name).name for text in texts.get("allow", []) for name in text.split(",") if name.strip()]
-    out, scratch, batch = last("out"), last("scratch"), last("global_batch")
-    limit, headroom, budget = last("memory_limit"), last("headroom"), last("time_budget")
     return Options(
-        out=Path(out).expanduser() if out else None,
+        out=Path(last["out"]).expanduser() if last.get("out") else None,
         pins={knob.name: tuple(dict.fromkeys(map(knob.parse, values.split(",")))) for knob, values in pins.items()},
         allowed=tuple(dict.fromkeys(allowed)),
         places={knob.name: place for knob, place in (_pair("map", text) for text in texts.get("map", []))},
-        global_batch=None if batch is None else int(Numbers().parse("the global batch", batch)),
-        memory_limit_bytes=None if limit is None else parse_size(limit),
-        headroom=Options.headroom if headroom is None else _percent(headroom),
-        time_budget_seconds=None if budget is None else parse_duration(budget),
-        scratch=Path(scratch).expanduser() if scratch else None,
+        global_batch=Numbers().parse("the global batch", last["global_batch"]) if "global_batch" in last else None,
+        memory_limit_bytes=parse_size(last["memory_limit"]) if "memory_limit" in last else None,
+        headroom=_percent(last["headroom"]) if "headroom" in last else Options.headroom,
+        time_budget_seconds=parse_duration(last["time_budget"]) if "time_budget" in last else None,
+        scratch=Path(last["scratch"]).expanduser() if last.get("scratch") else None,
         retune="retune" in texts,
     )
 

@@ -43,39 +43,37 @@ def _parser() -> argparse.ArgumentParser:
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
     """This command's own options, which may stand among `launch`'s, and the rest."""
-    from autofit.launchers.accelerate import Accelerate
-
     own: list[str] = []
     rest: list[str] = []
-    index = 0
-    while index < len(words) and words[index].startswith("-") and words[index] != "--":
-        word = words[index]
-        name = word.partition("=")[0].lstrip("-").replace("_", "-")
-        alone = word in ("--retune", "--json") or Accelerate.script_index([word]) == 1
-        taken = words[index : index + (1 if alone else 2)]
-        if name in (*_DIRECTIVES, *_VARIABLES, "template") and len(taken) + ("=" in word) == 2:
-            own.append(f"--{name}={taken[1] if len(taken) == 2 else word.partition('=')[2]}")
+    while taken := arguments.first_option(words):
+        flag, equals, value = "=".join(taken).partition("=")
+        name = flag.lstrip("-").replace("_", "-")
+        if name not in (*_DIRECTIVES, *_VARIABLES, "template", "h", "help"):
+            rest += taken
+        elif equals and name not in ("h", "help"):
+            own.append(f"--{name}={value}")
         else:
-            (own if name in (*_DIRECTIVES, *_VARIABLES, "template", "h", "help") else rest).extend(taken)
-        index += len(taken)
-    return own, rest + words[index:]
+            own += taken
+        words = words[len(taken) :]
+    return own, rest + words
 
 
 def run(words: list[str]) -> int:
     own, rest = _split(words)
     given = {name: value for name, value in vars(_parser().parse_args(own)).items() if value is not None}
-    name = given.pop("template", "one_node" if given.get("nodes", "1") == "1" else "accelerate")
-    name = name.lower().replace("-", "_").removesuffix(".sbatch")
+    is_one_node = given.get("nodes", "1") == "1"
+    usual = "one_node" if is_one_node else "accelerate"
+    name = given.pop("template", usual).lower().replace("-", "_").removesuffix(".sbatch")
     for key, value in given.items():
         pattern, form = (_DIRECTIVES | _VARIABLES)[key]
         if not re.fullmatch(pattern, value, re.A):
             raise UsageError(f"--{key} cannot be {value!r}", f"give {form}.")
-    if name == "one_node" and given.get("nodes", "1") != "1":
+    if name == "one_node" and not is_one_node:
         raise UsageError("the template one_node is for one node", "pick accelerate, torchrun or deepspeed.")
     variables = {key.replace("-", "_"): given.pop(key) for key in _VARIABLES if key in given}
-    directives = {"gres" if key == "gpus-per-node" else key: value for key, value in given.items()}
-    if "gres" in directives:
-        directives["gres"] = f"gpu:{directives['gres']}"
+    if "gpus-per-node" in given:
+        given["gpus-per-node"] = f"gpu:{given['gpus-per-node']}"
+    directives = {key.replace("gpus-per-node", "gres"): value for key, value in given.items()}
     options, job = _job(name, rest)
     quoted = [*variables.values(), *options, *job]
     secrets = Secrets(quoted, os.environ)
@@ -97,9 +95,8 @@ def _job(template: str, words: list[str]) -> tuple[list[str], list[str]]:
     options.read(parsed.own)  # a slip would otherwise show only after the wait in the queue
     first = parsed.command[2] if parsed.implied else ""
     if re.match(r"-[A-Za-ln-pr-z]|--(gres|gpus|ntasks|mem-|exclusive|mail-|dependency|reservation|error|wrap)", first):
-        raise UsageError(
-            f"there is no option {first}", "see `autofit sbatch --help`; give the others to sbatch itself."
-        )
+        hint = "see `autofit sbatch --help`; give the others to sbatch itself."
+        raise UsageError(f"there is no option {first}", hint)
     if first.startswith("-") and template not in ("one_node", "accelerate"):
         raise UsageError(f"the template {template} takes no launcher's option such as {first}", "add it to the script.")
     if parsed.implied:

@@ -11,9 +11,8 @@ from autofit.core.errors import Exit
 
 def run(words: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="autofit show", description="Prints a result again.")
-    parser.add_argument(
-        "folder", metavar="DIR", nargs="?", type=Path, help="by default, the latest under autofit-runs/"
-    )
+    default = "by default, the latest under autofit-runs/"
+    parser.add_argument("folder", metavar="DIR", nargs="?", type=Path, help=default)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parsed = parser.parse_args(words)
 
@@ -23,13 +22,11 @@ def run(words: list[str]) -> int:
     from autofit.store.folder import RUNS, ResultFolder, as_json
 
     latest = max(RUNS.glob("*/result.json"), key=lambda path: path.stat().st_mtime, default=RUNS)
-    path = parsed.folder or options.read({}).out or latest
-    folder = ResultFolder.at(path)
+    folder = ResultFolder.at(parsed.folder or options.read({}).out or latest)
     result = folder.stored_result()
     if is_edited(result):
-        print(
-            f"autofit: warning: {folder.result_file} has been edited; its figures are not for these knobs",
-            file=sys.stderr,
-        )
-    sys.stdout.write(as_json(result) if parsed.json else summary(result, str(folder)) + "\n")
+        warning = f"{folder.result_file} has been edited; its figures are not for these knobs"
+        print(f"autofit: warning: {warning}", file=sys.stderr)
+    shown = as_json(result) if parsed.json else f"{summary(result, str(folder))}\n"
+    sys.stdout.write(shown)
     return Exit.DONE

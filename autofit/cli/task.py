@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from autofit.cli import arguments, options
 from autofit.cli.arguments import Arguments
+from autofit.cli.main import tell
 from autofit.cluster import assembly, identity, spread, wrappers
 from autofit.cluster.discovery import LeaderDiscovery
 from autofit.cluster.identity import TaskIdentity
@@ -99,7 +100,7 @@ class Task:
             return Follower(channel, index, job if isinstance(job, Job) else None, self._options).follow()
         except NodeError as error:
             if slurm.task(os.environ) == 1:
-                print(f"autofit: error: {error}\nhint: {error.hint}", file=sys.stderr)  # the leader cannot say it
+                tell(error, self._again)  # the leader cannot say it
             raise
 
     @contextlib.contextmanager

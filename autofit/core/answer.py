@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from autofit.core.result import LeftOut
 from autofit.core.trial import Outcome, Trial
 
 
@@ -29,8 +30,8 @@ class Answer:
     split_objection: Objection | None = None
     split_held: bool = False  # for that objection
     own_stop: int | None = None  # updates under the job's own split
-    left_out: dict[str, str] = field(default_factory=dict)  # as the result stores it
-    notable: tuple[str, ...] = ()  # of those, what a user would have expected to be searched
+    left_out: dict[LeftOut, str] = field(default_factory=dict)  # with the reason
+    notable: tuple[LeftOut, ...] = ()  # of those, what a user would have expected to be searched
     unconfirmed_gain: Outcome | None = None  # it led the sweep, but its confirmation was no faster than the job
     stopped_by: Outcome | None = None  # a failure that no config caused, and that came twice
     unfinished: bool = False  # the time ran out first

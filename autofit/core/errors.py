@@ -8,6 +8,8 @@ from enum import IntEnum
 
 
 class Exit(IntEnum):
+    """autofit's own exit statuses."""
+
     DONE = 0
     CHECK_FAILED = 1  # of the self-test
     USAGE = 2
@@ -39,4 +41,5 @@ class OutOfScopeError(Exception):
 def choices_hint(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
     close = difflib.get_close_matches(word, known, n=1)
-    return (f"did you mean {close[0]}? " if close else "") + f"The choices are {', '.join(known)}."
+    listed = f"The choices are {', '.join(known)}."
+    return f"did you mean {close[0]}? {listed}" if close else listed

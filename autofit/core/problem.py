@@ -76,6 +76,8 @@ class JobConstraints:
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
+    """The job's own config, what launches have shown of it, and all that limits the search."""
+
     given: Candidate
     facts: Facts
     options: Options = field(default_factory=Options)
@@ -123,20 +125,19 @@ class Problem:
 
     @property
     def total_steps(self) -> int | None:
-        trainer, data = self.facts.trainer, self.facts.data
-        if trainer and trainer.max_steps > 0:
-            return trainer.max_steps
-        if trainer and data and data.rows:
-            return math.ceil(trainer.num_train_epochs * math.ceil(data.rows / self.global_batch))
+        data = self.facts.data
+        if self.trainer.max_steps > 0:
+            return self.trainer.max_steps
+        if self.facts.trainer and data and data.rows:
+            return math.ceil(self.trainer.num_train_epochs * math.ceil(data.rows / self.global_batch))
         return None
 
     def split_matters(self) -> str | None:
         """Why the micro-batch is part of what this job learns, if it is known to be."""
-        model, trainer = self.facts.model, self.facts.trainer
-        if model and model.batch_norm:
+        if self.model.batch_norm:
             return "BatchNorm takes its statistics from each micro-batch"
-        if trainer and "KTOTrainer" in trainer.trainer_classes:
+        if "KTOTrainer" in self.trainer.trainer_classes:
             return "KTO estimates its KL term in each micro-batch"
-        if trainer and any(name in str(trainer.loss_type) for name in ("aot", "bnpo")):
-            return f"the {trainer.loss_type} loss compares the samples of a micro-batch"
+        if any(name in str(self.trainer.loss_type) for name in ("aot", "bnpo")):
+            return f"the {self.trainer.loss_type} loss compares the samples of a micro-batch"
         return None

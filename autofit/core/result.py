@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from autofit.core.candidate import Values
+from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import Exit
 from autofit.core.facts import Facts, LoopFacts
 from autofit.core.problem import FixedKnob
@@ -18,6 +18,8 @@ CHECKS = ("load", "worst_batch", "optimizer_step", "eval", "save", "gradients")
 
 
 class Status(str, Enum):
+    """How a tuning ended."""
+
     VETTED = "vetted"
     NOTHING_FITS = "nothing_fits"
     JOB_FAILED = "job_failed"
@@ -72,16 +74,22 @@ class Vetted:
     notes: list[str] = field(default_factory=list)
     confirmed_in_trial: int | None = None
 
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.knobs or {})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Proposal(Vetted):
-    """One that fits only by changing the training in a way that was not allowed."""
+    """A configuration that fits only by changing the training in a way that was not allowed."""
 
     accept: list[str] = field(default_factory=list)  # the options that allow it
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Vetted):
+    """All that a tuning found. The fields of `Vetted` are empty unless that is its status."""
+
     format: int = FORMAT
     status: Status
     reason: str = ""
@@ -110,3 +118,8 @@ class Result(Vetted):
     schedule: str = ""  # digest of the length and warm-up for which the split was checked
     seal: str = ""
     too_short_at: str | None = None  # digest of a length at which a whole search did not pay
+
+    @property
+    def config(self) -> Vetted | None:
+        """The configuration that is written out: the vetted one, or else the proposal."""
+        return self if self.status is Status.VETTED else next(iter(self.proposals), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -10,6 +11,8 @@ from autofit.core.facts import Facts, Gradient, LoopFacts
 
 
 class Purpose(str, Enum):
+    """Why a launch is made."""
+
     AS_GIVEN = "as_given"  # the user's own command and files
     SWEEP = "sweep"  # several candidates on one loaded model
     CONFIRM = "confirm"  # the written files, with evaluation and saving
@@ -18,6 +21,8 @@ class Purpose(str, Enum):
 
 
 class Verdict(str, Enum):
+    """Whether a candidate fits, or how it failed."""
+
     FITS = "fits"
     OVER_LIMIT = "over_limit"
     DEVICE_OOM = "device_oom"
@@ -56,6 +61,8 @@ class Fault:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """A launch that the search asks for."""
+
     purpose: Purpose
     candidates: tuple[Candidate, ...]  # of one layout, lightest first
     window: int  # the accumulation to launch with; a sweep shortens it and extrapolates
@@ -68,7 +75,7 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Peaks. Device figures are the tightest rank's, and the host's is the sum over the ranks."""
+    """A candidate's peak memory. Device figures are the tightest rank's, and the host's is the sum over the ranks."""
 
     device_bytes: int
     allocated_bytes: int
@@ -97,7 +104,7 @@ class NewShapes:
 
 @dataclass(frozen=True, kw_only=True)
 class Speed:
-    """In the steady state."""
+    """A candidate's speed in the steady state."""
 
     samples_per_second: float
     tokens_per_second: float | None
@@ -107,6 +114,8 @@ class Speed:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """What one launch showed of one candidate."""
+
     candidate: Candidate
     verdict: Verdict
     phase: str = "step"  # where it failed: load, step, eval or save
@@ -118,9 +127,15 @@ class Outcome:
     may_lack_memory: bool = False  # a crash that a full GPU often causes, though it does not prove one
     is_projected: bool = False  # it is over the limit only when scaled up to the whole evaluation set
 
+    def is_twin_of(self, other: Outcome) -> bool:
+        """Whether the configs differ at most in what is made safe after a sweep."""
+        return self.candidate.changes_from(other.candidate).keys() <= {"allocator", "eval_batch"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
+    """One finished launch, as trial.json holds it."""
+
     number: int
     request: Request
     outcomes: tuple[Outcome, ...]
@@ -137,3 +152,7 @@ class Trial:
     length: str = ""  # digest of the settings that say how long the job trains
     schedule: str = ""  # digest of those, and of the warm-up, that a loop may count in batches
     variant: str = ""  # digest of what the fingerprint leaves out, such as the seed and the learning rate
+
+
+def outcomes_of(trials: Iterable[Trial]) -> list[Outcome]:
+    return [outcome for trial in trials for outcome in trial.outcomes]

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autofit.core.units import GiB, MiB
 
-WIDTH, HEIGHT = 860, 280
-LEFT, RIGHT, TOP, BOTTOM = 64, WIDTH - 16, 22, HEIGHT - 42
+WIDTH = 860
+HEIGHT = 280
+LEFT = 64
+RIGHT = WIDTH - 16
+TOP = 22
+BOTTOM = HEIGHT - 42
 
 
 @dataclass(frozen=True)
 class Axis:
-    """From zero to a round number."""
+    """An axis from zero to a round number, which lies between the pixels `start` and `end`."""
 
     title: str
     most: float
@@ -60,6 +65,8 @@ class Mark:
 
 @dataclass(frozen=True, kw_only=True)
 class Chart:
+    """One chart, ready to draw."""
+
     x: Axis
     y: Axis
     points: list[Mark] = field(default_factory=list)
@@ -70,6 +77,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Point:
+    """A config in the chart of speed against memory."""
+
     memory_bytes: float
     speed: float  # 0 for a config that was not timed
     kind: str  # chosen, given, fits or fails
@@ -80,18 +89,21 @@ def _upright(x: float, label: str, kind: str = "limit") -> Mark:
     return Mark(x, TOP, kind, label, x, BOTTOM)
 
 
-def speed_against_memory(points: Sequence[Point], limit: float | None, headroom: float) -> Chart:
+def speed_against_memory(points: Sequence[Point], limit: float | None, headroom: float) -> Chart | None:
+    if not any(point.speed for point in points):
+        return None
     x = _memory_axis("peak memory", max([limit or 0, *(point.memory_bytes for point in points)]), LEFT, RIGHT)
     y = Axis("samples a second", max(point.speed for point in points), BOTTOM, TOP)
     on_top = sorted(points, key=lambda point: point.kind in ("given", "chosen"))
     rules = [_upright(x.at(limit * (1 - headroom)), "", "soft"), _upright(x.at(limit), "limit")] if limit else []
-    return Chart(
-        x=x, y=y, rules=rules, points=[Mark(x.at(p.memory_bytes), y.at(p.speed), p.kind, p.label) for p in on_top]
-    )
+    marks = [Mark(x.at(point.memory_bytes), y.at(point.speed), point.kind, point.label) for point in on_top]
+    return Chart(x=x, y=y, rules=rules, points=marks)
 
 
 @dataclass(frozen=True)
 class Span:
+    """One phase of a trial, in seconds since it began."""
+
     phase: str
     start: float
     end: float
@@ -101,7 +113,10 @@ class Span:
 def memory_over_time(spans: Sequence[Span], curve: Sequence[tuple[float, float]], limit: float | None) -> Chart:
     x = Axis("seconds", spans[-1].end, LEFT, RIGHT)
     y = _memory_axis("memory", max([limit or 0, *(span.peak_bytes for span in spans)]), BOTTOM, TOP)
-    bars = [Mark(x.at(s.start), y.at(s.peak_bytes), f"phase {s.phase}", s.phase, x.at(s.end), BOTTOM) for s in spans]
+    bars = [
+        Mark(x.at(span.start), y.at(span.peak_bytes), f"phase {span.phase}", span.phase, x.at(span.end), BOTTOM)
+        for span in spans
+    ]
     rules = [Mark(LEFT, y.at(limit), "limit", "limit", RIGHT, y.at(limit))] if limit else []
     line = " ".join(f"{x.at(second)},{y.at(size)}" for second, size in curve if 0 <= second <= spans[-1].end)
     return Chart(x=x, y=y, bars=bars, rules=rules, curve=line)
@@ -109,20 +124,17 @@ def memory_over_time(spans: Sequence[Span], curve: Sequence[tuple[float, float]]
 
 def lengths(rows_by_length: Sequence[Sequence[int]], cutoff: int | None) -> Chart:
     longest = max(tokens for tokens, _ in rows_by_length)
-    width, counts = math.ceil(max(longest, 1) / 48), dict[int, int]()
+    width = math.ceil(max(longest, 1) / 48)
+    counts = Counter[int]()  # by the length after which a bar begins
     for tokens, rows in rows_by_length:
-        counts[(tokens - 1) // width] = counts.get((tokens - 1) // width, 0) + rows
+        counts[(tokens - 1) // width * width] += rows
     shown = cutoff if cutoff and cutoff <= 4 * longest else None
-    x, y = Axis("tokens", max(longest, shown or 0), LEFT, RIGHT), Axis("samples", max(counts.values()), BOTTOM, TOP)
-    bars = [
-        Mark(
-            x.at(max(at, 0) * width),
-            min(y.at(rows), BOTTOM - 1.5),  # one long sample is what matters
-            "cut" if cutoff and at * width >= cutoff else "kept",
-            f"{rows:,} of up to {(at + 1) * width:,} tokens",
-            x.at((at + 1) * width),
-            BOTTOM,
-        )
-        for at, rows in counts.items()
-    ]
+    x = Axis("tokens", max(longest, shown or 0), LEFT, RIGHT)
+    y = Axis("samples", max(counts.values()), BOTTOM, TOP)
+    bars = []
+    for start, rows in counts.items():
+        top = min(y.at(rows), BOTTOM - 1.5)  # one long sample is what matters, so it must be seen
+        kind = "cut" if cutoff and start >= cutoff else "kept"
+        label = f"{rows:,} of up to {start + width:,} tokens"
+        bars.append(Mark(x.at(max(start, 0)), top, kind, label, x.at(start + width), BOTTOM))
     return Chart(x=x, y=y, bars=bars, rules=[_upright(x.at(shown), f"cutoff {shown:,}")] if shown else [])

@@ -5,39 +5,37 @@ from __future__ import annotations
 import re
 
 from autofit.core.explanation import Explanation
+from autofit.report import phrases
 
-_PHASES = {
+_PHASES = phrases.PHASES | {
     "load": "while loading the model",
     "resume": "while loading a checkpoint",
     "data": "while preparing data",
     "forward": "in the forward pass",
     "backward": "in the backward pass",
     "optimizer_step": "in the optimizer step",
-    "eval": "in evaluation",
-    "save": "while saving",
 }
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a log's text must not steer the terminal
 
 
 def render(told: Explanation) -> str:
     lines = [told.summary]
     if told.line is not None:
-        where = [
-            f"line {told.line_number:,}" + f" of {told.file}" * (told.file != "-"),
-            told.rank is not None and f"rank {told.rank}",
-        ]
-        where += [_PHASES.get(told.phase or "", ""), told.step is not None and f"with the progress bar at {told.step}"]
-        lines += [f"  where    {', '.join(part for part in where if isinstance(part, str) and part)}"]
-        lines += [f"  it said  {told.line[:150]}{'…' * (len(told.line) > 150)}"]
+        line = f"line {told.line_number:,}" if told.file == "-" else f"line {told.line_number:,} of {told.file}"
+        rank = "" if told.rank is None else f"rank {told.rank}"
+        step = "" if told.step is None else f"with the progress bar at {told.step}"
+        said = f"{told.line[:150]}…" if len(told.line) > 150 else told.line
+        lines += [f"  where    {phrases.joined(line, rank, _PHASES.get(told.phase or '', ''), step)}"]
+        lines += [f"  it said  {said}"]
     lines += [f"  note     {text}" for text in told.readings.values()]
-    lines += ["\nwhat to do, most promising first"] * bool(told.cures)
+    if told.cures:
+        lines += ["\nwhat to do, most promising first"]
     for number, cure in enumerate(told.cures, 1):
-        remarks = ["predicted"] * cure.predicted + ["changes the training"] * cure.changes_training
-        lines += [f"  {number}. {cure.what}" + f" ({', '.join(remarks)})" * bool(remarks)]
+        remarks = {"predicted": cure.predicted, "changes the training": cure.changes_training}
+        lines += [f"  {number}. {phrases.with_remarks(cure.what, remarks)}"]
         lines += [f"       {line}" for line in cure.lines]
     if told.plan:
         lines += ["", *(f"assumed  {text}" for text in told.plan.assumptions)]
     elif told.kind == "device_oom":
         lines += ["\nFor lines from your own files that are predicted to fit: autofit explain LOG -- COMMAND..."]
-    return (
-        re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines)) + "\n"
-    )  # a log's text must not steer the terminal
+    return _CONTROL.sub("?", "\n".join(lines)) + "\n"

@@ -7,10 +7,13 @@ from collections.abc import Mapping, Sequence
 from autofit.core.answer import Objection
 from autofit.core.candidate import Candidate
 from autofit.core.options import Options
+from autofit.core.result import LeftOut
 from autofit.core.trial import Outcome
 from autofit.knobs import KNOBS
 
 _KNOB_TO_NAME = {"engine": "sharding", "accumulation": "micro_batch"}
+_SPLIT = LeftOut("micro_batch")
+_OTHER_NUMERICS = LeftOut("other engines and kernels")
 _MORE_MEMORY = "give the job more memory for one tuning"
 
 
@@ -50,25 +53,25 @@ def under_sharding(difference: str, reference: Candidate) -> str:
     return f"{difference} under {sharding}"
 
 
-def by_trials(outcomes: Sequence[Outcome], split_held_by: Objection | None, numerics_held: bool) -> dict[str, str]:
-    """The reason for each knob, or "knob=value", that a trial has shown to be unusable."""
+def by_trials(outcomes: Sequence[Outcome], split_held_by: Objection | None, numerics_held: bool) -> dict[LeftOut, str]:
+    """The reason for each knob, or value of one, that a trial has shown to be unusable."""
     reasons = {}
     for outcome in outcomes:
         if outcome.blame:
             knob = _KNOB_TO_NAME.get(outcome.blame[0], outcome.blame[0])
-            name = knob if KNOBS[knob].is_blamed_whole else f"{knob}={outcome.candidate[knob]}"
-            reasons[name] = outcome.reason
+            value = "" if KNOBS[knob].is_blamed_whole else str(outcome.candidate[knob])
+            reasons[LeftOut(knob, value)] = outcome.reason
     if split_held_by:
         cure = f"to free it, {split_held_by.cure}; " if split_held_by.cure else ""
-        reasons["micro_batch"] = f"{split_held_by.cause}; {cure}--allow micro_batch lets it change all the same"
+        reasons[_SPLIT] = f"{split_held_by.cause}; {cure}--allow micro_batch lets it change all the same"
     if numerics_held:
-        reasons["other engines and kernels"] = "one was faster, but its gradients could not be compared; --pin it"
+        reasons[_OTHER_NUMERICS] = "one was faster, but its gradients could not be compared; --pin it"
     return reasons
 
 
-def notable(by_rules: Mapping[str, str], found: Mapping[str, str], options: Options) -> tuple[str, ...]:
+def notable(by_rules: Mapping[LeftOut, str], found: Mapping[LeftOut, str], options: Options) -> tuple[LeftOut, ...]:
     """What a user would have expected to be searched: all that trials have found, what was pinned, and the split."""
-    names = [*found, *(name for name in by_rules if name.partition("=")[0] in options.pins)]
-    if "micro_batch" in by_rules:
-        names.append("micro_batch")
+    names = [*found, *(name for name in by_rules if name.knob in options.pins)]
+    if _SPLIT in by_rules:
+        names.append(_SPLIT)
     return tuple(dict.fromkeys(names))

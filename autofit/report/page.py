@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,13 +14,14 @@ from autofit import __version__
 from autofit.config.editor import RenderedJob
 from autofit.core.units import size
 from autofit.report import charts
+from autofit.report.phrases import Row, with_remarks
 from autofit.secrets.hiding import Secrets, hide_in_config
 
-Row = tuple[str, str]
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Other:
+    """A config that was not chosen, as a row of the page."""
+
     config: str
     memory: str
     speed: str
@@ -30,6 +30,8 @@ class Other:
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
+    """All that page.html shows. It leaves out a section that is empty."""
+
     tone: str  # good, warn or bad
     headline: str
     job: str
@@ -57,18 +59,16 @@ def by_option(command: list[str], secrets: Secrets) -> list[str]:
     return re.split(r" (?=--?[a-zA-Z])", shlex.join(words))
 
 
-def _changes(given: RenderedJob, written: RenderedJob, secrets: Secrets) -> Iterator[tuple[str, list[str]]]:
-    for name, text in written.files.items():
-        own = written.originals.get(name, "")
-        yield name + " (new)" * (not own), _diff(own.splitlines(), text.splitlines())
-    yield "the command", _diff(by_option(given.command, secrets), by_option(written.command, secrets))
-    differing = (pair for pair in written.environment.items() if given.environment.get(pair[0]) != pair[1])
-    yield "the environment", [f"+{name}={value}" for name, value in differing]
-
-
-def changes(given: RenderedJob, written: RenderedJob, secrets: Secrets) -> dict[str, list[str]]:
-    found = ((name, lines) for name, lines in _changes(given, written, secrets) if lines)
-    return {name: [hide_in_config(secrets.hide(line))[:2000] for line in lines] for name, lines in found}
+def changes(given: RenderedJob, rendered: RenderedJob, secrets: Secrets) -> dict[str, list[str]]:
+    diffs = {}
+    for name, text in rendered.files.items():
+        own = rendered.originals.get(name, "")
+        diffs[with_remarks(name, {"new": not own})] = _diff(own.splitlines(), text.splitlines())
+    diffs["the command"] = _diff(by_option(given.command, secrets), by_option(rendered.command, secrets))
+    differing = (pair for pair in rendered.environment.items() if pair not in given.environment.items())
+    diffs["the environment"] = [f"+{name}={value}" for name, value in differing]
+    changed = {name: lines for name, lines in diffs.items() if lines}
+    return {name: [hide_in_config(secrets.hide(line))[:2000] for line in lines] for name, lines in changed.items()}
 
 
 def render(page: Page) -> str:

@@ -1,4 +1,4 @@
-"""How candidates and outcomes are put in a line."""
+"""Short phrases for configs, speeds and verdicts, which all that the user reads has in common."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Speed, Verdict
 from autofit.core.units import size
 
+Row = tuple[str, str]  # a label and its text
 _VERDICTS = {
     Verdict.FITS: "fits",
     Verdict.OVER_LIMIT: "over the limit",
@@ -21,15 +22,34 @@ _VERDICTS = {
     Verdict.OUTSIDE_FAULT: "failed for a cause outside the config",
     Verdict.CUT_SHORT: "cut short",
 }
-_PHASES = {"load": " while loading", "eval": " in evaluation", "save": " while saving"}
-_PLAIN = Candidate(micro_batch=1, accumulation=1)
+PHASES = {"load": "while loading", "eval": "in evaluation", "save": "while saving"}
+_IN_SPLIT = ("micro_batch", "accumulation", "checkpointing")
+
+
+def joined(*parts: str, by: str = ", ") -> str:
+    """Leaves out the empty ones."""
+    return by.join(part for part in parts if part)
+
+
+def counted(count: int | None, noun: str, ending: str = "s") -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}{ending}"
+
+
+def with_remarks(text: str, remarks: dict[str, bool]) -> str:
+    """Adds those that hold, in brackets."""
+    shown = ", ".join(remark for remark, holds in remarks.items() if holds)
+    return f"{text} ({shown})" if shown else text
+
+
+def config(candidate: Candidate, given: Candidate) -> str:
+    return joined(split(candidate), layout(candidate, given))
 
 
 def layout(candidate: Candidate, given: Candidate) -> str:
     """What a launch has other than the split and checkpointing, where that is not the job's own or the plain value."""
     shown = candidate.changes_from(given)
-    shown |= {knob: candidate[knob] for knob in ("sharding", "offload") if candidate[knob] != _PLAIN[knob]}
-    return ", ".join(f"{k} {v}" for k, v in shown.items() if k not in ("micro_batch", "accumulation", "checkpointing"))
+    shown |= {knob: candidate[knob] for knob in ("sharding", "offload") if candidate[knob] != "none"}
+    return ", ".join(f"{knob} {value}" for knob, value in shown.items() if knob not in _IN_SPLIT)
 
 
 def split(candidate: Candidate) -> str:
@@ -45,18 +65,18 @@ def spread(uncertainty: float | None) -> str:
     return f"± {uncertainty:.1%}" if uncertainty else "(one step)"
 
 
-def speed(measured: Speed | None) -> str:
-    return f"{rate(measured.samples_per_second)} samples/s {spread(measured.uncertainty)}" if measured else ""
+def speed(measured: Speed | None, unit: str = " samples/s") -> str:
+    return f"{rate(measured.samples_per_second)}{unit} {spread(measured.uncertainty)}" if measured else ""
 
 
 def verdict(outcome: Outcome) -> str:
     if outcome.verdict is Verdict.FITS:
         return "fits"
-    where = _PHASES.get(outcome.phase, "") if outcome.verdict.lacks_memory or outcome.verdict.is_breakdown else ""
-    return f"{_VERDICTS[outcome.verdict]}{where}: {outcome.reason}"
+    where = PHASES.get(outcome.phase, "") if outcome.verdict.lacks_memory or outcome.verdict.is_breakdown else ""
+    return f"{joined(_VERDICTS[outcome.verdict], where, by=' ')}: {outcome.reason}"
 
 
 def measured(outcome: Outcome) -> str:
     if outcome.verdict is not Verdict.FITS or outcome.memory is None:
         return verdict(outcome)
-    return ", ".join(filter(None, [f"fits in {size(outcome.memory.device_bytes)}", speed(outcome.speed)]))
+    return joined(f"fits in {size(outcome.memory.device_bytes)}", speed(outcome.speed))

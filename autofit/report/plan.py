@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from autofit.core.plan import Forecast, Plan
 from autofit.core.units import size
-from autofit.report import words
+from autofit.report import phrases
 
 _PARTS = {
     "weights": "weights",
@@ -25,25 +25,29 @@ def changes(option: Forecast, plan: Plan) -> str:
     return " ".join(changed) or "as given"
 
 
+def _overfills_host(plan: Plan) -> bool:
+    return 0 < (plan.host_capacity_bytes or 0) < plan.as_given.peak_host_bytes
+
+
 def verdict(plan: Plan) -> str:
-    own, capacity = plan.as_given, plan.device_capacity_bytes
-    close = ", but within the prediction's error of the limit" * own.near_limit
-    if (
-        plan.host_capacity_bytes
-        and own.peak_host_bytes > plan.host_capacity_bytes
-        and own.needed_device_bytes <= capacity
-    ):
-        host = f"{size(own.peak_host_bytes)} of each node's {size(plan.host_capacity_bytes)} of host memory"
+    own = plan.as_given
+    capacity = plan.device_capacity_bytes
+    close = ", but within the prediction's error of the limit" if own.near_limit else ""
+    if _overfills_host(plan) and own.needed_device_bytes <= capacity:
+        host = f"{size(own.peak_host_bytes)} of each node's {size(plan.host_capacity_bytes or 0)} of host memory"
         return f"does not fit as given{close}: it needs {host}"
     needs = f"it needs {size(own.needed_device_bytes)} of {size(capacity)}"
     if own.fits and own.needed_device_bytes > capacity * (1 - plan.headroom):
         needs += f", which leaves less than the {plan.headroom:.0%} that the options below keep free"
-    return f"{'fits' if own.fits else 'does not fit'} as given{close}: {needs}"
+    fits = "fits" if own.fits else "does not fit"
+    return f"{fits} as given{close}: {needs}"
 
 
 def subject(plan: Plan) -> str:
-    trained = f", {plan.trainable_parameters / 1e6:,.0f} M trained" * (plan.trainable_parameters != plan.parameters)
-    return f"{plan.model} ({plan.parameters / 1e9:.3g} B weights{trained}) on {plan.gpus} × {plan.card}"
+    weights = f"{plan.parameters / 1e9:.3g} B weights"
+    if plan.trainable_parameters != plan.parameters:
+        weights += f", {plan.trainable_parameters / 1e6:,.0f} M trained"
+    return f"{plan.model} ({weights}) on {plan.gpus} × {plan.card}"
 
 
 def parts(own: Forecast) -> dict[str, int]:
@@ -60,15 +64,17 @@ def _options(plan: Plan) -> Iterator[str]:
     for option in [*same, *other]:
         if other and option is other[0]:
             yield "what fits if the training may change, least harmful first"
-        figures = f"{words.rate(option.samples_per_second):>7} samples/s {size(option.needed_device_bytes):>9}"
+        figures = f"{phrases.rate(option.samples_per_second):>7} samples/s {size(option.needed_device_bytes):>9}"
         offloads = option.knobs["offload"] != "none" or option.knobs["checkpointing"] == "offload"
-        remarks = [f"{size(option.peak_host_bytes)} on the host"] * offloads + ["near the limit"] * option.near_limit
-        yield f"  {figures}  {changes(option, plan)}" + f" ({', '.join(remarks)})" * bool(remarks)
+        remarks = {f"{size(option.peak_host_bytes)} on the host": offloads, "near the limit": option.near_limit}
+        yield f"  {figures}  {phrases.with_remarks(changes(option, plan), remarks)}"
     if plan.options and plan.options[0].edits:
         yield from ["the first takes these changes", *(f"  {line}" for line in plan.options[0].edits)]
 
 
-def limits(plan: Plan) -> Iterator[tuple[str, str]]:
+def limits(plan: Plan) -> Iterator[phrases.Row]:
+    """How far the job can go, and what the prediction rests on."""
+
     def told(number: int | None) -> str:
         return f"{number:,}" if number else "none"
 
@@ -80,12 +86,13 @@ def limits(plan: Plan) -> Iterator[tuple[str, str]]:
     elif plan.fewest_gpus:
         unsure = "" if plan.host_capacity_bytes else ", if the host holds it"
         yield "fewest GPUs", f"{told(plan.fewest_gpus_without_offload)}, or {plan.fewest_gpus} with offload{unsure}"
+    elif _overfills_host(plan):
+        yield "fewest GPUs", "no number of these cards would do: the host's memory is too small"
     else:
-        on_host = plan.host_capacity_bytes and plan.as_given.peak_host_bytes > plan.host_capacity_bytes
-        why = "the host's memory is too small" if on_host else "sharding does not shrink one sample's activations"
-        yield "fewest GPUs", f"no number of these cards would do: {why}"
+        yield "fewest GPUs", "no number of these cards would do: sharding does not shrink one sample's activations"
     if plan.trainable_parameters == plan.parameters and all(option.changes_training for option in plan.options):
         yield "hint", "LoRA needs no gradients or optimizer state for the model: try --method lora or qlora"
+    yield from (("assumed", text) for text in plan.assumptions)
 
 
 def render(plan: Plan) -> str:
@@ -98,6 +105,6 @@ def render(plan: Plan) -> str:
         *(f"  {size(amount):>10}  {name}" for name, amount in memory.items()),
         *_options(plan),
         "",
-        *(f"{label:<16}{text}" for label, text in [*limits(plan), *(("assumed", text) for text in plan.assumptions)]),
+        *(f"{label:<16}{text}" for label, text in limits(plan)),
     ]
     return "\n".join(lines) + "\n"

@@ -12,7 +12,7 @@ from autofit.core.candidate import Candidate
 from autofit.core.trial import Purpose, Request, Speed, Trial
 from autofit.core.units import duration, size
 from autofit.hardware import slurm
-from autofit.report import words
+from autofit.report import phrases
 
 _PURPOSES = {
     Purpose.AS_GIVEN: "the job as given",
@@ -41,24 +41,27 @@ def say(text: str) -> None:
         print(f"autofit: {text}", file=sys.stderr, flush=True)
 
 
+def search_begins(folder: str, nodes: int, budget_seconds: float | None, stored_trials: int) -> None:
+    where = f"{folder} on {nodes} nodes" if nodes > 1 else folder
+    within = "" if budget_seconds is None else f", within {duration(budget_seconds)}"
+    going_on = f", going on from {stored_trials} stored trials" if stored_trials else ""
+    say(f"tuning in {where}{within}{going_on}")
+
+
 def _headline(number: int, request: Request | None, given: Candidate | None) -> str:
     if request is None or given is None:
         return f"trial {number}: {_PURPOSES[Purpose.AS_GIVEN]}"
     count = f" {len(request.candidates)} settings" if request.purpose is Purpose.SWEEP else ""
-    layout = words.layout(request.candidates[0], given)
-    return f"trial {number}: {_PURPOSES[request.purpose]}{count}" + (f" with {layout}" if layout else "")
+    layout = phrases.layout(request.candidates[0], given)
+    return phrases.joined(f"trial {number}: {_PURPOSES[request.purpose]}{count}", layout, by=" with ")
 
 
 def _live_line(number: int, moment: Moment) -> str:
-    parts = [
-        f"trial {number}",
-        words.split(moment.candidate) if moment.candidate else "",
-        moment.stage.replace("_", " "),
-        f"peak {size(moment.peak_bytes)}" if moment.peak_bytes else "",
-        words.speed(moment.speed),
-        duration(moment.seconds) if moment.seconds_left is None else f"{duration(max(moment.seconds_left, 0))} left",
-    ]
-    return " · ".join(filter(None, parts))
+    split = phrases.split(moment.candidate) if moment.candidate else ""
+    stage = moment.stage.replace("_", " ")
+    peak = f"peak {size(moment.peak_bytes)}" if moment.peak_bytes else ""
+    clock = duration(moment.seconds) if moment.seconds_left is None else f"{duration(max(moment.seconds_left, 0))} left"
+    return phrases.joined(f"trial {number}", split, stage, peak, phrases.speed(moment.speed), clock, by=" · ")
 
 
 @contextlib.contextmanager
@@ -78,6 +81,7 @@ def running(number: int, request: Request | None, given: Candidate | None) -> It
 def finished(trial: Trial) -> None:
     if trial.out_of_scope:
         return
+    split_is_unknown = trial.request.purpose is Purpose.AS_GIVEN and trial.facts.device is None
     for outcome in trial.outcomes:
-        early = trial.request.purpose is Purpose.AS_GIVEN and trial.facts.device is None
-        say(f"  {'' if early else words.split(outcome.candidate) + ': '}{words.measured(outcome)}")
+        split = "" if split_is_unknown else f"{phrases.split(outcome.candidate)}: "
+        say(f"  {split}{phrases.measured(outcome)}")

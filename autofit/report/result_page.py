@@ -2,33 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from autofit.core.candidate import Candidate
-from autofit.core.result import CHECKS, Result, Status, Vetted
-from autofit.core.serial import build
-from autofit.core.trial import Outcome, Purpose, Trial, Verdict
+from autofit.core.problem import Problem
+from autofit.core.result import CHECKS, Result, Status
+from autofit.core.trial import Outcome, Purpose, Trial, Verdict, outcomes_of
 from autofit.core.units import size
-from autofit.probe.events import Record
-from autofit.report import charts, summary, words
+from autofit.probe import events
+from autofit.report import charts, phrases, summary
 from autofit.report.page import Other, Page
+from autofit.predict.prior import Prior
 
 _TONES = {Status.VETTED: "good", Status.JOB_FAILED: "bad"}
 _TIE = 0.03
-_IN_SECTIONS = ("checked", "not checked", "left out", "fixed")
+_NOT_TRIED = "any other config was pinned out, or its predicted gain was not worth a launch in the time that there was"
 
 
-def shown(result: Result) -> Vetted | None:
-    return result if result.status is Status.VETTED else next(iter(result.proposals), None)
+def shown_trial(result: Result, trials: Sequence[Trial]) -> Trial | None:
+    """The launch whose memory the page shows: the confirmation, or else the last."""
+    for trial in reversed(trials):
+        if result.config is None or trial.number == result.config.confirmed_in_trial:
+            return trial
+    return None
+
+
+def memory_parts(outcome: Outcome, problem: Problem) -> dict[str, float]:
+    """A trial measures only the sum of the tensors, so the cost model splits it."""
+    memory = outcome.memory
+    assert memory
+    prior = Prior(problem)
+    resident = min(prior.resident_bytes(outcome.candidate), memory.allocated_bytes)
+    gradients = min(prior.gradient_bytes(outcome.candidate), memory.allocated_bytes - resident)
+    parts = {
+        "weights and optimizer state (predicted)": resident,
+        "gradients (predicted)": gradients,
+        "activations and temporaries (the rest of the measured tensors)": memory.allocated_bytes - resident - gradients,
+        "the allocator's cache (measured)": memory.device_bytes - memory.context_bytes - memory.allocated_bytes,
+        "the CUDA context (measured)": memory.context_bytes,
+    }
+    return {name: amount for name, amount in parts.items() if amount > memory.device_bytes / 1000}
 
 
 def _outcomes(trials: Sequence[Trial]) -> list[Outcome]:
-    """One for each config: the one that ranked it, unless it failed later."""
+    """One for each config, fastest first: the one that ranked it, unless it failed later."""
     found: dict[Candidate, Outcome] = {}
-    for trial in sorted(trials, key=lambda trial: trial.request.purpose is not Purpose.SWEEP):
-        for outcome in trial.outcomes if trial.request.purpose is not Purpose.REFERENCE else ():
-            if outcome.candidate not in found or outcome.verdict not in (Verdict.FITS, Verdict.CUT_SHORT):
-                found[outcome.candidate] = outcome
+    sweeps_first = sorted(trials, key=lambda trial: trial.request.purpose is not Purpose.SWEEP)
+    for outcome in outcomes_of(trial for trial in sweeps_first if trial.request.purpose is not Purpose.REFERENCE):
+        if outcome.candidate not in found or outcome.verdict not in (Verdict.FITS, Verdict.CUT_SHORT):
+            found[outcome.candidate] = outcome
     return sorted(found.values(), key=lambda outcome: -_rate(outcome))
 
 
@@ -37,24 +59,22 @@ def _rate(outcome: Outcome) -> float:
 
 
 def _name(candidate: Candidate, given: Candidate) -> str:
-    return ", ".join(filter(None, [words.split(candidate), words.layout(candidate, given)])) + " (as given)" * (
-        candidate == given
-    )
+    return phrases.with_remarks(phrases.config(candidate, given), {"as given": candidate == given})
 
 
-def _why(outcome: Outcome, winner: Outcome | None, result: Result) -> str:
-    own, pins = outcome.candidate, result.steering.get("pins", {})
+def _why_lost(outcome: Outcome, winner: Outcome | None, result: Result) -> str:
     if outcome.verdict is not Verdict.FITS:
-        return words.verdict(outcome)
+        return phrases.verdict(outcome)
     if outcome.memory and outcome.memory.exceeds(result.steering.get("headroom", 0)):
         return "it leaves too little headroom"
-    if barred := [knob for knob, values in pins.items() if own[knob] not in values]:
-        return f"its {barred[0]} is not one that --pin gives"
+    for knob, values in result.steering.get("pins", {}).items():
+        if outcome.candidate[knob] not in values:
+            return f"its {knob} is not one that --pin gives"
     if winner is None or not (_rate(outcome) and _rate(winner)):
         return "it was not confirmed"
-    if own.cutoff != winner.candidate.cutoff:
+    if outcome.candidate.cutoff != winner.candidate.cutoff:
         return "its cutoff is shorter"
-    if own.replace(allocator=winner.candidate.allocator, eval_batch=winner.candidate.eval_batch) == winner.candidate:
+    if outcome.is_twin_of(winner):
         return "the same, before its allocator or evaluation batch was made safe"
     behind = 1 - _rate(outcome) / _rate(winner)
     if behind < -_TIE:
@@ -62,89 +82,78 @@ def _why(outcome: Outcome, winner: Outcome | None, result: Result) -> str:
     return f"{behind:.0%} slower" if behind >= 0.005 else "a tie"
 
 
-def _timeline(records: Sequence[Record], limit: int | None) -> charts.Chart | None:
-    first = min((record["rank"] for record in records if record["kind"] == "memory"), default=None)
-    own = [record for record in records if record["rank"] == first]
-    began = start = min((record["time"] for record in own if record["kind"] == "device"), default=0.0)
-    spans = []
-    for record in (record for record in own if record["kind"] == "memory"):
-        spans.append(charts.Span(record["phase"], start - began, record["time"] - began, record["held_bytes"]))
-        start = record["time"]
-    curve = sorted((time - began, held) for record in own for time, held in record.get("curve", ()))
-    return charts.memory_over_time(spans, curve, limit) if spans and began else None
-
-
-def _points(
-    outcomes: list[Outcome], winner: Outcome | None, given: Candidate, limit: int | None
-) -> Iterator[charts.Point]:
-    for outcome in outcomes:
-        ran_out = outcome.verdict is Verdict.DEVICE_OOM
-        if memory := limit if ran_out else outcome.memory and outcome.memory.device_bytes:
-            kind = "fits" if outcome.verdict is Verdict.FITS else "fails"
-            kind = "chosen" if outcome is winner else "given" if outcome.candidate == given else kind
-            label = f"{_name(outcome.candidate, given)}: {words.measured(outcome)}"
-            yield charts.Point(memory, _rate(outcome), kind, label)
+def _timeline(of_trial: Sequence[events.Event], limit_bytes: int | None) -> charts.Chart | None:
+    """The first rank's memory, from when it had its device."""
+    rank = min((event.rank for event in of_trial if isinstance(event, events.Memory)), default=None)
+    own = [event for event in of_trial if isinstance(event, events.ProbeEvent) and event.rank == rank]
+    began = min((event.time for event in own if isinstance(event, events.Device)), default=None)
+    if not began:
+        return None
+    spans: list[charts.Span] = []
+    for peak in (event for event in own if isinstance(event, events.Memory)):
+        start = spans[-1].end if spans else 0.0
+        spans.append(charts.Span(peak.phase, start, peak.time - began, peak.held_bytes))
+    samples = (sample for event in own if isinstance(event, (events.Memory, events.Beat)) for sample in event.curve)
+    return charts.memory_over_time(spans, sorted((time - began, held) for time, held in samples), limit_bytes)
 
 
 def page(
     result: Result,
     trials: Sequence[Trial],
-    records: Sequence[Record],
+    of_shown_trial: Sequence[events.Event],
     *,
     job: str,
     folder: str,
     changes: dict[str, list[str]],
     parts: dict[str, float],
 ) -> Page:
-    """`records` are those of the launch whose memory is shown over time."""
-    vetted, outcomes, rows = shown(result), _outcomes(trials), list(summary.rows(result, folder, in_full=True))
-    given = result.as_given.candidate if result.as_given else Candidate(micro_batch=1, accumulation=1)
-    chosen = build(Candidate, vetted.knobs) if vetted else None
-    winner = next(
-        (o for o in outcomes if chosen and o.candidate.replace(accumulation=chosen.accumulation) == chosen), None
-    )
-    limit = result.facts.device.capacity_bytes if result.facts and result.facts.device else None
-    points = list(_points(outcomes, winner, given, limit))
-    data = next((t.facts.data for t in trials if t.facts.data and t.request.launched.cutoff == given.cutoff), None)
-    others = [
-        Other(
-            config=_name(o.candidate, given),
-            memory=size(o.memory.device_bytes) if o.memory and o.verdict is not Verdict.DEVICE_OOM else "",
-            speed=f"{words.rate(_rate(o))} {words.spread(o.speed.uncertainty)}" if o.speed and _rate(o) else "",
-            why=_why(o, winner, result),
-        )
-        for o in outcomes
-        if o is not winner and result.status is not Status.JOB_FAILED
-    ]
-    untried = [
-        (
-            "not tried",
-            "any other config was pinned out, or its predicted gain was not worth a launch in the time that there was",
-        )
-    ] * (vetted is not None)
+    given = result.as_given.candidate if result.as_given else Candidate()
+    chosen = result.config.candidate if result.config else given
+    outcomes = _outcomes(trials)
+    winners = (own for own in outcomes if own.candidate.replace(accumulation=chosen.accumulation) == chosen)
+    winner = next(winners, None) if result.config else None
+    limit_bytes = result.facts.device.capacity_bytes if result.facts and result.facts.device else None
+    points = []
+    others = []
+    for outcome in outcomes:
+        name = _name(outcome.candidate, given)
+        ran_out = outcome.verdict is Verdict.DEVICE_OOM
+        peak_bytes = outcome.memory.device_bytes if outcome.memory else None
+        if at_bytes := limit_bytes if ran_out else peak_bytes:
+            kind = _kind(outcome, winner, given)
+            points.append(charts.Point(at_bytes, _rate(outcome), kind, f"{name}: {phrases.measured(outcome)}"))
+        if outcome is not winner and result.status is not Status.JOB_FAILED:
+            memory = "" if ran_out or peak_bytes is None else size(peak_bytes)
+            speed = phrases.speed(outcome.speed, unit="") if _rate(outcome) else ""
+            others.append(Other(name, memory, speed, _why_lost(outcome, winner, result)))
+    left_out = list(summary.left_out(result, in_full=True))
+    if result.config:
+        left_out.append(("not tried", _NOT_TRIED))
+    uncut = (trial.facts.data for trial in trials if trial.facts.data and trial.request.launched.cutoff == given.cutoff)
+    data = next(uncut, None)
+    config = result.config or result
     return Page(
         tone=_TONES.get(result.status, "warn"),
         headline=summary.headline(result),
         job=job,
         basis="measured",
-        rows=[row for row in rows if row[0] not in _IN_SECTIONS],
+        rows=[*summary.findings(result, with_checks=False), *summary.of_tuning(result, folder)],
         hints=summary.hints(result),
         error=result.error,
         changes=changes,
-        trials=charts.speed_against_memory(points, limit, result.steering.get("headroom", 0))
-        if any(p.speed for p in points)
-        else None,
+        trials=charts.speed_against_memory(points, limit_bytes, result.steering.get("headroom", 0)),
         parts=parts,
-        timeline=_timeline(records, limit),
-        lengths=charts.lengths(data.lengths, (chosen or given).cutoff) if data and data.lengths else None,
+        timeline=_timeline(of_shown_trial, limit_bytes),
+        lengths=charts.lengths(data.lengths, chosen.cutoff) if data and data.lengths else None,
         others=others,
-        left_out=[*(row for row in rows if row[0] in _IN_SECTIONS[2:]), *untried],
-        checks=[
-            (
-                check.replace("_", " "),
-                check in (vetted or result).checked,
-                (vetted or result).unchecked.get(check, "nothing was confirmed"),
-            )
-            for check in CHECKS
-        ],
+        left_out=left_out,
+        checks=[(name, name in config.checked, config.unchecked.get(name, "nothing was confirmed")) for name in CHECKS],
     )
+
+
+def _kind(outcome: Outcome, winner: Outcome | None, given: Candidate) -> str:
+    if outcome is winner:
+        return "chosen"
+    if outcome.candidate == given:
+        return "given"
+    return "fits" if outcome.verdict is Verdict.FITS else "fails"

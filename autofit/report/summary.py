@@ -5,103 +5,89 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
-from autofit.core.problem import NO_GAIN
-from autofit.core.result import Result, Status, Vetted
+from autofit.core.result import LeftOut, Result, Status, Vetted
 from autofit.core.trial import Verdict
 from autofit.core.units import duration, size
-from autofit.report import words
+from autofit.report import phrases
+from autofit.report.phrases import Row
 
-Row = tuple[str, str]
+_STATUSES = {
+    Status.VETTED: "vetted",
+    Status.NOTHING_FITS: "nothing allowed fits",
+    Status.JOB_FAILED: "the job fails as given",
+    Status.OUT_OF_TIME: "out of time",
+    Status.UNVETTED: "this job cannot be tuned",
+}
 
 
-def _changes(vetted: Vetted, result: Result) -> list[str]:
-    own = dict(result.as_given.candidate) if result.as_given else {}
-    return [
-        f"{knob} {own.get(knob)} → {value}" for knob, value in (vetted.knobs or {}).items() if value != own.get(knob)
-    ]
-
-
-def _figures(vetted: Vetted, result: Result) -> Iterator[Row]:
-    yield (
-        "changed",
-        ", ".join(_changes(vetted, result)) or "nothing: no config was clearly faster than the job as given",
-    )
-    ranks = f"{result.world_size} {result.device} rank{'s' * (result.world_size != 1)}"
-    yield "global batch", f"{result.global_batch} on {ranks}" + f" of {result.nodes} nodes" * (result.nodes > 1)
-    for cost in vetted.costs:
-        yield "cost", cost
-    if vetted.samples_per_second:
-        text = f"{words.rate(vetted.samples_per_second)} samples/s {words.spread(vetted.speed_uncertainty)}"
-        tokens = f", {words.rate(vetted.tokens_per_second)} tokens/s" if vetted.tokens_per_second else ""
-        yield "speed", f"{text}{tokens} (measured)"
-    if result.as_given and result.as_given.verdict is not Verdict.FITS:
-        yield "as given", words.verdict(result.as_given)
-    elif vetted.speedup and vetted.speedup != 1 and _changes(vetted, result):
-        ratio = f"{vetted.speedup:.2f} times the speed of the job as given (measured)"
-        yield "gain" if vetted.speedup > 1 else "cost", ratio
-    if vetted.peak_device_bytes:
-        limit = f" of {size(vetted.device_capacity_bytes)}" if vetted.device_capacity_bytes else ""
-        host = f"{size(vetted.peak_host_bytes or 0)} on the {'fullest ' * (result.nodes > 1)}host"
+def _figures(config: Vetted, result: Result) -> Iterator[Row]:
+    assert result.as_given
+    given = result.as_given.candidate
+    changes = [f"{knob} {given[knob]} → {value}" for knob, value in config.candidate.changes_from(given).items()]
+    yield "changed", ", ".join(changes) or "nothing: no config was clearly faster than the job as given"
+    ranks = phrases.counted(result.world_size, f"{result.device} rank")
+    nodes = f" of {result.nodes} nodes" if result.nodes > 1 else ""
+    yield "global batch", f"{result.global_batch} on {ranks}{nodes}"
+    yield from (("cost", cost) for cost in config.costs)
+    if config.samples_per_second:
+        samples = f"{phrases.rate(config.samples_per_second)} samples/s {phrases.spread(config.speed_uncertainty)}"
+        tokens = f", {phrases.rate(config.tokens_per_second)} tokens/s" if config.tokens_per_second else ""
+        yield "speed", f"{samples}{tokens} (measured)"
+    if result.as_given.verdict is not Verdict.FITS:
+        yield "as given", phrases.verdict(result.as_given)
+    elif config.speedup and config.speedup != 1 and changes:
+        label = "gain" if config.speedup > 1 else "cost"
+        yield label, f"{config.speedup:.2f} times the speed of the job as given (measured)"
+    if config.peak_device_bytes:
+        limit = f" of {size(config.device_capacity_bytes)}" if config.device_capacity_bytes else ""
         kind = "on the device" if result.device == "cuda" else "of tensors"
-        yield (
-            "peak",
-            f"{size(vetted.peak_device_bytes)}{limit} {kind}, {host} (measured)",
-        )
-    if vetted.projected_training_seconds:
-        yield "training", f"about {duration(vetted.projected_training_seconds)} of steps (projected from the speed)"
-    yield "checked", ", ".join(vetted.checked)
-    for check, reason in vetted.unchecked.items():
-        yield "not checked", f"{check}: {reason}"
-    for note in vetted.notes:
-        yield "note", note
+        device = f"{size(config.peak_device_bytes)}{limit} {kind}"
+        host = "fullest host" if result.nodes > 1 else "host"
+        yield "peak", f"{device}, {size(config.peak_host_bytes or 0)} on the {host} (measured)"
+    if config.projected_training_seconds:
+        yield "training", f"about {duration(config.projected_training_seconds)} of steps (projected from the speed)"
 
 
-def _left_out(result: Result, in_full: bool) -> Iterator[Row]:
+def findings(result: Result, with_checks: bool) -> Iterator[Row]:
+    """The config with its figures and notes, or else how the job fares as given."""
+    if config := result.config:
+        yield from _figures(config, result)
+        if with_checks:
+            yield "checked", ", ".join(config.checked)
+            yield from (("not checked", f"{check}: {reason}") for check, reason in config.unchecked.items())
+        yield from (("note", note) for note in config.notes)
+    elif result.as_given and result.status is not Status.JOB_FAILED:
+        yield "as given", phrases.verdict(result.as_given)
+
+
+def left_out(result: Result, in_full: bool) -> Iterator[Row]:
     """The report has all. The summary has what the user may have expected, or can do something about."""
-    by_reason: dict[str, list[str]] = {}
     for fixed in result.fixed_in_code:
-        if in_full or fixed.gain != NO_GAIN:
+        if in_full or fixed.has_gain:
             freeing = f"to free it, {fixed.change}. Predicted: {fixed.gain}"
             yield "fixed", f"{fixed.knob}, in code at {fixed.where}; {freeing}"
-    for what, reason in result.left_out.items():
-        is_shown = in_full or result.notable_left_out is None or what in result.notable_left_out
-        if is_shown and not any(fixed.change in reason for fixed in result.fixed_in_code):
-            by_reason.setdefault(reason, []).append(what)
-    for reason, items in by_reason.items():
-        by_knob: dict[str, list[str]] = {}
-        for item in items:
-            knob, _, value = item.partition("=")
-            by_knob.setdefault(knob, []).append(value)
-        named = ", ".join(f"{knob}={'|'.join(values)}".rstrip("=") for knob, values in by_knob.items())
+    by_reason: dict[str, dict[str, list[str]]] = {}  # the values, by knob
+    for key, reason in result.left_out.items():
+        is_shown = in_full or result.notable_left_out is None or key in result.notable_left_out
+        if is_shown and not any(key in fixed.left_out for fixed in result.fixed_in_code):
+            knob, value = LeftOut.from_key(key)
+            by_reason.setdefault(reason, {}).setdefault(knob, []).append(value)
+    for reason, by_knob in by_reason.items():
+        named = ", ".join(str(LeftOut(knob, "|".join(values))) for knob, values in by_knob.items())
         yield "left out", f"{named}: {reason}"
 
 
-def rows(result: Result, folder: str, in_full: bool = False) -> Iterator[Row]:
-    if result.status is Status.VETTED:
-        yield from _figures(result, result)
-    elif result.as_given and not result.proposals and result.status is not Status.JOB_FAILED:
-        yield "as given", words.verdict(result.as_given)
-    for proposal in result.proposals:
-        yield from _figures(proposal, result)
-    yield from _left_out(result, in_full)
+def of_tuning(result: Result, folder: str) -> Iterator[Row]:
     if result.sandbox:
         yield "sandbox", f"{result.sandbox.tier}; it cannot stop {result.sandbox.cannot_stop}"
-    yield "tuning", f"{result.launches} launch{'es' * (result.launches != 1)} in {duration(result.tuning_seconds)}"
-    script = (
-        "run.sh, config/, " if result.status is Status.VETTED else "proposal.sh, config/, " * bool(result.proposals)
-    )
-    yield "files", f"{script}result.json and report.html in {folder}"
+    yield "tuning", f"{phrases.counted(result.launches, 'launch', 'es')} in {duration(result.tuning_seconds)}"
+    script = "run.sh" if result.status is Status.VETTED else "proposal.sh"
+    written = f"{script}, config/, " if result.config else ""
+    yield "files", f"{written}result.json and report.html in {folder}"
 
 
 def headline(result: Result) -> str:
-    status = {
-        Status.VETTED: "vetted",
-        Status.NOTHING_FITS: "nothing allowed fits",
-        Status.JOB_FAILED: "the job fails as given",
-        Status.OUT_OF_TIME: "out of time",
-        Status.UNVETTED: "this job cannot be tuned",
-    }[result.status]
-    return f"{status}: {result.reason}" if result.reason else status
+    return phrases.joined(_STATUSES[result.status], result.reason, by=": ")
 
 
 def hints(result: Result) -> list[str]:
@@ -109,6 +95,9 @@ def hints(result: Result) -> list[str]:
 
 
 def summary(result: Result, folder: str) -> str:
-    lines = [headline(result), *(["", result.error.rstrip(), ""] if result.error else [])]
-    lines += [f"  {label:<13}{text}" for label, text in rows(result, folder)]
+    lines = [headline(result)]
+    if result.error:
+        lines += ["", result.error.rstrip(), ""]
+    rows = [*findings(result, with_checks=True), *left_out(result, in_full=False), *of_tuning(result, folder)]
+    lines += [f"  {label:<13}{text}" for label, text in rows]
     return "\n".join(lines + [f"hint: {hint}" for hint in hints(result)])

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Speed, Trial, Verdict
-from autofit.diagnose.failures import may_lack_memory
 from autofit.engines import engine_of, value_of
 from autofit.knobs import layout_of
 from autofit.search import failures
@@ -31,7 +30,7 @@ class Evidence:
             self._found = [(t, o) for t, o in self._found if not (is_shortened(t) and o.verdict.is_breakdown)]
         self.outcomes = [outcome for _, outcome in self._found] + list(rejected)
         self._failures = [outcome for outcome in self.outcomes if outcome.verdict is not Verdict.FITS]
-        self._breakdowns = [o for o in self._failures if o.verdict.is_breakdown and not may_lack_memory(o.reason)]
+        self._breakdowns = [o for o in self._failures if o.verdict.is_breakdown and not o.may_lack_memory]
         self.swept = {layout_of(trial.request.launched) for trial in trials if trial.request.purpose is Purpose.SWEEP}
         self._suspects, self._culprits = self._blame_breakdowns()
         self.fits: dict[Candidate, Outcome] = {}

@@ -45,7 +45,7 @@ def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
     fixed = problem.constraints.fixed
     for knob, value in candidate.changes_from(problem.given).items():
         if reason := fixed.get(knob) or fixed.get(f"{knob}={value}"):
-            return reason
+            return str(reason)
     for constraint in problem.constraints.forbidden:
         is_own = all(value_of(candidate, name) == value_of(problem.given, name) for name in constraint.values)
         if not is_own and all(value_of(candidate, name) in values for name, values in constraint.values.items()):

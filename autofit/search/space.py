@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
+from autofit.core.result import LeftOut
 from autofit.core.splits import splits
 from autofit.knobs import KNOBS
 from autofit.knobs.base import Knob
@@ -129,25 +130,25 @@ class Space:
         """How many steps towards less memory it has taken, by what the knobs say of their values."""
         return sum(_count_heavier(KNOBS[name], candidate[name], values) for name, values in self._free.items())
 
-    def left_out(self) -> dict[str, str]:
-        """The reason for each "knob=value" that no candidate has, and for each number that must stay as it is."""
+    def left_out(self) -> dict[LeftOut, str]:
+        """The reason for each value that no candidate has, and for each number that must stay as it is."""
         given = self.problem.given
         fixed = self.problem.constraints.fixed
         candidates = [candidate for tier in set(self.templates.values()) for candidate in self.candidates(tier)]
-        reasons: dict[str, str | None] = {}
+        reasons: dict[LeftOut, str | None] = {}
         for name, knob in KNOBS.items():
             offered = {given[name], *(candidate[name] for candidate in candidates)}
             for value in self._values_to_explain(knob):
                 if value not in offered:
-                    reasons[f"{name}={value}"] = self._why_not(name, value)
+                    reasons[LeftOut(name, str(value))] = self._why_not(name, value)
         for size, count in self.splits:
             if (size, count) != (given.micro_batch, given.accumulation):
                 other_split = given.replace(micro_batch=size, accumulation=count)
-                reasons["micro_batch"] = rules.objection(other_split, self.problem)
+                reasons[LeftOut("micro_batch")] = rules.objection(other_split, self.problem)
                 break
         for name in self._values:
             if not KNOBS[name].choices and self._job_has(name):
-                reasons[name] = fixed.get(name)
+                reasons[LeftOut(name)] = str(fixed.get(name, ""))
         return {name: reason for name, reason in reasons.items() if reason}
 
     def _job_has(self, knob: str) -> bool:

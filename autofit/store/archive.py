@@ -1,4 +1,4 @@
-"""What a result folder keeps for reuse besides result.json: records of what was read, and earlier vetted results."""
+"""What reuse needs besides result.json: its seal, records of what was read, and earlier vetted results."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ import contextlib
 import json
 from pathlib import Path
 
-from autofit.core.result import Result
-from autofit.core.serial import build
+from autofit.core.result import Result, Status
+from autofit.store import older
 from autofit.store.contents import digest
-from autofit.store.folder import ResultFolder, as_json, write_whole
+from autofit.store.folder import ResultFolder, as_json, read_json, write_whole
 from autofit.store.reads import Reads
 
-_MOST_RESULTS, _MOST_READS = 8, 24
+_MOST_RESULTS = 8
+_MOST_READS = 24
 
 
 def seal(result: Result) -> str:
-    """Of what run.sh is written from, so that an edit is never taken for a measurement."""
+    """A digest of what run.sh is written from, so that an edit is never taken for a measurement."""
     configs = [(own.knobs, own.memory_fraction, own.changes_training) for own in (result, *result.proposals)]
-    given = result.as_given and [result.as_given.candidate[knob] for knob in sorted(result.knobs or ())]
+    given = [result.as_given.candidate[knob] for knob in sorted(result.knobs or ())] if result.as_given else None
     return digest([result.status.value, configs, given, result.global_batch, result.world_size, result.fingerprint])
 
 
@@ -40,26 +41,25 @@ def _keep(path: Path, text: str, most: int) -> None:
 
 
 class Archive:
+    """A result folder's reads/ and earlier/, which keep only their newest files."""
+
     def __init__(self, folder: ResultFolder) -> None:
-        self._reads, self._results = folder.path / "reads", folder.path / "earlier"
+        self._reads = folder.path / "reads"
+        self._results = folder.path / "earlier"
 
     def read_reads(self, name: str) -> Reads | None:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return Reads(**json.loads((self._reads / f"{name}.json").read_bytes()))  # `build` is too slow for it
-        return None
+        return read_json(self._reads / f"{name}.json", lambda stored: Reads(**stored))  # `build` is too slow for it
 
     def write_reads(self, reads: Reads) -> None:
         _keep(self._reads / f"{reads.name}.json", json.dumps(vars(reads)), _MOST_READS)
 
     def results(self) -> list[Result]:
-        found = []
-        for path in _newest_first(self._results):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-                found.append(build(Result, json.loads(path.read_bytes())))
-        return found
+        return [result for path in _newest_first(self._results) if (result := read_json(path, older.result_from))]
 
-    def keep(self, result: Result) -> None:
-        _keep(self._results / f"{digest(result.fingerprint)}.json", as_json(result), _MOST_RESULTS)
+    def keep(self, result: Result | None) -> None:
+        """Sets a vetted result aside, since the job may be run again as it was then."""
+        if result and result.status is Status.VETTED and result.seal == seal(result):
+            _keep(self._results / f"{digest(result.fingerprint)}.json", as_json(result), _MOST_RESULTS)
 
     def drop(self, fingerprint: dict[str, str]) -> None:
         (self._results / f"{digest(fingerprint)}.json").unlink(missing_ok=True)

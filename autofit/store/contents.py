@@ -6,9 +6,8 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -22,15 +21,19 @@ _CONFIG_BYTES = 64 * 1024  # a larger YAML or JSON file is data
 _YAML = (".yaml", ".yml")
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def of_settings(settings: Iterable[Setting]) -> str:
+    return digest([(setting.label, setting.value) for setting in settings])
 
 
 def is_config(path: str) -> bool:
     return path.lower().endswith((*_YAML, ".json", ".toml", ".ini", ".cfg", ".gin"))
 
 
-def _leaves(value: Any, label: str, depth: int = 0) -> Iterator[Setting]:
+def _leaves(value: object, label: str, depth: int = 0) -> Iterator[Setting]:
     if isinstance(value, dict) and depth < 8:
         for key, item in value.items():
             yield from _leaves(item, f"{label}.{key}" if depth else f"{label}: {key}", depth + 1)
@@ -52,11 +55,11 @@ def settings_in(path: str) -> list[Setting] | None:
 
 def of_split(path: str) -> str:
     """What a config says of the batch. A flag that autofit adds would hide a change to it."""
-    return digest([(s.label, s.value) for s in settings_in(path) or () if names_split(s.name)])
+    return of_settings(setting for setting in settings_in(path) or () if names_split(setting.name))
 
 
 def of_volatile(path: str) -> str:
-    return digest([(s.label, s.value) for s in settings_in(path) or () if s.shapes_updates])
+    return of_settings(setting for setting in settings_in(path) or () if setting.shapes_updates)
 
 
 def of_file(path: str | Path) -> str:
@@ -64,7 +67,7 @@ def of_file(path: str | Path) -> str:
     # Not JSON, whose "name" or "output" is as likely to be data.
     if str(path).lower().endswith(_YAML) and (settings := settings_in(str(path))):
         # A file such as model.yaml has the model's name at its top.
-        return digest([(s.label, s.value) for s in settings if not s.is_harmless or s.label == "file: name"])
+        return of_settings(setting for setting in settings if not setting.is_harmless or setting.label == "file: name")
     with contextlib.suppress(OSError), open(path, "rb") as file:
         status = os.fstat(file.fileno())
         if status.st_size <= WHOLE_BYTES:

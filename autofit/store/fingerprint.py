@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import re
 from collections import Counter
@@ -21,13 +19,14 @@ from autofit.job.job import Job
 from autofit.secrets.hiding import Secrets, is_secret_name
 from autofit.store import contents
 from autofit.store.contents import digest as digest
-from autofit.store.folder import RUNS
+from autofit.store.folder import RUNS, read_json
 from autofit.store.reads import Change, Kind
 
 Parts = dict[str, str]
 CONTENTS = "contents of "
 _MACHINE = ("GPUs", "GPU memory that others hold", "host memory", "--memory-limit")
 _HASHED = "#"
+_LENGTH = re.compile(r"(max|num|total|train).*(steps|iters)|epochs")
 _TOO_PLAIN_TO_HIDE = re.compile(r".{0,5}|[-+.\de]{1,10}")  # numbers, switches and words such as sdpa
 
 
@@ -39,7 +38,9 @@ def _kept(text: str) -> str:
 def default_folder(job: Job) -> Path:
     """Named by the job's identity: its script, its config files and its model."""
     paths = [os.path.relpath(path) for path in (job.script or job.target, *job.config_paths)]
-    stems = [Path(path).stem if job.script or index else job.target for index, path in enumerate(paths[:2])]
+    stems = [Path(path).stem for path in paths[:2]]
+    if not job.script:
+        stems[0] = job.target  # a module's name, of which the last part is no suffix
     name = re.sub(r"[^\w.-]+", "_", "-".join(dict.fromkeys(stems)))[:60]
     without_model = RUNS / f"{name}-{digest(paths)[:6]}"
     models = [setting for setting in job.settings() if setting.names_model]
@@ -50,16 +51,18 @@ def default_folder(job: Job) -> Path:
 
 def _holds_result_for(folder: Path, models: list[Setting]) -> bool:
     """Release 0.1 left the model out of the folder's name, and its results are used where they are."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        stored = json.loads((folder / "result.json").read_bytes())["fingerprint"]
-        return all(stored.get(m.label) in (m.value, digest(m.value), _kept(m.value)) for m in models)
-    return False
+
+    def names_them(result: dict[str, Parts]) -> bool:
+        stored = result["fingerprint"]
+        return all(stored.get(own.label) in (own.value, digest(own.value), _kept(own.value)) for own in models)
+
+    return bool(read_json(folder / "result.json", names_them))
 
 
-def inputs(job: Job) -> Parts:
+def _inputs(job: Job) -> Parts:
     """The files that the settings name. Folders, and all else that the job reads, are in its `Reads`."""
     homes = dict.fromkeys([Path.cwd(), *(path.absolute().parent for path in job.config_paths)])
-    outputs = (home / s.value for s in job.settings() if s.is_output for home in homes)
+    outputs = (home / setting.value for setting in job.settings() if setting.is_output for home in homes)
     skipped = {*(Path(os.path.normpath(path)) for path in outputs), *job.files}
     parts: Parts = {}
     for text in {text for setting in job.settings() if setting.is_input for text in mentioned_paths(setting.value)}:
@@ -82,7 +85,7 @@ def _text(setting: Setting, job: Job, secrets: Secrets) -> str:
 
 
 def take(job: Job, nodes: Sequence[Node], memory_limit_bytes: int | None, secrets: Secrets) -> Parts:
-    """All but the inputs and the sources."""
+    """All but the sources, which only a launch shows."""
     parts = {}
     for setting in job.settings():
         if not setting.is_volatile and not is_secret_name(setting.name):
@@ -94,12 +97,11 @@ def take(job: Job, nodes: Sequence[Node], memory_limit_bytes: int | None, secret
     if any(node.gpus is not None for node in nodes):
         held = max((gpu.used_bytes for node in nodes for gpu in node.gpus or ()), default=0)
         parts["GPU memory that others hold"] = f"{held // GiB} GiB"
-    parts["host memory"] = _tally(
-        f"{round(limit / GiB)} GiB" for limit in {n.name: n.host_bytes for n in nodes}.values()
-    )
+    host_bytes = {node.name: node.host_bytes for node in nodes}
+    parts["host memory"] = _tally(f"{round(limit / GiB)} GiB" for limit in host_bytes.values())
     if memory_limit_bytes:
         parts["--memory-limit"] = f"{memory_limit_bytes:,} bytes"
-    return parts
+    return parts | _inputs(job)
 
 
 def _cards(node: Node, job: Job) -> str:
@@ -122,7 +124,7 @@ def _tally(texts: Iterable[str]) -> str:
 
 def variant(job: Job) -> str:
     """Of what the fingerprint leaves out and the first updates depend on. Only launches that share it are compared."""
-    return digest([(s.label, s.value) for s in job.settings() if s.shapes_updates])
+    return contents.of_settings(setting for setting in job.settings() if setting.shapes_updates)
 
 
 def differences(old: Parts, new: Parts) -> list[Change]:
@@ -130,7 +132,8 @@ def differences(old: Parts, new: Parts) -> list[Change]:
         if label.startswith(CONTENTS):
             kind = Kind.SETTING if contents.is_config(label) else Kind.DATA
             return Change(Kind.CODE if label.endswith(".py") else kind, f"the {label}")
-        before, after = old.get(label, "not set"), new.get(label, "not set")
+        before = old.get(label, "not set")
+        after = new.get(label, "not set")
         is_hidden = before.startswith(_HASHED) or after.startswith(_HASHED)
         kind = Kind.MACHINE if label in _MACHINE else Kind.SETTING
         return Change(kind, label if is_hidden else f"{label} ({before} → {after})", label)
@@ -138,19 +141,13 @@ def differences(old: Parts, new: Parts) -> list[Change]:
     return [told(label) for label in {**new, **old} if old.get(label) != new.get(label)]
 
 
-def changes(old: Parts, new: Parts) -> list[str]:
-    return [change.what for change in differences(old, new)]
-
-
 def length(job: Job) -> str:
     """Of the settings that say how long it trains."""
-    own = (
-        s for s in job.settings() if s.is_volatile and re.search(r"(max|num|total|train).*(steps|iters)|epochs", s.name)
-    )
-    return digest([(s.label, s.value) for s in own])
+    volatile = (setting for setting in job.settings() if setting.is_volatile)
+    return contents.of_settings(setting for setting in volatile if _LENGTH.search(setting.name))
 
 
 def schedule(job: Job, facts: Facts | None) -> str:
     """Of the length and the warm-up, but for Trainer's own settings, which it always counts in updates."""
     trainers = facts.trainer.fields if facts and facts.trainer else ()
-    return digest([(s.label, s.value) for s in job.settings() if s.is_schedule and s.name not in trainers])
+    return contents.of_settings(own for own in job.settings() if own.is_schedule and own.name not in trainers)

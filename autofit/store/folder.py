@@ -12,7 +12,7 @@ import shutil
 import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from autofit.config.access import Access
 from autofit.config.editor import RenderedJob
@@ -21,8 +21,12 @@ from autofit.core.errors import UsageError
 from autofit.core.result import FORMAT, Result
 from autofit.core.serial import build
 from autofit.core.trial import Trial
+from autofit.store import older
+
+T = TypeVar("T")
 
 RUNS = Path("autofit-runs")
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 _OWN_NAMES = ("result.json", "run.sh", "proposal.sh", "config", "trials", "cache", "state.json", "started")
 
 
@@ -32,6 +36,14 @@ def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
     with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
         file.write(text.encode(errors="surrogateescape"))
     partial.replace(path)
+
+
+def read_json(path: Path, convert: Callable[[Any], T]) -> T | None:
+    """None if the file is missing, cut off or damaged."""
+    try:
+        return convert(json.loads(path.read_bytes()))
+    except _UNREADABLE:
+        return None
 
 
 def as_json(value: Any) -> str:
@@ -53,6 +65,8 @@ def task_folder(trial_folder: Path, task: int) -> Path:
 
 
 class ResultFolder:
+    """The folder that holds one job's result, its trials and the files that were written for it."""
+
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.abspath(path))
         self.result_file = self.path / "result.json"
@@ -95,8 +109,8 @@ class ResultFolder:
             data = json.loads(self.result_file.read_bytes())
             if data["format"] > FORMAT:
                 raise UsageError(f"{self.result_file} has format {data['format']}", "upgrade autofit to read it.")
-            return build(Result, data)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            return older.result_from(data)
+        except _UNREADABLE as error:
             raise UsageError(f"{self.result_file} is damaged ({type(error).__name__}: {error})", hint) from None
 
     def stored_result(self) -> Result:
@@ -114,18 +128,14 @@ class ResultFolder:
             path.unlink(missing_ok=True)
 
     def read_started(self, name: str) -> Result | None:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return build(Result, json.loads((self.path / "started" / f"{name}.json").read_bytes()))
-        return None
+        return read_json(self.path / "started" / f"{name}.json", older.result_from)
 
     def write_started(self, name: str, result: Result) -> None:
         (self.path / "started").mkdir(exist_ok=True)
         write_whole(self.path / "started" / f"{name}.json", as_json(result))
 
     def read_state(self) -> State:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return build(State, json.loads((self.path / "state.json").read_bytes()))
-        return State()
+        return read_json(self.path / "state.json", lambda stored: build(State, stored)) or State()
 
     def write_state(self, state: State) -> None:
         write_whole(self.path / "state.json", as_json(state))
@@ -156,12 +166,9 @@ class ResultFolder:
         write_whole(self.trial_folder(trial.number) / "trial.json", json.dumps(dataclasses.asdict(trial)) + "\n")
 
     def read_trials(self, first: int) -> list[Trial]:
-        trials = []
-        for number in self._numbers():
-            with contextlib.suppress(OSError, ValueError, TypeError):  # cut off, or damaged: it is run again
-                if number >= first:
-                    trials.append(build(Trial, json.loads((self.trial_folder(number) / "trial.json").read_bytes())))
-        return trials
+        """One that was cut off or damaged is left out, and so run again."""
+        paths = (self.trial_folder(number) / "trial.json" for number in self._numbers() if number >= first)
+        return [trial for path in paths if (trial := read_json(path, older.trial_from))]
 
     def scan_cache(self, fingerprint: str, cutoff: int | None) -> Path:
         (self.path / "cache").mkdir(exist_ok=True)
@@ -172,21 +179,21 @@ class ResultFolder:
     def place_config(self, write: Callable[[Path], RenderedJob]) -> RenderedJob:
         """Writes config/, or config-2/ and so on while a training that was handed other files is still running."""
         for count in itertools.count(1):
-            written = write(self.path / ("config" if count == 1 else f"config-{count}"))
-            assert written.folder
-            self._restrict_copies(written)
-            if is_on_disk(written):
-                return written
-            with open(self._use_marker(written.folder), "a") as marker:
+            home = self.path / "config" if count == 1 else self.path / f"config-{count}"
+            rendered = write(home)
+            self._restrict_copies(rendered)
+            if is_on_disk(rendered):
+                return rendered
+            with open(self._use_marker(home), "a") as marker:
                 if _try_lock(marker.fileno(), fcntl.LOCK_EX):
-                    put_on_disk(written)
-                    return written
+                    put_on_disk(rendered)
+                    return rendered
         raise AssertionError
 
-    def _restrict_copies(self, written: RenderedJob) -> None:
+    def _restrict_copies(self, rendered: RenderedJob) -> None:
         """When an original has been made more private, so are the copies that earlier launches left."""
         for home in (*self.path.glob("config*"), *self.path.glob("trials/*/config*")):
-            for name, access in written.access.items():
+            for name, access in rendered.access.items():
                 with contextlib.suppress(OSError):
                     status = (home / name).lstat()
                     mode = stat.S_IMODE(status.st_mode)
@@ -194,10 +201,10 @@ class ResultFolder:
                     if stat.S_ISREG(status.st_mode) and mode & ~allowed:
                         (home / name).chmod(mode & allowed)
 
-    def hold_config(self, written: RenderedJob) -> None:
+    def hold_config(self, rendered: RenderedJob) -> None:
         """For as long as this process and what it becomes by exec are alive."""
-        assert written.folder
-        fd = os.open(self._use_marker(written.folder), os.O_RDWR | os.O_CREAT, 0o666)
+        assert rendered.folder
+        fd = os.open(self._use_marker(rendered.folder), os.O_RDWR | os.O_CREAT, 0o666)
         os.set_inheritable(fd, True)
         _try_lock(fd, fcntl.LOCK_SH)
 
@@ -210,32 +217,32 @@ def _try_lock(fd: int, kind: int) -> bool:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
-    except OSError:  # some cluster file systems have no locks
-        return True
+    except OSError:
+        pass  # some cluster file systems have no locks
     return True
 
 
-def is_on_disk(written: RenderedJob) -> bool:
-    assert written.folder
-    home = written.folder
+def is_on_disk(rendered: RenderedJob) -> bool:
+    assert rendered.folder
+    home = rendered.folder
     with contextlib.suppress(OSError):
-        same_files = all(_is_written(written, name, home / name) for name in written.files)
-        same_links = all(
-            Path(os.readlink(home / name)) == _target(home / name, to) for name, to in written.links.items()
-        )
-        return home.is_dir() and same_files and same_links and _config_files(home) == set(written.files)
+        same_files = all(_is_written(rendered, name, home / name) for name in rendered.files)
+        links = {home / name: target for name, target in rendered.links.items()}
+        same_links = all(Path(os.readlink(link)) == _target(link, target) for link, target in links.items())
+        return home.is_dir() and same_files and same_links and _config_files(home) == set(rendered.files)
     return False
 
 
-def _is_written(written: RenderedJob, name: str, path: Path) -> bool:
+def _is_written(rendered: RenderedJob, name: str, path: Path) -> bool:
     status = path.stat()
-    wanted_mode = written.access.get(name, Access()).mode_in(status.st_gid)
-    return stat.S_IMODE(status.st_mode) == wanted_mode and path.read_bytes() == written.files[name].encode()
+    wanted_mode = rendered.access.get(name, Access()).mode_in(status.st_gid)
+    return stat.S_IMODE(status.st_mode) == wanted_mode and path.read_bytes() == rendered.files[name].encode()
 
 
 def _target(link: Path, to: Path) -> Path:
     """Relative within the project, which a colleague may have elsewhere."""
-    home, project = Path(os.path.realpath(link.parent)), Path.cwd()
+    home = Path(os.path.realpath(link.parent))
+    project = Path.cwd()
     return Path(os.path.relpath(to, home)) if home.is_relative_to(project) and to.is_relative_to(project) else to
 
 
@@ -244,20 +251,20 @@ def _config_files(home: Path) -> set[str]:
     return {str(path.relative_to(home)) for path in paths if not path.is_symlink()}
 
 
-def put_on_disk(written: RenderedJob) -> None:
-    assert written.folder
-    fresh = written.folder.with_name(f".{written.folder.name}.partial")
+def put_on_disk(rendered: RenderedJob) -> None:
+    assert rendered.folder
+    fresh = rendered.folder.with_name(f".{written.folder.name}.partial")
     shutil.rmtree(fresh, ignore_errors=True)
     fresh.mkdir(parents=True)
-    for name, text in written.files.items():
+    for name, text in rendered.files.items():
         (fresh / name).parent.mkdir(parents=True, exist_ok=True)
         # Private from the start: whoever opened it while it was not could still read it afterwards.
         with open(os.open(fresh / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            written.access.get(name, Access()).give_to(file.fileno())
+            rendered.access.get(name, Access()).give_to(file.fileno())
             file.write(text.encode())
-    for name, to in sorted(written.links.items()):
+    for name, to in sorted(rendered.links.items()):
         if not os.path.lexists(fresh / name):
             (fresh / name).parent.mkdir(parents=True, exist_ok=True)
-            (fresh / name).symlink_to(_target(written.folder / name, to))
-    shutil.rmtree(written.folder, ignore_errors=True)
-    fresh.rename(written.folder)
+            (fresh / name).symlink_to(_target(rendered.folder / name, to))
+    shutil.rmtree(rendered.folder, ignore_errors=True)
+    fresh.rename(rendered.folder)

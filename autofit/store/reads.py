@@ -25,6 +25,8 @@ Stamp = list[Any]  # size, modification time, change time, and a hash or ""; emp
 
 
 class Kind(Enum):
+    """What part of a job has changed."""
+
     CODE = "code"
     SPLIT = "split"  # the batch that the job asks for
     SETTING = "setting"
@@ -34,6 +36,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Change:
+    """One difference between today's job and the one that was measured."""
+
     kind: Kind
     what: str
     label: str = ""  # of the setting, if it is one
@@ -41,7 +45,7 @@ class Change:
 
 @dataclass
 class Reads:
-    """Paths are relative where they lie in the working folder, so that a project can be moved."""
+    """What trials read. Paths are relative where they lie in the working folder, so that a project can be moved."""
 
     name: str = field(default_factory=lambda: os.urandom(6).hex())
     home: str = field(default_factory=os.getcwd)
@@ -76,6 +80,12 @@ class Reads:
         configs = [contents.of_volatile(path) for path in sorted(self.splits)]
         rates = (name for name in self.script_variables if re.search("LR|RATE|SEED|DECAY", name))
         return [*configs, *(job.environment.get(name) for name in rates)]
+
+    def variables_beside_settings(self, job: Job) -> list[str]:
+        """Those that the script reads and that are set. Their values are not stored, so run.sh cannot set them."""
+        settings = {setting.label for setting in job.settings()}
+        is_set = (name for name in self.script_variables if name in self.variables and name in job.environment)
+        return [name for name in is_set if name not in settings]
 
     def changes(self, job: Job, outputs: Iterable[str]) -> Iterator[Change]:
         has_moved = self.home != os.getcwd()
@@ -124,7 +134,8 @@ def stamp_of(path: str, hashed: bool) -> Stamp:
         return []
     if not stat.S_ISREG(status.st_mode):
         return []
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, contents.of_file(path) if hashed else ""]
+    content_hash = contents.of_file(path) if hashed else ""
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, content_hash]
 
 
 def _differs(path: str, before: Stamp) -> bool:
@@ -139,10 +150,10 @@ def _differs(path: str, before: Stamp) -> bool:
 
 
 def sizes_in(package: str, modules: Iterable[str]) -> str:
-    """EngineCost, since the same wheel has other dates on each node."""
+    """A digest of sizes alone, since the same wheel has other dates on each node."""
     sizes = []
     for module in modules:
-        try:
+        try:  # quicker than contextlib.suppress, and there may be thousands
             sizes.append(os.stat(package + module).st_size)
         except OSError:
             continue

@@ -1,4 +1,4 @@
-"""run.sh: a written job as a shell script that needs no autofit."""
+"""run.sh: a rendered job as a shell script that needs no autofit."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from autofit.config.editor import RenderedJob
 from autofit.config.environment import is_carried
 from autofit.hardware import slurm
 from autofit.launchers.rendezvous import MARK, reference
+from autofit.report.phrases import counted
 from autofit.secrets.hiding import Secrets
 
 # The same test as slurm.is_in_step, which gives the reasons.
@@ -46,24 +47,31 @@ class Tasks:
     srun: Sequence[str] = ()
 
 
-def variables(written: RenderedJob, original: Mapping[str, str]) -> dict[str, str]:
+def variables(rendered: RenderedJob, original: Mapping[str, str]) -> dict[str, str]:
     """Those that belong to the job, and those that autofit set."""
     return {
         name: value
-        for name, value in sorted(written.environment.items())
-        if name.isidentifier() and (is_carried(name) or name in written.variables or original.get(name) != value)
+        for name, value in sorted(rendered.environment.items())
+        if name.isidentifier() and (is_carried(name) or name in rendered.variables or original.get(name) != value)
     }
 
 
 def quote(word: str, secrets: Secrets) -> str:
-    """One word for a shell."""
+    """One word for a shell. What stands between two marks is the name of a variable."""
     parts = [f'"${part}"' if at % 2 else secrets.quote(part) for at, part in enumerate(word.split(MARK)) if part]
     return "".join(parts) or "''"
 
 
-def shown(word: str, secrets: Secrets) -> str:
-    """One word for result.json."""
-    return "".join(f"${{{part}}}" if at % 2 else secrets.hide(part) for at, part in enumerate(word.split(MARK)))
+def for_result(
+    rendered: RenderedJob, original: Mapping[str, str], secrets: Secrets
+) -> tuple[list[str], dict[str, str]]:
+    """The command and the variables, as result.json shows them."""
+
+    def shown(word: str) -> str:
+        return "".join(f"${{{part}}}" if at % 2 else secrets.hide(part) for at, part in enumerate(word.split(MARK)))
+
+    env = {name: shown(value) for name, value in variables(rendered, original).items()}
+    return list(map(shown, rendered.command)), env
 
 
 def _allocation(used: str, tasks: Tasks, original: Mapping[str, str]) -> Iterator[str]:
@@ -75,7 +83,7 @@ def _allocation(used: str, tasks: Tasks, original: Mapping[str, str]) -> Iterato
     if tasks.count > 1 or tasks.srun:
         secrets = Secrets(tasks.srun, original)  # srun's options are not part of the job's command
         options = " ".join(quote(word, secrets) for word in tasks.srun)
-        yield f"# It runs as {tasks.count} task{'s' * (tasks.count > 1)}. From a batch script, it starts them itself."
+        yield f"# It runs as {counted(tasks.count, 'task')}. From a batch script, it starts them itself."
         yield 'if [ -n "$SLURM_JOB_ID" ] && [ -z "$SLURM_STEP_ID" ]; then'
         yield f'  exec srun {options} sh "$self" "$@"'
         yield "fi"
@@ -93,7 +101,7 @@ def _container(original: Mapping[str, str]) -> Iterator[str]:
 
 
 def render(
-    written: RenderedJob,
+    rendered: RenderedJob,
     original: Mapping[str, str],
     home: Path,
     secrets: Secrets,
@@ -104,12 +112,16 @@ def render(
     inside = Path(os.path.realpath(home)).is_relative_to(Path.cwd())
     steps_up = os.path.relpath(Path.cwd(), os.path.realpath(home))
     folder = f'"$(dirname -- "$self")"/{steps_up}' if inside else shlex.quote(str(Path.cwd()))
-    exported, (program, *words) = variables(written, original), written.command
-    lines = ["#!/bin/sh", f"# {title}", "set -e", *['self=$(readlink -f -- "$0")'] * bool(inside or tasks)]
+    exported = variables(rendered, original)
+    program, *words = rendered.command
+    lines = ["#!/bin/sh", f"# {title}", "set -e"]
+    if inside or tasks:
+        lines.append('self=$(readlink -f -- "$0")')
     lines += ["# The job's relative paths start here.", f"cd -P -- {folder}"]
     lines += _allocation(" ".join([*words, *exported.values()]), tasks or Tasks(), original)
-    lines += _container(original) if tasks else []
-    lines += [f"unset {name}" for name in sorted(original) if name not in written.environment and name.isidentifier()]
+    if tasks:
+        lines += _container(original)
+    lines += [f"unset {name}" for name in sorted(original) if name not in rendered.environment and name.isidentifier()]
     lines += [f"export {name}={quote(value, secrets)}" for name, value in exported.items()]
     # Some launchers take every GPU that they see. Under SLURM, which cards those are is the allocation's matter.
     if "CUDA_VISIBLE_DEVICES" in original and not (slurm.job_id(original) and original["CUDA_VISIBLE_DEVICES"]):

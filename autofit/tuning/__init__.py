@@ -1,5 +1,6 @@
-"""One whole tuning: check the input, reuse a result or learn the facts and search, write the files, hand over.
+"""One whole tuning. `tune` is the way in, and the files follow its flow.
 
-`tune` is the way in. Reuse must be quick, so the search and Optuna are imported only when there is something to
-search. May import every package but `cli` and `planning`.
+`check` the input; `reuse` a stored result, or `measure` (by `reconfirm`, or a search over the `history` of trials) and
+come to a `conclusion`; `write_out` the files; `handover` to the training. The result's sentences are in `report`.
+Reuse must be quick, so `measure`, the search and the report are imported only when they are needed.
 """

@@ -2,52 +2,51 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from autofit.core.candidate import Candidate
 from autofit.engines import ENGINES, engine_of, shards_weights
+from autofit.store.folder import read_json
 
 _NAME = re.compile(r"(checkpoint|step|epoch|global_step)[-_]?(\d+)")
 
 
-def is_one(folder: Path) -> bool:
-    return bool(_NAME.fullmatch(folder.name))
+def find(named: Sequence[str], outputs: Sequence[Path], of_trainer: bool) -> Path | None:
+    """A setting may name a checkpoint, or the folder that holds them. Without one, a job looks in its output."""
+    for name in filter(os.path.isdir, named):
+        path = Path(os.path.abspath(os.path.expanduser(name)))
+        if _NAME.fullmatch(path.name):
+            return path
+        return _latest_in(path, of_trainer) or path
+    for folder in outputs:
+        if latest := _latest_in(folder, of_trainer):
+            return latest
+    return None
 
 
-def latest_in(folder: Path, of_trainer: bool) -> Path | None:
+def _latest_in(folder: Path, of_trainer: bool) -> Path | None:
     names = [name for name in os.listdir(folder) if _NAME.fullmatch(name)] if os.path.isdir(folder) else []
     if of_trainer:  # it writes its state last: a job that ran out of memory while saving has nothing to resume
         names = [name for name in names if (folder / name / "trainer_state.json").exists()]
     return folder / max(names, key=lambda name: int(re.sub(r"\D", "", name))) if names else None
 
 
-def _micro_batch(checkpoint: Path) -> int | None:
-    try:
-        return int(json.loads((checkpoint / "trainer_state.json").read_bytes())["train_batch_size"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _sharding(checkpoint: Path) -> str | None:
-    """One of its engine's values. ZeRO-1 and ZeRO-2 leave the same names, and so do FSDP's strategies."""
-    return next(filter(None, (engine.sharding_in(checkpoint) for engine in ENGINES)), None)
-
-
-def written_by(checkpoint: Path, given: Candidate, recorded: Candidate | None, update: int) -> Candidate:
+def written_by(checkpoint: Path, given: Candidate, recorded: Candidate, samples_per_rank: int) -> Candidate:
     """`recorded` is what autofit last wrote for this output folder, but the checkpoint itself has the last word."""
-    size, sharding = _micro_batch(checkpoint), _sharding(checkpoint)
+    micro_batch = read_json(checkpoint / "trainer_state.json", lambda state: int(state["train_batch_size"]))
+    # ZeRO-1 and ZeRO-2 leave the same names, and so do FSDP's strategies, so this is only one of its engine's values.
+    shardings = [sharding for engine in ENGINES if (sharding := engine.sharding_in(checkpoint))]
 
     def agrees(candidate: Candidate) -> bool:
-        found = candidate.replace(sharding=sharding or candidate.sharding)
+        found = candidate.replace(sharding=shardings[0]) if shardings else candidate
         return engine_of(found) is engine_of(candidate) and shards_weights(found) == shards_weights(candidate)
 
-    known = [candidate for candidate in (recorded, given) if candidate and agrees(candidate)]
-    writer = next((c for c in known if size in (None, c.micro_batch)), next(iter(known), None))
-    writer = writer or given.replace(sharding=sharding, offload="none")
-    size = size or writer.micro_batch
-    # A user who has since changed the global batch has chosen a new split.
-    size = size if update % size == 0 else given.micro_batch
-    return writer.replace(micro_batch=size, accumulation=max(update // size, 1))
+    known = list(filter(agrees, (recorded, given))) or [given.replace(sharding=shardings[0], offload="none")]
+    writer = next((candidate for candidate in known if candidate.micro_batch == micro_batch), known[0])
+    micro_batch = micro_batch or writer.micro_batch
+    if samples_per_rank % micro_batch:  # a user who has since changed the global batch has chosen a new split
+        micro_batch = given.micro_batch
+    return writer.replace(micro_batch=micro_batch, accumulation=max(samples_per_rank // micro_batch, 1))

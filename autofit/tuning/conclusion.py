@@ -1,139 +1,87 @@
-"""From the search's answer to the Result."""
+"""From the search's answer to the Result: its status and its figures. `report` puts the reasons and notes in words."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from autofit.core.answer import Answer
-from autofit.core.problem import Problem
-from autofit.core.result import CHECKS, Proposal, Result, Status
-from autofit.core.trial import Outcome, Trial, Verdict
-from autofit.diagnose.failures import may_lack_memory
-from autofit.knobs import training_of
-from autofit.report import words
+from autofit.core.problem import FixedKnob, Problem
+from autofit.core.result import CHECKS, LeftOut, Proposal, Result, Status, Vetted
+from autofit.core.trial import Outcome, Trial, Verdict, outcomes_of
+from autofit.core.units import MiB
+from autofit.knobs import KNOBS
+from autofit.report import notes, reasons
 from autofit.search import freed_knobs, numerics_check
-from autofit.tuning import cache_cap, costs, no_fit
 
+V = TypeVar("V", bound=Vetted)
 
-def _common(problem: Problem, trials: Sequence[Trial]) -> dict[str, Any]:
-    return {
-        "global_batch": problem.global_batch if problem.facts.device else None,
-        "world_size": problem.topology.ranks if problem.facts.device else None,
-        "device": problem.facts.device.device if problem.facts.device else None,
-        "as_given": next(iter(trials[0].outcomes), None),
-        "launches": len(trials),
-        "tuning_seconds": round(sum(trial.seconds for trial in trials), 1),
-        "facts": problem.facts,
-    }
+# That a job has no setting for one of these is routine, and the summary leaves it to the report.
+_RARELY_SETTABLE = ("attention", "fused_loss", "eval_batch", "quantization", "optimizer")
 
 
 def without_search(problem: Problem, own: Trial) -> Result | None:
     """The result, if the job as given has already settled it."""
-    common, outcome = _common(problem, [own]), next(iter(own.outcomes), None)
+    result = _unvetted(problem, [own])
+    outcome = result.as_given
     if own.out_of_scope or outcome is None:
-        reason = own.out_of_scope or "its trial ended without a measurement"
-        common["as_given"] = None
-        return Result(status=Status.UNVETTED, reason=reason, **common)
+        return replace(result, reason=own.out_of_scope or reasons.NOT_MEASURED, as_given=None)
     if outcome.verdict is Verdict.CUT_SHORT:
-        return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
+        return reasons.out_of_time(result)
     if outcome.verdict is Verdict.OUTSIDE_FAULT:
-        return _stopped(outcome, own, common)
+        return reasons.outside_fault(result, outcome, own)
     if outcome.verdict.lacks_memory and own.facts.device is None and outcome.phase == "step":
-        return Result(status=Status.UNVETTED, reason=_OTHER_LOOP, advice=[_BY_HAND], **common)
+        return reasons.other_loop(result)
     if outcome.verdict.is_breakdown:
-        step = _NO_ENGINE if may_lack_memory(outcome.reason) else _NOT_MEMORY
-        advice = [f"{step}; the log is trials/{own.number}/log.txt."]
-        return Result(status=Status.JOB_FAILED, reason=words.verdict(outcome), error=own.error, advice=advice, **common)
+        return reasons.job_failed(result, own)
     return None
 
 
-def _stopped(fault: Outcome, last: Trial, common: dict[str, Any]) -> Result:
-    reason = f"two launches in a row failed for a cause outside the config: {fault.reason}"
-    advice = [f"mend that and run the same command again; the log is trials/{last.number}/log.txt."]
-    return Result(status=Status.UNVETTED, reason=reason, error=last.error, advice=advice, **common)
-
-
-_OTHER_LOOP = (
-    "it runs out of memory in a step of its own loop, without Trainer or Accelerator, so no other config could be tried"
-)
-_NOT_MEMORY = "this is not about memory. Mend it and run the same command again"
-_NO_ENGINE = "try a smaller micro-batch, and if that fails too, look for a second cuDNN on the library path"
-_BY_HAND = "lower its batch size and raise its accumulation by the same factor."
-_NO_TIME = "the time budget ended before any config was confirmed"
-_MORE_TIME = "run the same command again to go on from the finished trials, or raise --time-budget."
-
-
 def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Result:
-    common = {**_common(problem, trials), "notable_left_out": list(map(str, answer.notable))}
-    common["left_out"] = {str(what): reason for what, reason in answer.left_out.items()}
-    if answer.confirmed:
-        common |= {"loop": answer.confirmed.loop, "variant": answer.confirmed.variant}
-    winner = answer.confirmed.request.launched if answer.confirmed and answer.permitted else None
-    common["fixed_in_code"] = [
-        dataclasses.replace(fixed, gain=freed_knobs.expected(fixed.knob, winner, problem, trials, answer.split_held))
-        for fixed in problem.constraints.in_code
-    ]
-    if answer.confirmed is None and answer.unfinished:
-        return Result(status=Status.OUT_OF_TIME, reason=_NO_TIME, advice=[_MORE_TIME], **common)
-    if answer.confirmed is None and answer.stopped_by:
-        return _stopped(answer.stopped_by, trials[-1], common)
-    if answer.confirmed is None and (reason := no_fit.why_unmeasured(problem, trials)):
-        return Result(status=Status.UNVETTED, reason=reason, error=trials[-1].error, **common)
-    steered = problem.options.pins or problem.options.global_batch
-    if not (answer.confirmed and answer.permitted) and trials[0].outcomes[0].verdict is Verdict.FITS and not steered:
-        return Result(status=Status.UNVETTED, reason=f"it fits as given, but {no_fit.last_straw(trials)}", **common)
-    advice, reason = list(no_fit.advice(problem, trials)), no_fit.last_straw(trials)
-    if not (answer.confirmed and answer.permitted):
-        helpful = (
-            str(name) for name in answer.left_out if name in answer.notable or no_fit.may_help(str(name), problem)
-        )
-        common["notable_left_out"] = list(helpful)
-    if answer.split_objection and answer.split_held and problem.given.micro_batch > 1:
-        fitted = (o.candidate for trial in trials for o in trial.outcomes if o.verdict is Verdict.FITS)
-        if any(candidate.micro_batch < problem.given.micro_batch for candidate in fitted):
-            does = "changes" if answer.split_objection.is_shown else "may change"
-            reason = f"a smaller micro-batch does, but it {does} the training: {answer.split_objection.cause}"
-        advice.insert(0, "--allow micro_batch lets the search use a smaller micro-batch all the same.")
-    if answer.confirmed is None:
-        return Result(status=Status.NOTHING_FITS, reason=reason, advice=advice, **common)
-    vetted = _vetted(answer, answer.confirmed, problem, trials)
-    if "accumulation" in problem.constraints.fixed:  # only now may it have been seen
-        common["global_batch"] = (
-            vetted["knobs"]["micro_batch"] * vetted["knobs"]["accumulation"] * problem.topology.ranks
-        )
-    if answer.permitted:
-        return Result(status=Status.VETTED, **vetted, **common)
-    needed = [knob for knob in vetted["changes_training"] if not problem.options.permits(knob)]
-    accept = [word for knob in needed for word in ("--pin", f"{knob}={vetted['knobs'][knob]}")]
-    return Result(
-        status=Status.NOTHING_FITS,
-        reason="the config below does, but it changes the training",
-        proposals=[Proposal(**vetted, accept=accept)],
-        advice=advice,
-        **common,
+    result = replace(
+        _unvetted(problem, trials),
+        left_out={str(what): reason for what, reason in answer.left_out.items()},
+        notable_left_out=list(map(str, answer.notable)),
+        fixed_in_code=list(_fixed_in_code(answer, problem, trials)),
     )
+    confirmed = answer.confirmed
+    fits_as_given = trials[0].outcomes[0].verdict is Verdict.FITS
+    if confirmed:
+        result = replace(result, loop=confirmed.loop, variant=confirmed.variant)
+    elif answer.unfinished:
+        return reasons.out_of_time(result)
+    elif answer.stopped_by:
+        return reasons.outside_fault(result, answer.stopped_by, trials[-1])
+    elif not fits_as_given and (reason := reasons.why_unmeasured(problem, trials, _crash_that_may_fit(trials))):
+        return replace(result, reason=reason, error=trials[-1].error)
+    is_vetted = confirmed is not None and answer.permitted
+    if not is_vetted and fits_as_given and not (problem.options.pins or problem.options.global_batch):
+        return replace(result, reason=reasons.fits_only_as_given(trials))
+    if confirmed and "accumulation" in problem.constraints.fixed:  # only now may it have been seen
+        outcome = confirmed.outcomes[0]
+        samples_per_rank = outcome.candidate.micro_batch * outcome.window
+        result = replace(result, global_batch=problem.topology.global_batch(samples_per_rank))
+    if is_vetted:
+        return _with_config(replace(result, status=Status.VETTED), answer, problem, trials)
+    return _nothing_fits(result, answer, problem, trials)
 
 
 def confirmed_again(stored: Result, answer: Answer, problem: Problem, trials: Sequence[Trial], changed: str) -> Result:
     """The stored result with today's measurements."""
     assert answer.confirmed and stored.as_given
-    vetted = _vetted(answer, answer.confirmed, problem, trials)
-    vetted.update(changes_training=stored.changes_training, costs=stored.costs)
+    today = _with_config(stored, answer, problem, trials)
     if not answer.gradients_agree:
-        earlier = "they were compared with another config's only before the job changed"
-        vetted["unchecked"]["gradients"] = stored.unchecked.get("gradients", earlier)
-    vetted["notes"].append(
-        f"the stored config was confirmed again. Changed: {changed}. "
-        "How the job fares as given was measured before that; --retune searches anew"
-    )
-    return dataclasses.replace(
-        stored,
-        **vetted,
-        as_given=dataclasses.replace(stored.as_given, candidate=problem.given),
+        today.unchecked["gradients"] = stored.unchecked.get("gradients", notes.COMPARED_EARLIER)
+    return replace(
+        today,
+        changes_training=stored.changes_training,
+        costs=stored.costs,
+        notes=[*today.notes, notes.confirmed_again(changed)],
+        as_given=replace(stored.as_given, candidate=problem.given),
         launches=len(trials),
-        tuning_seconds=round(sum(trial.seconds for trial in trials), 1),
+        tuning_seconds=_seconds(trials),
         facts=problem.facts.without_lengths(),
         loop=answer.confirmed.loop,
         variant=answer.confirmed.variant,
@@ -141,62 +89,128 @@ def confirmed_again(stored: Result, answer: Answer, problem: Problem, trials: Se
     )
 
 
-def _vetted(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> dict[str, Any]:
+def _seconds(trials: Sequence[Trial]) -> float:
+    return round(sum(trial.seconds for trial in trials), 1)
+
+
+def _unvetted(problem: Problem, trials: Sequence[Trial]) -> Result:
+    """What every result has, whatever its status turns out to be."""
+    result = Result(
+        status=Status.UNVETTED,
+        as_given=next(iter(trials[0].outcomes), None),
+        launches=len(trials),
+        tuning_seconds=_seconds(trials),
+        facts=problem.facts,
+    )
+    if device := problem.facts.device:
+        return replace(result, global_batch=problem.global_batch, world_size=device.world_size, device=device.device)
+    return result
+
+
+def _fixed_in_code(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Iterator[FixedKnob]:
+    winner = answer.confirmed.request.launched if answer.confirmed and answer.permitted else None
+    for fixed in problem.constraints.in_code:
+        gain = freed_knobs.expected(fixed.knob, winner, problem, trials, answer.split_held)
+        obstacle = str(problem.constraints.fixed[fixed.knob])
+        left_out = tuple(str(what) for what, reason in answer.left_out.items() if reason == obstacle)
+        yield replace(fixed, gain=notes.gain(gain), has_gain=gain not in (None, "no gain"), left_out=left_out)  # SHIM
+
+
+def _crash_that_may_fit(trials: Sequence[Trial]) -> Outcome | None:
+    """The last breakdown of a config that is leaner than every one that ran out of memory."""
+    outcomes = outcomes_of(trials)
+
+    def shows_too_large(full: Outcome, broken: Outcome) -> bool:
+        recomputes_as_much = full.candidate.checkpointing != "off" or broken.candidate.checkpointing == "off"
+        is_as_lean = full.candidate.micro_batch <= broken.candidate.micro_batch and recomputes_as_much
+        return full.verdict.lacks_memory and (full.phase != "step" or is_as_lean)
+
+    for broken in reversed(outcomes):
+        if broken.verdict.is_breakdown and not any(shows_too_large(full, broken) for full in outcomes):
+            return broken
+    return None
+
+
+def _nothing_fits(result: Result, answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Result:
+    helpful = [what for what in answer.left_out if what in answer.notable or _user_can_bring_in(what, problem)]
+    result = reasons.nothing_fits(replace(result, notable_left_out=list(map(str, helpful))), answer, problem, trials)
+    if answer.confirmed is None:
+        return result
+    proposal = _with_config(Proposal(), answer, problem, trials)
+    needed = [knob for knob in proposal.changes_training if not problem.options.permits(knob)]
+    accept = [word for knob in needed for word in ("--pin", f"{knob}={proposal.candidate[knob]}")]
+    return replace(result, proposals=[replace(proposal, accept=accept)])
+
+
+def _user_can_bring_in(what: LeftOut, problem: Problem) -> bool:
+    """By a package, by moving checkpoints away, or by a setting. No advice mends a lack of GPUs."""
+    package = KNOBS[what.knob].packages.get(what.value) if what.knob in KNOBS else None
+    lacks_package = problem.on_cuda and package is not None and package not in problem.packages
+    lacks_setting = what.knob in problem.constraints.fixed and what.knob not in _RARELY_SETTABLE
+    return lacks_package or lacks_setting or problem.resumed is not None
+
+
+def _with_config(target: V, answer: Answer, problem: Problem, trials: Sequence[Trial]) -> V:
+    """A result or a proposal, with the confirmed config and its figures."""
+    confirmed = answer.confirmed
+    assert confirmed
     outcome = confirmed.outcomes[0]
-    memory, candidate = outcome.memory, outcome.candidate.replace(accumulation=outcome.window)
-    earlier = (o.speed for trial in trials for o in trial.outcomes if o.candidate == candidate and o.speed)
+    assert outcome.memory
+    candidate = outcome.candidate.replace(accumulation=outcome.window)
+    earlier = (other.speed for other in outcomes_of(trials) if other.candidate == candidate and other.speed)
     speed = outcome.speed or next(earlier, None)
-    steps = problem.total_steps or (confirmed.loop.stop if confirmed.loop else None)
-    assert memory
+    updates = problem.total_steps
+    if not updates:
+        updates = confirmed.loop.stop if confirmed.loop else None
+    training_seconds = updates * problem.global_batch / speed.samples_per_second if speed and updates else None
     unchecked = dict(confirmed.unchecked)
     if not answer.gradients_agree:
-        unchecked["gradients"] = _why_no_gradients(answer, confirmed, problem, trials)
-    notes = [*costs.notes(confirmed, problem), *costs.measurement_notes(answer, confirmed, trials)]
-    if answer.ties:
-        notes.append(f"{answer.ties + 1} settings tied on speed; this one leaves the most memory free")
-    if answer.may_fragment:
-        notes.append("batches differ in size and little memory is spare: without allocator=expandable it may fragment")
-    notes += [*cache_cap.notes(confirmed), *costs.new_shape_notes(speed, candidate, steps)]
-    if answer.not_worth_more:
-        notes.append("the job is too short for another launch to pay; a --time-budget lets the search go on")
-    if answer.unfinished:
-        notes.append("the time budget ended the search early; a faster config may exist")
-    return {
-        "knobs": dict(candidate),
-        "samples_per_second": speed and speed.samples_per_second,
-        "tokens_per_second": speed and speed.tokens_per_second,
-        "speed_uncertainty": speed and speed.uncertainty,
-        "speedup": answer.speedup,
-        "projected_training_seconds": steps and speed and steps * problem.global_batch / speed.samples_per_second,
-        "peak_device_bytes": memory.device_bytes,
-        "peak_host_bytes": memory.host_bytes,
-        "device_capacity_bytes": memory.capacity_bytes,
-        "memory_fraction": cache_cap.share_of_card(confirmed, problem),
-        "changes_training": costs.changes_training(candidate, problem, answer.split_matters),
-        "costs": list(costs.costs(confirmed, problem, answer.split_matters)),
-        "checked": [check for check in CHECKS if check not in unchecked],
-        "unchecked": unchecked,
-        "notes": notes,
-        "confirmed_in_trial": confirmed.number,
-    }
+        has_other_numerics = numerics_check.applies(confirmed.request.launched, problem.given)
+        comparable = list(filter(numerics_check.has_gradient, trials))
+        unchecked["gradients"] = notes.why_no_gradients(answer, problem, trials, comparable, has_other_numerics)
+    changed = candidate.changes_from(problem.given)
+    changes_training = [knob for knob in changed if KNOBS[knob].changes_training]
+    if answer.split_matters and "micro_batch" in changed:
+        changes_training.append("micro_batch")
+    return replace(
+        target,
+        knobs=dict(candidate),
+        samples_per_second=speed.samples_per_second if speed else None,
+        tokens_per_second=speed.tokens_per_second if speed else None,
+        speed_uncertainty=speed.uncertainty if speed else None,
+        speedup=answer.speedup,
+        projected_training_seconds=training_seconds,
+        peak_device_bytes=outcome.memory.device_bytes,
+        peak_host_bytes=outcome.memory.host_bytes,
+        device_capacity_bytes=outcome.memory.capacity_bytes,
+        memory_fraction=_cache_cap(confirmed, problem),
+        changes_training=changes_training,
+        costs=[notes.cost(knob, confirmed, problem, answer.split_matters) for knob in changes_training],
+        checked=[check for check in CHECKS if check not in unchecked],
+        unchecked=unchecked,
+        notes=list(notes.of_config(answer, problem, trials, speed, updates)),
+        confirmed_in_trial=confirmed.number,
+    )
 
 
-def _why_no_gradients(answer: Answer, confirmed: Trial, problem: Problem, trials: Sequence[Trial]) -> str:
-    given, winner = problem.given, confirmed.request.launched
-    if answer.split_objection and winner.micro_batch != given.micro_batch:
-        if answer.split_objection.is_shown:
-            return "they depend on the micro-batch, which was allowed to change"
-        return f"the split was allowed to change, and {answer.split_objection.cause}"
-    if winner.replace(allocator=given.allocator, eval_batch=given.eval_batch) == given:
-        return "nothing that computes them was changed, so there is nothing to compare"
-    if any(trial.loop and trial.loop.blank for trial in trials):
-        return "the model gave only zeros and got no gradient, so there is nothing to compare"
-    if winner.samples_per_rank != given.samples_per_rank:
-        return "--global-batch makes another update than the job's own, so there is nothing to compare with"
-    if training_of(winner) != training_of(given) and not numerics_check.applies(winner, given):
-        return "the training was allowed to change, so there is nothing to compare with"
-    if not numerics_check.has_gradient(confirmed):
-        return "the first update is random even without dropout, or its gradient is zero or not finite"
-    if any(numerics_check.has_gradient(trial) for trial in trials if trial is not confirmed):
-        return "no other layout that fits could be compared; it must start from the same weights"
-    return "no other layout fits, so there is nothing to compare with"
+def _cache_cap(confirmed: Trial, problem: Problem) -> float | None:
+    """The share of the GPU that the training's allocator may take. The confirmation ran under it, or stayed below it.
+
+    NCCL, cuBLAS and module loads cannot take memory back from torch's cache, so a cache that may fill the GPU gets one.
+    """
+    device = confirmed.facts.device
+    outcome = confirmed.outcomes[0]
+    if not (device and device.cap_by_variable and device.card_bytes and outcome.memory):
+        return None
+    limit_bytes = problem.options.memory_limit_bytes
+    allowed_bytes = []
+    if limit_bytes and limit_bytes < device.card_bytes:
+        allowed_bytes.append(limit_bytes - device.context_bytes - 2 * MiB)
+    # Each batch that is longer than all before it gets new blocks, and the old ones stay in the cache.
+    grows = problem.lengths_differ and outcome.candidate.allocator == "default"
+    if grows and problem.options.headroom and device.capacity_bytes and device.capacity_bytes != limit_bytes:
+        room_bytes = int(device.capacity_bytes * (1 - problem.options.headroom / 2)) - device.context_bytes
+        if room_bytes > outcome.memory.reserved_bytes:  # another rank may have more, and use it
+            allowed_bytes.append(room_bytes)
+    shares = [math.floor(allowed / device.card_bytes * 10_000) / 10_000 for allowed in allowed_bytes]
+    return min([*shares, *filter(None, [outcome.memory.cap])], default=None)

@@ -22,16 +22,18 @@ def train(context: Context, result: Result) -> NoReturn:
     job = context.job
     requeue.note_start(context, result)
     if result.status is not Status.VETTED:
-        as_given(job.command, context.team)
+        as_given(job.command, context.leader)
     assert result.facts and result.as_given
     problem = context.problem(result.facts, result.as_given.candidate)
     candidate = build(Candidate, result.knobs)
     fraction = result.memory_fraction
     # Jobs that share a node would all take the launcher's default.
-    port = free_port() if job.moves and job.rendezvous.port is None and not context.team.members else None
+    port = free_port() if job.moves and job.rendezvous.port is None and not context.leader.members else None
     rendered = context.folder.place_config(lambda home: job.write(candidate, problem, home, port, fraction))
     context.folder.hold_config(rendered)
-    context.team.hand_over(LaunchRequest(job=rendered, candidate=candidate, problem=problem, memory_fraction=fraction))
+    context.leader.hand_over(
+        LaunchRequest(job=rendered, candidate=candidate, problem=problem, memory_fraction=fraction)
+    )
     say("starting the training")
     become(rendered.command, rendered.environment)
 

@@ -15,9 +15,11 @@ _SAY_NOTHING = (Verdict.CUT_SHORT, Verdict.OUTSIDE_FAULT)
 
 
 class TrialHistory:
+    """The trials of today's job, from the job as given on. The search is a function of them."""
+
     def __init__(self, context: Context, launches: Launches, first: int) -> None:
-        self._context, self._launches = context, launches
-        self._length = fingerprint.length(context.job)
+        self._context = context
+        self._launches = launches
         self.all = self._stored(first)
 
     def _stored(self, first: int) -> list[Trial]:
@@ -25,11 +27,13 @@ class TrialHistory:
         context = self._context
         stored = context.folder.read_trials(first)
         for own in reversed([trial for trial in stored if trial.request.purpose is Purpose.AS_GIVEN]):
-            verdicts = [outcome.verdict for outcome in own.outcomes]
-            if not verdicts or verdicts[0].is_breakdown or verdicts[0] in _SAY_NOTHING:
+            if not own.outcomes or own.outcomes[0].verdict.is_breakdown or own.outcomes[0].verdict in _SAY_NOTHING:
                 continue
             if own.fingerprint != fingerprint.digest(context.fingerprint(own.facts.sources)):
                 continue
+            today = context.job.given(own.facts)
+            if any(value is not None and knob not in own.request.launched for knob, value in today.items()):
+                continue  # it was stored before that knob existed, so its value in these trials is not known
             reads = context.archive.read_reads(own.reads)
             if reads and not context.changes_in(reads):
                 self._launches.reads = reads
@@ -45,10 +49,11 @@ class TrialHistory:
 
     def problem(self) -> Problem:
         own = self.all[0]
-        given, facts = own.request.candidates[0], own.facts
+        given = own.request.candidates[0]
+        facts = own.facts
         for later in self.all[1:]:
             facts = facts.completed_by(later.facts, same_data=later.request.launched.cutoff == given.cutoff)
-        if facts.trainer and own.length != self._length:
+        if facts.trainer and own.length != fingerprint.length(self._context.job):
             facts = dataclasses.replace(facts, length_is_stale=True)
         return self._context.problem(facts, given)
 

@@ -44,7 +44,9 @@ class Launches:
         self._context = context
         self._budget = budget
         locks = [] if context.folder.lock_fd is None else [context.folder.lock_fd]
-        self._runner = Runner(context.team, lambda request: TrialLaunch(request, context.host, context.secrets, locks))
+        self._runner = Runner(
+            context.leader, lambda request: TrialLaunch(request, context.host, context.secrets, locks)
+        )
         self.sandboxing = SandboxPolicy(context.job, context.nodes, context.scratch, context.folder.path)
         self.reads = Reads()
         self._shrinks_check = True

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
+from dataclasses import replace
 
 from autofit.core.answer import Answer
-from autofit.core.candidate import Candidate
 from autofit.core.facts import Facts
 from autofit.core.problem import Problem
 from autofit.core.result import Result
-from autofit.core.serial import build
 from autofit.core.trial import Purpose, Request, Trial, Verdict
 from autofit.engines import engine_of
 from autofit.guards import loop
 from autofit.guards.gradients import disagreement, same_start
-from autofit.report import words
+from autofit.knobs import SPLIT
+from autofit.report import phrases
 from autofit.report.progress import say
 from autofit.search import split_check
 from autofit.store.reads import Kind
@@ -33,6 +32,7 @@ class OutdatedError(Exception):
 
 
 def reconfirm(context: Context, match: Match, launches: Launches) -> Result | None:
+    say(f"the stored result no longer holds as it is. Changed: {told(match.changes)}")
     try:
         return _Reconfirmation(context, match, launches).run()
     except OutdatedError as reason:
@@ -41,11 +41,17 @@ def reconfirm(context: Context, match: Match, launches: Launches) -> Result | No
 
 
 class _Reconfirmation:
+    """One attempt to show that a stored winner still fits, and still trains as the job does."""
+
     def __init__(self, context: Context, match: Match, launches: Launches) -> None:
         assert match.result.facts and match.result.as_given
-        self._context, self._match, self._launches, self._stored = context, match, launches, match.result
-        self._facts = context.with_stated_clipping(match.result.facts)
-        self._given, self._winner = match.result.as_given.candidate, build(Candidate, match.result.knobs)
+        self._context = context
+        self._match = match
+        self._launches = launches
+        self._stored = match.result
+        self._facts = _with_stated_clipping(match.result.facts, context)
+        self._given = match.result.as_given.candidate
+        self._winner = match.result.candidate
         self._kinds = {change.kind for change in match.changes}
         self._trials: list[Trial] = []
 
@@ -54,12 +60,12 @@ class _Reconfirmation:
         problem = self._context.problem(self._facts, self._given)
         if problem.topology.global_batch(self._winner.samples_per_rank) != problem.global_batch:
             raise OutdatedError("the stored config does not keep the global batch")
-        confirmed = self._launch(
-            Request(purpose=Purpose.CONFIRM, candidates=(self._winner,), window=self._winner.accumulation), problem
-        )
-        outcome = next(iter(confirmed.outcomes), None)
-        if outcome is None or outcome.verdict is not Verdict.FITS:
-            raise OutdatedError(f"the stored config is now {words.verdict(outcome) if outcome else 'not measurable'}")
+        request = Request(purpose=Purpose.CONFIRM, candidates=(self._winner,), window=self._winner.accumulation)
+        confirmed = self._launch(request, problem)
+        if not confirmed.outcomes:
+            raise OutdatedError("the stored config is now not measurable")
+        if confirmed.outcomes[0].verdict is not Verdict.FITS:
+            raise OutdatedError(f"the stored config is now {phrases.verdict(confirmed.outcomes[0])}")
         self._check_same_job(confirmed)
         problem = self._context.problem(self._todays_facts(confirmed.facts), self._given)
         answer = self._check_same_training(confirmed, problem)
@@ -73,19 +79,22 @@ class _Reconfirmation:
 
     def _follow_settings(self) -> None:
         """The winner is written over the job's settings, and would hide a change to them."""
-        now, reads = self._context.job.stated(self._facts), self._match.reads
-        before = reads.stated if reads else {knob: self._given[knob] for knob in now}
+        now = self._context.job.stated(self._facts)
+        before = self._match.reads.stated if self._match.reads else {knob: self._given[knob] for knob in now}
         if Kind.SPLIT in self._kinds and self._winner.micro_batch != self._given.micro_batch:
             raise OutdatedError("the job asks for another batch")
         if self._context.world_size not in (None, self._stored.world_size):
             raise OutdatedError("it has another number of ranks")
-        for knob in sorted(knob for knob in {*before, *now} if before.get(knob) != now.get(knob)):
+        # A winner that was stored before some knob existed does not write that knob, so it hides no change to it.
+        for knob in sorted(knob for knob in self._winner if before.get(knob) != now.get(knob)):
             if knob not in _FOLLOWED or knob not in now or self._winner[knob] != self._given[knob]:
                 raise OutdatedError(f"the job asks for another {knob}")
-            self._given, self._winner = (config.replace(**{knob: now[knob]}) for config in (self._given, self._winner))
+            self._given = self._given.replace(**{knob: now[knob]})
+            self._winner = self._winner.replace(**{knob: now[knob]})
 
     def _check_same_job(self, confirmed: Trial) -> None:
-        before, now, memory = self._facts, confirmed.facts, confirmed.outcomes[0].memory
+        before = self._facts
+        now = confirmed.facts
         defaults = {flag.names: flag.default for flag in before.flags}
         overridden = (flag for flag in now.flags if flag.value != flag.default and flag.names in defaults)
         set_by_job = {setting.name for setting in self._context.job.settings()}
@@ -94,12 +103,13 @@ class _Reconfirmation:
         if any(now.keys.get(key, default) != default for key, default in before.keys.items()):
             raise OutdatedError("the script has other defaults")
         if engine_of(self._winner) is not engine_of(self._given) and now.training:
-            asked = now.trainer.max_grad_norm or 0.0 if now.trainer else now.training.script_clipping
-            if before.engine_clipping in (None, "auto") and not math.isclose(asked, now.training.clipping):
+            asked = now.trainer.max_grad_norm if now.trainer else now.training.script_clipping
+            if before.engine_clipping in (None, "auto") and not math.isclose(asked or 0.0, now.training.clipping):
                 raise OutdatedError("the job asks for other gradient clipping")
         if before.model and now.model and before.model.parameters != now.model.parameters:
             raise OutdatedError("it is another model")
         stored = self._stored
+        memory = confirmed.outcomes[0].memory
         if memory and stored.peak_device_bytes and self._winner != self._given:
             more_capacity = (memory.capacity_bytes or math.inf) / (stored.device_capacity_bytes or math.inf)
             if more_capacity * stored.peak_device_bytes / max(memory.device_bytes, 1) > _ROOMIER:
@@ -109,44 +119,50 @@ class _Reconfirmation:
         """The knobs stay as the job gives them, not as the winner set them."""
         trainer = self._facts.trainer
         if trainer and seen.trainer:
-            length = {name: getattr(seen.trainer, name) for name in ("max_steps", "num_train_epochs")}
-            trainer = dataclasses.replace(trainer, **length)
-        return dataclasses.replace(
-            self._facts, trainer=trainer, data=seen.data, device=seen.device, sources=seen.sources
-        )
+            trainer = replace(trainer, max_steps=seen.trainer.max_steps, num_train_epochs=seen.trainer.num_train_epochs)
+        return replace(self._facts, trainer=trainer, data=seen.data, device=seen.device, sources=seen.sources)
 
     def _check_same_training(self, confirmed: Trial, problem: Problem) -> Answer:
-        stored, winner = self._stored, self._winner
         if self._loop_holds(confirmed):
-            return Answer(confirmed=confirmed, gradients_agree="gradients" in stored.checked)
-        if not split_check.applies(winner, self._given) or "micro_batch" in stored.changes_training:
+            return Answer(confirmed=confirmed, gradients_agree="gradients" in self._stored.checked)
+        if not split_check.applies(self._winner, self._given) or "micro_batch" in self._stored.changes_training:
             return Answer(confirmed=confirmed)
         while (found := split_check.check(confirmed, self._trials, problem)).request:
             self._launch(found.request, problem)
         if found.objection:
             raise OutdatedError(found.objection.cause)
-        only_split = winner.replace(micro_batch=self._given.micro_batch, accumulation=self._given.accumulation)
-        return Answer(confirmed=confirmed, gradients_agree=found.gradients_agree and only_split == self._given)
+        only_split = self._winner.changes_from(self._given).keys() <= set(SPLIT)
+        return Answer(confirmed=confirmed, gradients_agree=found.gradients_agree and only_split)
 
     def _loop_holds(self, confirmed: Trial) -> bool:
         """Whether what was shown of the stored winner's training still stands."""
-        before, now = self._stored.loop, confirmed.loop
+        before = self._stored.loop
+        now = confirmed.loop
         if before is None or now is None:
             return False
         if not self._kinds & {Kind.CODE, Kind.SETTING}:
             return True
         if confirmed.variant != self._stored.variant:  # a new learning rate would hide one that now follows the split
             return False
-        before = dataclasses.replace(
-            before, settings={k: v for k, v in before.settings.items() if k != "gradient clipping"}
-        )
+        settings = {name: value for name, value in before.settings.items() if name != "gradient clipping"}
+        before = replace(before, settings=settings)
         if loop.settings_differ(before, now, ""):
             return False
         same_weights = not (before.gradient and now.gradient) or same_start(before.gradient, now.gradient)
-        rows = [facts.data and facts.data.rows for facts in (self._facts, confirmed.facts)]
-        if Kind.CODE not in self._kinds and not (before.samples == now.samples and same_weights and rows[0] == rows[1]):
+        rows = {facts.data.rows if facts.data else None for facts in (self._facts, confirmed.facts)}
+        if Kind.CODE not in self._kinds and not (before.samples == now.samples and same_weights and len(rows) == 1):
             return True  # the setting chose other data or weights, which explains another gradient
         if loop.course_differs(before, now, "") or not (before.gradient and now.gradient):
             return False
-        bits, terms = self._facts.compute_bits, self._winner.accumulation
-        return before.samples == now.samples and not disagreement(before.gradient, now.gradient, bits, terms)
+        difference = disagreement(before.gradient, now.gradient, self._facts.compute_bits, self._winner.accumulation)
+        return before.samples == now.samples and not difference
+
+
+def _with_stated_clipping(facts: Facts, context: Context) -> Facts:
+    """A DeepSpeed config that autofit makes has the job's clipping in it, as a number."""
+    stated = [setting.clipping for setting in context.job.settings() if setting.clipping is not None]
+    if not stated or isinstance(facts.engine_clipping, (int, float)):
+        return facts
+    trainer = replace(facts.trainer, max_grad_norm=stated[0]) if facts.trainer else None
+    training = replace(facts.training, clipping=stated[0]) if facts.training else None
+    return replace(facts, trainer=trainer, training=training)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from autofit.core.result import Result
 from autofit.hardware import slurm
 from autofit.report.progress import say
-from autofit.store import fingerprint
+from autofit.store import contents, fingerprint
 from autofit.tuning.context import Context
 
 
 def _name(context: Context) -> str | None:
     """One batch script may launch several jobs into one folder."""
     job_id = slurm.job_id(context.job.environment)
-    settings = [(s.label, s.value) for s in context.job.settings() if s.is_input]
-    return job_id and f"{job_id}-{fingerprint.digest(settings)}"
+    settings = [setting for setting in context.job.settings() if setting.is_input]
+    return f"{job_id}-{contents.of_settings(settings)}" if job_id else None
 
 
 def note_start(context: Context, result: Result) -> None:
@@ -26,8 +26,9 @@ def begun_with(context: Context) -> Result | None:
     result = context.folder.read_started(name) if name else None
     if result and result.facts:
         say("this job has been requeued after its training began, so it keeps its config")
-        if changed := fingerprint.changes(result.fingerprint, context.fingerprint(result.facts.sources)):
-            say(f"warning: that config was not vetted for what has changed since: {', '.join(changed[:5])}")
+        if changes := fingerprint.differences(result.fingerprint, context.fingerprint(result.facts.sources)):
+            changed = ", ".join(change.what for change in changes[:5])
+            say(f"warning: that config was not vetted for what has changed since: {changed}")
     return result
 
 

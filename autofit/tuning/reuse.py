@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
-from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
 from autofit.core.result import Proposal, Result, Status, Vetted
-from autofit.core.serial import build
 from autofit.engines import can_resume
 from autofit.report.progress import say
 from autofit.store import archive, fingerprint
@@ -27,17 +24,19 @@ class Match:
     """A stored result that suits today's options, and what has changed in the job since."""
 
     result: Result
-    reads: Reads | None
+    reads: Reads | None  # None only with a change
     changes: list[Change]
 
 
 def told(changes: list[Change]) -> str:
     names = list(dict.fromkeys(change.what for change in changes))
-    return ", ".join(names[:5]) + (f", and {len(names) - 5} more" if len(names) > 5 else "")
+    if len(names) > 5:
+        names[5:] = [f"and {len(names) - 5} more"]
+    return ", ".join(names)
 
 
 def best_match(context: Context, stored: Result | None) -> Match | None:
-    """One that still holds, or else the one of this folder that is nearest to today's job."""
+    """A stored result that still holds, or else the one of this folder that is nearest to today's job."""
     nearest = None
     for folder, result in _stored_results(context, stored):
         match = _match(context, folder, result, is_latest=result is stored)
@@ -56,8 +55,9 @@ def _stored_results(context: Context, stored: Result | None) -> Iterator[tuple[R
     for folder in context.relatives:
         with contextlib.suppress(UsageError):
             if result := folder.read_result():
-                source = [f"its trials are in {folder}"] * folder.trial_folder(1).is_dir()
-                yield folder, dataclasses.replace(result, notes=[*result.notes, *source])
+                if folder.trial_folder(1).is_dir():
+                    result.notes.append(f"its trials are in {folder}")
+                yield folder, result
 
 
 def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bool) -> Match | None:
@@ -80,15 +80,15 @@ def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bo
     if not changes and stored.too_short_at and _may_be_worth_more(context, stored):
         refuse("the search was cut short for a short job, and goes on")
         return None
-    resumed, ours = context.resumed(stored.facts, stored.as_given.candidate), build(Candidate, result.knobs)
-    if resumed and not can_resume(resumed, ours):
+    resumed = context.resumed(stored.facts, stored.as_given.candidate)
+    if resumed and not can_resume(resumed, result.candidate):
         refuse("the output folder holds checkpoints from another config, which the stored result would not load")
         return None
     reads = Archive(folder).read_reads(stored.reads) if stored.seal else None
     if reads is None:
         return Match(result, None, [_UNRECORDED])
     changes = [change for change in changes if change.label not in reads.outputs]
-    has_other_split = ours.micro_batch != stored.as_given.candidate.micro_batch
+    has_other_split = result.candidate.micro_batch != stored.as_given.candidate.micro_batch
     if has_other_split and stored.schedule != fingerprint.schedule(context.job, stored.facts):
         changes.append(Change(Kind.SETTING, "the loop's length or warm-up"))
     return Match(result, reads, [*changes, *context.changes_in(reads)])
@@ -98,13 +98,11 @@ def _under_todays_options(context: Context, stored: Result) -> Result | None:
     steering = context.options.steering()
     if stored.status is Status.VETTED and stored.steering == steering:
         return stored
-    proposal = next((p for p in stored.proposals if _accepts(context, stored, p)), None)
+    proposal = next((offered for offered in stored.proposals if _accepts(context, stored, offered)), None)
     if proposal is None:
         return None
-    vetted = {field.name: getattr(proposal, field.name) for field in dataclasses.fields(Vetted)}
-    return dataclasses.replace(
-        stored, **vetted, status=Status.VETTED, reason="", proposals=[], advice=[], steering=steering
-    )
+    vetted = {field.name: getattr(proposal, field.name) for field in fields(Vetted)}
+    return replace(stored, **vetted, status=Status.VETTED, reason="", proposals=[], advice=[], steering=steering)
 
 
 def _may_be_worth_more(context: Context, stored: Result) -> bool:
@@ -112,7 +110,7 @@ def _may_be_worth_more(context: Context, stored: Result) -> bool:
 
 
 def _accepts(context: Context, stored: Result, proposal: Proposal) -> bool:
-    options, knobs = context.options, proposal.knobs or {}
+    options = context.options
     unchanged = all(stored.steering[name] == options.steering()[name] for name in ("global_batch", "headroom"))
-    pins_hold = all(knobs[knob] in values for knob, values in options.pins.items())
+    pins_hold = all(proposal.candidate[knob] in values for knob, values in options.pins.items())
     return unchanged and pins_hold and all(map(options.permits, proposal.changes_training))

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from autofit.core.options import Options
-from autofit.tuning.context import scratch_for
+from autofit.run.sandbox import scratch
 from tests.project import QUIET
 
 WRITES = """
@@ -44,11 +43,11 @@ def in_memory():
 def test_a_disk_is_preferred_unless_a_folder_is_named(in_memory, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(in_memory))
     monkeypatch.setattr("autofit.run.sandbox.scratch._OTHER_TEMPORARY", ("/dev/shm", "/missing"))
-    assert scratch_for(Options(out=tmp_path / "result")) == tmp_path / "result"
-    assert scratch_for(Options(out=in_memory / "result")) == in_memory
-    assert scratch_for(Options(out=tmp_path / "result", scratch=in_memory)) == in_memory
+    assert scratch.choose(None, tmp_path / "result") == tmp_path / "result"
+    assert scratch.choose(None, in_memory / "result") == in_memory
+    assert scratch.choose(in_memory, tmp_path / "result") == in_memory
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert scratch_for(Options(out=tmp_path / "result")) == tmp_path
+    assert scratch.choose(None, tmp_path / "result") == tmp_path
 
 
 def test_a_trial_is_stopped_before_its_files_fill_the_host_and_the_job_is_not_blamed(in_memory, project):

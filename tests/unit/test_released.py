@@ -17,7 +17,7 @@ from autofit.core.options import Options
 from autofit.job.job import Job
 from autofit.store import fingerprint
 from autofit.store.folder import ResultFolder, as_json
-from autofit.tuning import reporting
+from autofit.tuning import write_out
 from autofit.tuning.context import Context
 from tests.project import ROOT, Project, cpu_environment
 
@@ -104,7 +104,7 @@ def test_stored_trials_and_state_open_whole(folder):
 def test_the_records_of_stored_trials_make_a_report(folder, tmp_path, monkeypatch):
     project = project_with(folder, tmp_path)
     monkeypatch.chdir(project.path)
-    reporting.write(context_of(VETTED_JOB), autofit.read_result("result"), None)
+    write_out.report(context_of(VETTED_JOB), autofit.read_result("result"), None)
     page = html.unescape(project.read("result/report.html"))
     configs = {json.dumps(outcome["candidate"]) for outcome in project.outcomes()}
     assert page.count("<circle") == len(configs)

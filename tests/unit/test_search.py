@@ -11,15 +11,17 @@ from autofit.core.candidate import Candidate
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, LoopFacts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
 from autofit.core.problem import JobConstraints, Problem
+from autofit.core.result import LeftOut
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
+from autofit.diagnose.failures import may_lack_memory
 from autofit.engines import engine_of
 from autofit.knobs import KNOBS, layout_of, training_of
 from autofit.knobs.base import Cost, Effect, Harm, Knob
 from autofit.knobs.domains import Numbers
 from autofit.predict.prior import Prior
 from autofit.probe.measure import close_calls
-from autofit.report import summary, words
+from autofit.report import phrases, summary
 from autofit.search.estimator import WarmStart
 from autofit.search.failures import lacks_device_memory_too
 from autofit.search.regression import BayesianLinearModel
@@ -230,7 +232,7 @@ def test_a_job_that_fits_gets_no_other_engine_whose_gradients_cannot_be_compared
     for purpose, sharding in ((Purpose.AS_GIVEN, "none"), (Purpose.CONFIRM, "zero2")):
         world.run(Request(purpose=purpose, candidates=(given.replace(sharding=sharding),), window=given.accumulation))
     assert world.tune() == world.problem.given
-    assert "could not be compared" in world.answer.left_out["other engines and kernels"]
+    assert "could not be compared" in world.answer.left_out[LeftOut("other engines and kernels")]
 
 
 def test_a_jobs_expandable_segments_are_left_on():
@@ -238,7 +240,7 @@ def test_a_jobs_expandable_segments_are_left_on():
     world.problem = dataclasses.replace(world.problem, given=world.problem.given.replace(allocator="expandable"))
     world.tune()
     assert {trial.request.launched.allocator for trial in world.trials} == {"expandable"}
-    assert "fragments" in world.answer.left_out["allocator=default"]
+    assert "fragments" in world.answer.left_out[LeftOut("allocator", "default")]
 
 
 PORT = {"verdict": Verdict.OUTSIDE_FAULT, "phase": "load", "reason": "port 29500: address already in use"}
@@ -303,7 +305,7 @@ def test_a_split_that_cannot_be_shown_to_train_alike_stays(seen, cause):
     loop = world.loop
     world.loop = lambda launched: loop(launched) and dataclasses.replace(loop(launched), **seen)
     assert world.tune().micro_batch == world.problem.given.micro_batch
-    assert cause in world.answer.left_out["micro_batch"]
+    assert cause in world.answer.left_out[LeftOut("micro_batch")]
 
 
 def test_the_summary_keeps_to_what_matters_and_says_why_the_confirmation_took_more():
@@ -324,7 +326,7 @@ def test_the_summary_keeps_to_what_matters_and_says_why_the_confirmation_took_mo
     result = conclude(world.answer, world.problem, world.trials)
     assert result.left_out["sharding=fsdp_full"] == "FSDP needs several GPUs"
     assert "left out" not in summary.summary(result, "result")
-    assert any("FSDP needs several GPUs" in text for _, text in summary.rows(result, "result", in_full=True))
+    assert any("FSDP needs several GPUs" in text for _, text in summary.left_out(result, in_full=True))
     assert re.search("confirmation took 900 GiB and the sweep .*peak comes in evaluation", " ".join(result.notes))
 
 
@@ -355,7 +357,8 @@ def test_a_crash_that_may_be_for_memory_does_not_condemn_a_layout(reason, shardi
 
     def fails_twice(candidate):
         is_early = sum(trial.request.launched.sharding == "zero2" for trial in world.trials) < 2
-        return candidate.sharding == "zero2" and is_early and {"verdict": Verdict.CRASHED, "reason": reason}
+        crash = {"verdict": Verdict.CRASHED, "reason": reason, "may_lack_memory": may_lack_memory(reason)}
+        return candidate.sharding == "zero2" and is_early and crash
 
     world.fault = fails_twice
     assert world.tune().sharding == sharding
@@ -366,7 +369,7 @@ def test_a_layout_whose_gradients_differ_is_rejected():
     world.norm = lambda candidate: 0.34 if candidate.sharding == "zero2" else 1.0
     world.speed = lambda candidate: 200 if candidate.sharding == "zero2" else 1
     assert world.tune().sharding == "fsdp_full"
-    assert "gradient norm was 0.34 against 1" in world.answer.left_out["sharding=zero2"]
+    assert "gradient norm was 0.34 against 1" in world.answer.left_out[LeftOut("sharding", "zero2")]
 
 
 def test_the_eval_batch_is_lowered_when_evaluation_does_not_fit():
@@ -389,7 +392,7 @@ def test_checkpoints_keep_the_split_and_the_layout():
     world.problem = dataclasses.replace(world.problem, resumed=world.problem.given)
     world.speed = lambda candidate: 100 / candidate.micro_batch
     assert world.tune().micro_batch == world.problem.given.micro_batch
-    assert "checkpoints" in world.answer.left_out["micro_batch"]
+    assert "checkpoints" in world.answer.left_out[LeftOut("micro_batch")]
 
 
 def test_when_time_is_short_it_confirms_what_it_has_and_when_it_is_up_it_claims_nothing():
@@ -510,7 +513,7 @@ def test_a_loss_that_depends_on_the_split_still_gets_the_other_knobs():
     world.need = lambda c: (20 if (c.micro_batch, c.checkpointing) == (given.micro_batch, "off") else 1) * GiB
     world.norm = lambda candidate: float(candidate.micro_batch)
     assert world.tune() == given.replace(checkpointing="on")
-    assert "--allow micro_batch" in world.answer.left_out["micro_batch"]
+    assert "--allow micro_batch" in world.answer.left_out[LeftOut("micro_batch")]
 
 
 def test_where_only_another_split_fits_and_the_loss_depends_on_it_that_is_the_reason_given():
@@ -529,7 +532,9 @@ def test_where_only_another_split_fits_and_the_loss_depends_on_it_that_is_the_re
 
 
 def test_a_speed_from_one_step_is_not_shown_as_exact():
-    shown = [words.speed(Speed(samples_per_second=2, tokens_per_second=None, uncertainty=own)) for own in (0.0, 0.031)]
+    shown = [
+        phrases.speed(Speed(samples_per_second=2, tokens_per_second=None, uncertainty=own)) for own in (0.0, 0.031)
+    ]
     assert shown == ["2 samples/s (one step)", "2 samples/s ± 3.1%"]
 
 

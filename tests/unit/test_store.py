@@ -21,6 +21,10 @@ from tests.unit.test_search import World
 CONFIG = "data: rows.txt\nmax_length: 8\nlearning_rate: 1\nrun_name: a\nseed: 1\nmax_steps: 5\noutput_dir: one\n"
 
 
+def changes(before, after):
+    return [change.what for change in fingerprint.differences(before, after)]
+
+
 def parts(desk, line="python t.py x.yaml", **options):
     return Context(desk.job(line), Options(**options)).fingerprint(())
 
@@ -53,7 +57,7 @@ def test_what_cannot_change_memory_or_speed_is_left_out(desk, before):
 )
 def test_a_change_is_told_in_words(desk, before, name, text, told):
     desk.file(name, text)
-    assert fingerprint.changes(before, parts(desk)) == [told]
+    assert changes(before, parts(desk)) == [told]
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -116,7 +120,7 @@ def test_a_checkpoint_folder_may_be_the_model_and_a_log_file_is_no_input(desk):
     before = parts(desk, "python t.py --ckpt_dir 1b --log_file train.log")
     desk.file("train.log", "two")
     after = parts(desk, "python t.py --ckpt_dir 70b --log_file train.log")
-    assert fingerprint.changes(before, after) == ["--ckpt_dir (1b → 70b)"]
+    assert changes(before, after) == ["--ckpt_dir (1b → 70b)"]
 
 
 def test_trials_of_the_same_model_beside_the_folder_warm_the_start_and_damaged_folders_do_not_matter(tmp_path):

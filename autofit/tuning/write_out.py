@@ -1,0 +1,68 @@
+"""Writes what the user gets besides result.json: config/, run.sh or proposal.sh, and report.html."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from autofit.config.editor import RenderedJob
+from autofit.core.result import Result, Status
+from autofit.store import run_script
+from autofit.store.folder import write_whole
+from autofit.tuning.context import Context
+
+
+def config_and_script(context: Context, result: Result) -> tuple[Result, RenderedJob | None]:
+    """Applies the result's knobs to today's files. The result comes back with today's nodes and command."""
+    result = replace(result, nodes=context.node_count, tasks=context.tasks.count)
+    config = result.config
+    if config is None:
+        return result, None
+    assert result.facts and result.as_given
+    job = context.job
+    folder = context.folder
+    problem = context.problem(result.facts, result.as_given.candidate)
+    local_ranks = {member.hello.local_rank for member in context.leader.members}
+    anywhere = job.rendezvous.anywhere(bool(local_ranks - {job.rendezvous.local_rank}))
+    rendered = folder.place_config(
+        lambda home: job.write(config.candidate, problem, home, None, config.memory_fraction, anywhere)
+    )
+    command, env = run_script.for_result(rendered, job.environment, context.secrets)
+    if result.status is Status.VETTED:
+        path = folder.run_script
+        title = "The job with the settings that autofit vetted. It does not need autofit."
+        folder.proposal_script.unlink(missing_ok=True)
+        state = folder.read_state()
+        state.written_for |= {str(output): dict(config.candidate) for output in context.outputs(result.facts)}
+        folder.write_state(state)
+        result = replace(result, command=command, env=env)
+    else:
+        path = folder.proposal_script
+        title = "A proposal: it fits, but it changes the training. See result.json."
+        result = replace(result, proposals=[replace(result.proposals[0], command=command, env=env)])
+    script = run_script.render(rendered, job.environment, folder.path, context.secrets, title, context.tasks)
+    write_whole(path, script, 0o777)
+    return result, rendered
+
+
+def report(context: Context, result: Result, rendered: RenderedJob | None) -> None:
+    # These take as long to import as a whole reuse takes.
+    from autofit.probe.events import EventReader
+    from autofit.report import page, result_page
+    from autofit.run.trial import RECORDS
+
+    folder = context.folder
+    stored = folder.read_trials(folder.read_state().first_trial)
+    trials = [trial for trial in stored if trial.reads == result.reads]  # none, if it is another folder's result
+    events = []
+    parts = {}
+    if shown := result_page.shown_trial(result, trials):
+        with contextlib.suppress(OSError):
+            events = EventReader(str(folder.trial_folder(shown.number) / RECORDS)).new()
+        if result.config and result.facts and result.as_given and shown.outcomes:
+            problem = context.problem(result.facts, result.as_given.candidate)
+            parts = result_page.memory_parts(shown.outcomes[0], problem)
+    command = " ".join(page.by_option(context.job.command, context.secrets))
+    changes = page.changes(context.job.as_given(), rendered, context.secrets) if rendered else {}
+    made = result_page.page(result, trials, events, job=command, folder=str(folder), changes=changes, parts=parts)
+    write_whole(folder.report, page.render(made))
