@@ -10,8 +10,8 @@ from autofit.core.problem import Problem
 from autofit.core.result import Result, Status
 from autofit.core.trial import Outcome, Trial, Verdict, outcomes_of
 from autofit.core.units import size
-from autofit.report import phrases
 from autofit.predict.prior import Prior
+from autofit.report import phrases
 
 NOT_MEASURED = "its trial ended without a measurement"
 

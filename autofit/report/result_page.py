@@ -9,10 +9,10 @@ from autofit.core.problem import Problem
 from autofit.core.result import CHECKS, Result, Status
 from autofit.core.trial import Outcome, Purpose, Trial, Verdict, outcomes_of
 from autofit.core.units import size
+from autofit.predict.prior import Prior
 from autofit.probe import events
 from autofit.report import charts, phrases, summary
 from autofit.report.page import Other, Page
-from autofit.predict.prior import Prior
 
 _TONES = {Status.VETTED: "good", Status.JOB_FAILED: "bad"}
 _TIE = 0.03

@@ -253,7 +253,7 @@ def _config_files(home: Path) -> set[str]:
 
 def put_on_disk(rendered: RenderedJob) -> None:
     assert rendered.folder
-    fresh = rendered.folder.with_name(f".{written.folder.name}.partial")
+    fresh = rendered.folder.with_name(f".{rendered.folder.name}.partial")
     shutil.rmtree(fresh, ignore_errors=True)
     fresh.mkdir(parents=True)
     for name, text in rendered.files.items():
