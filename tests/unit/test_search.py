@@ -464,7 +464,7 @@ def test_a_number_stays_if_the_job_lacks_or_fixes_it_and_one_that_is_ignored_cos
     world = world_with(WORKERS, 0, 1)
     world.speed = lambda c: 100 + 20 * c["workers"]
     world.fault = lambda c: c["workers"] == 8 and {"verdict": Verdict.NOT_APPLIED, "blame": ("workers",), "reason": "4"}
-    assert (world.tune()["workers"], world.answer.left_out["workers=8"]) == (2, "4")
+    assert (world.tune()["workers"], world.answer.left_out[LeftOut("workers", "8")]) == (2, "4")
     world.problem = dataclasses.replace(world.problem, constraints=JobConstraints(fixed={"workers": "it is in code"}))
     assert (world.tune()["workers"], world.answer.left_out["workers"]) == (0, "it is in code")
 
