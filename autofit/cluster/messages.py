@@ -38,9 +38,6 @@ class Hello(Message):
     settings: str = ""  # digest
     packages: dict[str, str] = field(default_factory=dict)
 
-    def __getitem__(self, name: str) -> object:  # SHIM
-        return getattr(self, name)
-
 
 @dataclass(frozen=True)
 class Welcome(Message):

@@ -13,19 +13,13 @@ from dataclasses import MISSING, Field, FrozenInstanceError, asdict, dataclass, 
 from time import time as now
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from .config import CONFIG_VARIABLE as CONFIG_VARIABLE  # SHIM
 from .config import FORMAT
-from .config import WHITEOUT as WHITEOUT  # SHIM
-from .config import Confinement as Confinement  # SHIM
-from .config import ProbeConfig as ProbeConfig  # SHIM
-from .config import SweepPoint as SweepPoint  # SHIM
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 else:  # it only informs type checkers, and `typing` has it from Python 3.11
     dataclass_transform = lambda **_: lambda cls: cls  # noqa: E731
 
-Record = dict[str, Any]  # SHIM
 KnobValue = int | str
 PhaseName = Literal["load", "scan", "loop_check", "first_step", "worst_step", "timing", "eval", "save"]
 _KINDS: dict[str, type[Event]] = {}
@@ -515,11 +509,3 @@ class EventReader:
                     if event := parse(json.loads(line)):
                         events.append(event)
         return sorted(events, key=lambda event: event.time)
-
-
-class Reader:  # SHIM
-    def __init__(self, folder: str) -> None:
-        self._events = EventReader(folder)
-
-    def new(self) -> list[Record]:
-        return [to_json(event) for event in self._events.new()]

@@ -14,7 +14,6 @@ from typing import IO
 from autofit.probe.events import Event, Exit
 from autofit.run.processes import command_for, shell_status
 from autofit.run.request import LaunchRequest
-from autofit.run.trial import RECORDS as RECORDS  # SHIM
 
 POLL_SECONDS = 0.2
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from autofit.hardware.node import free_port as free_port  # SHIM
 from autofit.probe.events import Event, Exit, Failure
 from autofit.run.launch import Launch
 from autofit.run.request import LaunchRequest
