@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autofit.core.candidate import Candidate
@@ -11,7 +10,6 @@ from autofit.core.facts import Facts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
 from autofit.core.topology import Topology
 
-NO_GAIN = "no gain"  # SHIM
 _UNKNOWN_MODEL = ModelFacts(parameters=0, trainable=0)
 _NO_TRAINER = TrainerFacts()
 
@@ -24,15 +22,12 @@ class Constraint:
     reason: str
 
 
-@dataclass(frozen=True, eq=False)
-class Obstacle(str):  # SHIM: it is a str until every user has the type
+@dataclass(frozen=True)
+class Obstacle:
     """Why autofit cannot set a knob at all, and what the user can do about it."""
 
     cause: str
     next_step: str
-
-    def __new__(cls, cause: str, next_step: str) -> Obstacle:  # SHIM
-        return super().__new__(cls, f"{cause}; {next_step}")
 
     def __str__(self) -> str:
         return f"{self.cause}; {self.next_step}"
@@ -64,7 +59,7 @@ class FixedKnob:
 class JobConstraints:
     """What the job's command and files say, beyond the knobs."""
 
-    fixed: Mapping[str, str] = field(default_factory=dict)  # SHIM: dict[str, Obstacle], by knob
+    fixed: dict[str, Obstacle] = field(default_factory=dict)  # by knob
     in_code: tuple[FixedKnob, ...] = ()
     forbidden: tuple[Constraint, ...] = ()
     places_by_engine: bool = False  # it drops its device_map when the weights are sharded

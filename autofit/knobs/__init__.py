@@ -30,8 +30,6 @@ _FILES = (
 KNOBS: dict[str, Knob] = {name: importlib.import_module(f"autofit.knobs.{name}").KNOB for name in _FILES}
 
 SPLIT = ("micro_batch", "accumulation")  # their product stays as it is
-# Searched for speed, together with the split.
-FREE = tuple(knob.name for knob in KNOBS.values() if knob.domain.is_searched and not knob.changes_training)
 OPTIONAL_PACKAGES = tuple(dict.fromkeys(name for knob in KNOBS.values() for name in knob.packages.values()))
 
 

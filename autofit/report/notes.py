@@ -32,9 +32,7 @@ def cost(knob: str, confirmed: Trial, problem: Problem, split_matters: str | Non
     return f"{knob} {value} changes what is learned: {split_matters}"
 
 
-def gain(predicted: Gain | str | None) -> str:
-    if isinstance(predicted, str):  # SHIM
-        return predicted
+def gain(predicted: Gain | None) -> str:
     if predicted is None:
         return "no gain"
     also = f", with {predicted.partner} freed too" if predicted.partner else ""

@@ -6,9 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from autofit.core.candidate import Candidate
-from autofit.core.problem import NO_GAIN, Problem
+from autofit.core.problem import Gain, Problem
 from autofit.core.trial import Trial
-from autofit.core.units import size
 from autofit.knobs import KNOBS, SPLIT
 from autofit.predict.prior import Prior
 from autofit.search.estimator import Estimator
@@ -18,10 +17,12 @@ from autofit.search.space import Space
 NOTICEABLE = 1.03
 
 
-def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequence[Trial], split_held: bool) -> str:
+def expected(
+    knob: str, winner: Candidate | None, problem: Problem, trials: Sequence[Trial], split_held: bool
+) -> Gain | None:
     """`winner` is the config that fits with the training as it is, if one does."""
     if knob == "eval_batch" or KNOBS[knob].changes_training:
-        return NO_GAIN if winner else "it could be lowered to make the job fit"
+        return None if winner else Gain()
     together = SPLIT if knob in SPLIT else (knob,)
     fixed = {name: why for name, why in problem.constraints.fixed.items() if name not in together}
     freed = dataclasses.replace(problem, constraints=dataclasses.replace(problem.constraints, fixed=fixed))
@@ -33,12 +34,10 @@ def expected(knob: str, winner: Candidate | None, problem: Problem, trials: Sequ
     new = [candidate for candidate in candidates if candidate[knob] != problem.given[knob]]
     old = [candidate for candidate in candidates if candidate[knob] == problem.given[knob]]
     partner = next((other for other in together if other != knob and other in problem.constraints.fixed), None)
-    also = f", with {partner} freed too" if partner else ""
     if winner:
         ratio = max(map(estimator.speed, filter(estimator.likely, new)), default=0) / estimator.speed(winner)
-        return f"{ratio:.2f} times the speed{also}" if ratio > NOTICEABLE else NO_GAIN
+        return Gain(speedup=ratio, partner=partner) if ratio > NOTICEABLE else None
     least = [min(map(estimator.device_bytes, group), default=0) for group in (old, new)]
     if not new or least[0] < NOTICEABLE * least[1]:
-        return NO_GAIN
-    enough = "enough" if any(map(estimator.likely, new)) else "not enough"
-    return f"{size(least[0] - least[1])} less memory{also}, which is {enough} to fit"
+        return None
+    return Gain(saved_bytes=least[0] - least[1], is_enough=any(map(estimator.likely, new)), partner=partner)

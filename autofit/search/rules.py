@@ -42,10 +42,9 @@ def _dead_ends(candidate: Candidate, problem: Problem) -> Iterator[str]:
 
 def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
     """What the job's own script, framework or checkpoints have against it."""
-    fixed = problem.constraints.fixed
-    for knob, value in candidate.changes_from(problem.given).items():
-        if reason := fixed.get(knob) or fixed.get(f"{knob}={value}"):
-            return str(reason)
+    for knob in candidate.changes_from(problem.given):
+        if obstacle := problem.constraints.fixed.get(knob):
+            return str(obstacle)
     for constraint in problem.constraints.forbidden:
         is_own = all(value_of(candidate, name) == value_of(problem.given, name) for name in constraint.values)
         if not is_own and all(value_of(candidate, name) in values for name, values in constraint.values.items()):

@@ -33,9 +33,9 @@ def before_trials(context: Context) -> None:
 def pins(problem: Problem) -> None:
     """Only the first trial shows which knobs the job has no setting for."""
     for knob, values in problem.options.pins.items():
-        if knob in problem.constraints.fixed and problem.given[knob] not in values:
-            cause, _, next_step = str(problem.constraints.fixed[knob]).partition("; ")  # SHIM
-            raise UsageError(f"cannot set {knob}: {cause}", f"{next_step}.")
+        obstacle = problem.constraints.fixed.get(knob)
+        if obstacle and problem.given[knob] not in values:
+            raise UsageError(f"cannot set {knob}: {obstacle.cause}", f"{obstacle.next_step}.")
 
 
 def _writable(folder: Path, hint: str) -> None:

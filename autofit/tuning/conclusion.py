@@ -113,7 +113,7 @@ def _fixed_in_code(answer: Answer, problem: Problem, trials: Sequence[Trial]) ->
         gain = freed_knobs.expected(fixed.knob, winner, problem, trials, answer.split_held)
         obstacle = str(problem.constraints.fixed[fixed.knob])
         left_out = tuple(str(what) for what, reason in answer.left_out.items() if reason == obstacle)
-        yield replace(fixed, gain=notes.gain(gain), has_gain=gain not in (None, "no gain"), left_out=left_out)  # SHIM
+        yield replace(fixed, gain=notes.gain(gain), has_gain=gain is not None, left_out=left_out)
 
 
 def _crash_that_may_fit(trials: Sequence[Trial]) -> Outcome | None:

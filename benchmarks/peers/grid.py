@@ -14,7 +14,8 @@ from autofit.search.space import Space
 from autofit.store.folder import put_on_disk
 from autofit.tuning.budget import Budget
 from autofit.tuning.context import Context
-from autofit.tuning.trials import Trials
+from autofit.tuning.history import TrialHistory
+from autofit.tuning.launches import Launches
 from benchmarks.peers import runs
 from benchmarks.peers.jobs import Job
 
@@ -29,7 +30,7 @@ def _configs(job: Job) -> list[dict[str, Any]]:
     with runs.machine(job, 1000 * GiB) as env, contextlib.chdir(job.folder):
         command = Command(resolve_program([*runs.launcher(job), *job.words()], env, False), env, {})
         context = Context(command, Options(out=job.folder / "facts", pins=pins))
-        trials = Trials(context, Budget(None, {}), context.folder.next_number())
+        trials = TrialHistory(context, Launches(context, Budget(None, {})), context.folder.next_number())
         trials.run_as_given()
         problem, configs = trials.problem(), []
         space = Space(problem)

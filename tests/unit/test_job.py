@@ -101,7 +101,7 @@ def test_mapped_places(desk, place, expected):
 
 def test_a_knob_with_no_place_is_fixed_and_says_how_to_map_it(desk):
     desk.write(desk.job("python t.py"), trainer=False)
-    assert "--map micro_batch=" in desk.problem.constraints.fixed["micro_batch"]
+    assert "--map micro_batch=" in desk.problem.constraints.fixed["micro_batch"].next_step
 
 
 def test_paths_taken_from_the_configs_folder_still_resolve(desk):

@@ -57,7 +57,7 @@ def test_keys_that_hydra_composes_are_set_by_overrides(desk):
 def test_a_setting_that_only_holds_the_number_is_suggested(desk, arguments, line):
     desk.file("my x.yaml", "a:\n  n: 8\n  m: 3\n")
     desk.write(desk.job(f"python t.py {arguments}"), trainer=False)
-    assert desk.problem.constraints.fixed["micro_batch"].endswith(line)
+    assert desk.problem.constraints.fixed["micro_batch"].next_step.endswith(line)
 
 
 @pytest.mark.parametrize(

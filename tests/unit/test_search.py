@@ -10,7 +10,7 @@ import pytest
 from autofit.core.candidate import Candidate
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, LoopFacts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
-from autofit.core.problem import JobConstraints, Problem
+from autofit.core.problem import JobConstraints, Obstacle, Problem
 from autofit.core.result import LeftOut
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
@@ -465,8 +465,9 @@ def test_a_number_stays_if_the_job_lacks_or_fixes_it_and_one_that_is_ignored_cos
     world.speed = lambda c: 100 + 20 * c["workers"]
     world.fault = lambda c: c["workers"] == 8 and {"verdict": Verdict.NOT_APPLIED, "blame": ("workers",), "reason": "4"}
     assert (world.tune()["workers"], world.answer.left_out[LeftOut("workers", "8")]) == (2, "4")
-    world.problem = dataclasses.replace(world.problem, constraints=JobConstraints(fixed={"workers": "it is in code"}))
-    assert (world.tune()["workers"], world.answer.left_out["workers"]) == (0, "it is in code")
+    constraints = JobConstraints(fixed={"workers": Obstacle("it is in code", "free it")})
+    world.problem = dataclasses.replace(world.problem, constraints=constraints)
+    assert (world.tune()["workers"], world.answer.left_out[LeftOut("workers")]) == (0, "it is in code; free it")
 
 
 @pytest.mark.parametrize("seed", range(3))

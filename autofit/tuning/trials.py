@@ -1,4 +1,0 @@
-# SHIM
-from autofit.tuning.history import TrialHistory
-
-Trials = TrialHistory
