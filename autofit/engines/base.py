@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from autofit.core.candidate import Candidate
-from autofit.core.rules import Rule
 from autofit.engines.cost import EngineCost
 from autofit.engines.settings import EngineSettings
+from autofit.knobs.base import Rule
 
 SHARDING = ("sharding",)
 SHARDING_OR_OFFLOAD = ("sharding", "offload")

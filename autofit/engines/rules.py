@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
-from autofit.core.rules import Rule
 from autofit.engines import DDP, DEEPSPEED, engine_of, master_bits, shards_weights
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD
+from autofit.knobs.base import Rule
 
 _NEED_WHOLE_WEIGHTS = ("galore", "apollo", "lomo")
 

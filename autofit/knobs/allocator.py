@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from autofit.core.rules import Rule
-from autofit.knobs.base import Cost, Knob
+from autofit.knobs.base import Cost, Knob, Rule
 from autofit.knobs.domains import Choices
 
 KNOB = Knob(

@@ -2,8 +2,7 @@
 
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
-from autofit.core.rules import Rule
-from autofit.knobs.base import Effect, Knob
+from autofit.knobs.base import Effect, Knob, Rule
 from autofit.knobs.domains import Choices
 from autofit.knobs.spelling import Spelling
 

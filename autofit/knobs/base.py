@@ -6,10 +6,9 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from autofit.core.candidate import Value
+from autofit.core.candidate import Candidate, Value
 from autofit.core.facts import Facts
 from autofit.core.problem import Problem
-from autofit.core.rules import Rule
 from autofit.knobs.domains import Choices, Numbers
 from autofit.knobs.spelling import Spelling
 
@@ -44,6 +43,24 @@ class Cost:
 
     acts_at_load: bool = False  # on the memory that loading and saving take
     speed_doubt: float = 0.03  # how far a value's effect on the speed may be from the predicted, as a share
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A combination of values that is not worth a trial. Each knob and each engine lists its own."""
+
+    knobs: tuple[str, ...]  # a candidate that keeps the job's own values of these is never ruled out
+    forbids: Callable[[Candidate, Problem], object]
+    reason: str  # for the user, with what would bring it back; it may name fields of {constraints}
+    # The combination runs, but is pointless or trains otherwise. Pinning one of its knobs lets a trial have the say.
+    advisory: bool = False
+
+    def applies(self, candidate: Candidate, problem: Problem) -> bool:
+        changed = [knob for knob in self.knobs if candidate[knob] != problem.given[knob]]
+        if not changed or not self.forbids(candidate, problem):
+            return False
+        is_pinned = any(knob in problem.options.pins for knob in changed)
+        return not (self.advisory and is_pinned)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,7 +1,6 @@
 """Whether activations are recomputed in the backward pass, and whether what is kept for that waits on the host."""
 
-from autofit.core.rules import Rule
-from autofit.knobs.base import Knob, Scope
+from autofit.knobs.base import Knob, Rule, Scope
 from autofit.knobs.domains import Choices
 from autofit.knobs.spelling import SWITCH, Spelling
 

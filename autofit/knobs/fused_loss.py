@@ -1,7 +1,6 @@
 """Liger's loss, which never holds the logits of all tokens at once."""
 
-from autofit.core.rules import Rule
-from autofit.knobs.base import Cost, Effect, Knob
+from autofit.knobs.base import Cost, Effect, Knob, Rule
 from autofit.knobs.domains import Choices
 from autofit.knobs.spelling import SWITCH, Spelling
 

@@ -2,8 +2,7 @@
 
 import math
 
-from autofit.core.rules import Rule
-from autofit.knobs.base import Effect, Harm, Knob
+from autofit.knobs.base import Effect, Harm, Knob, Rule
 from autofit.knobs.domains import Choices
 from autofit.knobs.spelling import Spelling
 
@@ -18,12 +17,7 @@ KNOB = Knob(
     name="optimizer",
     domain=Choices("own", "8bit"),
     effect=Effect.TRAINING,
-    harm=Harm(
-        rank=10,
-        describe=lambda *_: (
-            "optimizer 8bit keeps Adam's moments in 8 bits, which makes each update a little less exact"
-        ),
-    ),
+    harm=Harm(rank=10, describe=lambda *_: _COST),
     packages={"8bit": "bitsandbytes"},
     rules=(
         Rule(("optimizer",), lambda c, p: c.optimizer == "8bit" and not p.uses_adam, "the job's optimizer is not Adam"),

@@ -1,7 +1,6 @@
 """Frozen weights in 8 or 4 bits, by bitsandbytes. `engines` has the rules for sharding them."""
 
-from autofit.core.rules import Rule
-from autofit.knobs.base import Cost, Effect, Harm, Knob
+from autofit.knobs.base import Cost, Effect, Harm, Knob, Rule
 from autofit.knobs.domains import Choices
 from autofit.knobs.spelling import Spelling
 

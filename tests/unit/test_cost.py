@@ -8,12 +8,11 @@ import pytest
 from autofit.core.candidate import Candidate
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, ModelFacts, OptimizerFacts, TrainerFacts
 from autofit.core.problem import Problem
-from autofit.core.rules import Rule
 from autofit.core.trial import Memory, Outcome, Speed, Verdict
 from autofit.core.units import GiB, MiB
 from autofit.doctor import examine
 from autofit.knobs import KNOBS
-from autofit.knobs.base import Knob
+from autofit.knobs.base import Knob, Rule
 from autofit.knobs.domains import Numbers
 from autofit.predict.prior import Prior
 from autofit.search.estimator import Estimator

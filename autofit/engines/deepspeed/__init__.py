@@ -6,10 +6,10 @@ from pathlib import Path
 
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
-from autofit.core.rules import Rule
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine
 from autofit.engines.deepspeed.cost import DeepSpeedCost
 from autofit.engines.deepspeed.settings import DeepSpeedSettings
+from autofit.knobs.base import Rule
 
 
 def _would_lose_16_bits(candidate: Candidate, problem: Problem) -> bool:

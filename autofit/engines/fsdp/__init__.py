@@ -6,10 +6,10 @@ from pathlib import Path
 
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
-from autofit.core.rules import Rule
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine
 from autofit.engines.fsdp.cost import FsdpCost
 from autofit.engines.fsdp.settings import FsdpSettings
+from autofit.knobs.base import Rule
 
 
 def _nodes_cannot_be_groups(candidate: Candidate, problem: Problem) -> bool:
