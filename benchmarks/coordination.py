@@ -30,6 +30,7 @@ from autofit.run.request import LaunchRequest
 from autofit.run.runner import Runner
 from autofit.run.trial import judge
 from autofit.run.trial.observe import observe
+from autofit.run.trial.records import EventReader, parse, to_json
 from autofit.store.folder import put_on_disk
 from autofit.tuning.context import Context
 
@@ -45,7 +46,7 @@ class Playback(Launch):
         self._first = task * RANKS_PER_NODE
         self._world = tasks * RANKS_PER_NODE
         self._started = time.time()
-        self._script = [events.parse(data) for data in json.loads(Path("records.json").read_text())]
+        self._script = [parse(data) for data in json.loads(Path("records.json").read_text())]
 
     def poll(self, wait_seconds: float = POLL_SECONDS) -> list[events.Event]:
         time.sleep(wait_seconds)
@@ -89,7 +90,7 @@ def record_a_trial() -> None:
     command = [sys.executable, "-m", "autofit", "tune", "--out=real", *pins, "--", "torchrun", "--nproc_per_node=2"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     subprocess.run([*command, *SCRIPT], env=os.environ | loopback, check=True, stderr=subprocess.DEVNULL)
-    records = list(map(events.to_json, events.EventReader("real/trials/1/records").new()))
+    records = list(map(to_json, EventReader("real/trials/1/records").new()))
     everyones = {record["kind"] for record in records if record["rank"]}
     records = [record for record in records if record["rank"] or record["kind"] not in everyones]
     end = max(record["time"] for record in records if record["kind"] == "done")

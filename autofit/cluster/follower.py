@@ -19,13 +19,14 @@ from autofit.core.options import Options
 from autofit.hardware import gpus
 from autofit.hardware.host import HostMemory
 from autofit.job.job import Job
-from autofit.probe.events import Event, to_json
+from autofit.probe.events import Event
 from autofit.run.launch import Launch
 from autofit.run.processes import become
 from autofit.run.request import LaunchRequest
 from autofit.run.sandbox import policy, scratch
 from autofit.run.trial import RECORDS
 from autofit.run.trial.launch import TrialLaunch
+from autofit.run.trial.records import to_json
 from autofit.store.folder import RUNS, task_folder
 
 _BEAT_SECONDS = 5.0

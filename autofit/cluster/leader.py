@@ -40,7 +40,7 @@ class Member:
 
     def events_in(self, message: Message) -> Iterator[Event]:
         """With this task's number, and in the leader's time."""
-        from autofit.probe.events import parse  # a reused result does not wait for it
+        from autofit.run.trial.records import parse  # a reused result does not wait for it
 
         for data in message.events if isinstance(message, News) else ():
             if event := parse(data | {"task": self.index, "time": data["time"] + self.clock_lag_seconds}):

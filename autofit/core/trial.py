@@ -8,6 +8,7 @@ from enum import Enum
 
 from autofit.core.candidate import Candidate
 from autofit.core.facts import Facts, Gradient, LoopFacts
+from autofit.probe.facts import NewShapes as NewShapes
 
 
 class Purpose(str, Enum):
@@ -90,16 +91,6 @@ class Memory:
 
     def exceeds(self, headroom: float) -> bool:
         return self.capacity_bytes is not None and self.device_bytes > self.capacity_bytes * (1 - headroom)
-
-
-@dataclass(frozen=True, kw_only=True)
-class NewShapes:
-    """What the first batch of a shape adds to a step."""
-
-    seconds: float = 0.0
-    count: int = 0  # of the shapes that a rank meets in an epoch; an estimate
-    cause: str = ""  # the likely one
-    never_repeat: bool = False  # then their cost could not be told from the speed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 Each trial copies this package into its own folder as `_autofit_probe`, with `boot.py` beside it as `sitecustomize`,
 so autofit's site-packages never reach the job's path. It therefore uses relative imports and nothing else of autofit.
-The rest of autofit imports only `config` (what a trial is asked) and `events` (what it answers).
+The rest of autofit imports only `config` (what a trial is asked), and `events` and `facts` (what it answers).
 
 The probe imports no library before the job does, since scripts set variables first. So the modules that are loaded at
 the start import those that need torch inside their functions.

@@ -5,58 +5,23 @@ Stored trials keep these files, so a kind or a field is never renamed, and a fie
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import MISSING, Field, FrozenInstanceError, asdict, dataclass, field, fields
+from dataclasses import field
 from time import time as now
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
+from . import facts
 from .config import FORMAT
-
-if TYPE_CHECKING:
-    from typing_extensions import dataclass_transform
-else:  # it only informs type checkers, and `typing` has it from Python 3.11
-    dataclass_transform = lambda **_: lambda cls: cls  # noqa: E731
+from .facts import Record
 
 KnobValue = int | str
 PhaseName = Literal["load", "scan", "loop_check", "first_step", "worst_step", "timing", "eval", "save"]
-_KINDS: dict[str, type[Event]] = {}
+KINDS: dict[str, type[Event]] = {}
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
-class _Frozen:
-    """Makes each subclass a frozen, keyword-only dataclass.
-
-    They share these methods, since generating them for every class would slow the start of each process in a trial.
-    """
-
-    __dataclass_fields__: ClassVar[dict[str, Field[object]]]
-    _defaults: ClassVar[dict[str, object]]  # MISSING for a field that has none
-
-    def __init_subclass__(cls) -> None:
-        dataclass(cls, init=False, repr=False, eq=False, kw_only=True)
-        cls._defaults = {each.name: each.default for each in fields(cls)}
-
-    def __init__(self, **values: object) -> None:
-        if "time" in self._defaults:
-            values.setdefault("time", now())
-        vars(self).update(self._defaults, **values)
-        if len(vars(self)) > len(self._defaults) or any(value is MISSING for value in vars(self).values()):
-            raise TypeError(f"{type(self).__name__} has the fields {list(self._defaults)}, and got {list(values)}")
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise FrozenInstanceError(name)
-
-    def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and vars(self) == vars(other)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(**{vars(self)})"
-
-
-class Event(_Frozen):
+class Event(Record):
     """Something that happened in a launch. `kind` is its name in JSON."""
 
     kind: ClassVar[str]
@@ -68,7 +33,7 @@ class Event(_Frozen):
         super().__init_subclass__()
         if kind:
             cls.kind = kind
-            _KINDS[kind] = cls
+            KINDS[kind] = cls
 
 
 class ProbeEvent(Event):
@@ -122,20 +87,8 @@ class OutOfMemory(ProbeEvent, kind="oom"):
     how: str = "the script caught the error"  # what to say if no traceback tells of it
 
 
-class Flag(_Frozen):
-    """An option of the script's own argument parser."""
-
-    names: Sequence[str]
-    dest: str
-    takes_value: bool = True
-    const: bool | None = None  # what it sets when given alone
-    default: int | None = None
-    value: int | None = None
-    text_is_true: bool = False  # argparse's type=bool reads any text but the empty one as true
-
-
 class Flags(ProbeEvent, kind="flags"):
-    flags: Sequence[Flag]
+    flags: list[facts.Flag]
 
 
 class ConfigKeys(ProbeEvent, kind="keys"):
@@ -172,17 +125,8 @@ class DataReady(ProbeEvent, kind="ready"):
     unfinished: Sequence[str] = ()
 
 
-class Device(ProbeEvent, kind="device"):
-    """This process is a rank. The fields are those of core's DeviceFacts."""
-
-    device: str
-    world_size: int
-    capacity_bytes: int | None = None
-    context_bytes: int = 0
-    card_bytes: int | None = None
-    capability: int = 0
-    cap_by_variable: bool = False
-    native_allocator: bool = True
+class Device(facts.RankDevice, ProbeEvent, kind="device"):
+    """This process is a rank."""
 
 
 class EnginePlan(ProbeEvent, kind="accelerator"):
@@ -195,59 +139,12 @@ class EnginePlan(ProbeEvent, kind="accelerator"):
     fsdp_version: int | None = None
 
 
-class TrainerArguments(ProbeEvent, kind="asked"):
-    """The job's TrainingArguments, before the probe changed any. The fields are those of core's TrainerFacts."""
-
-    fields: Sequence[str] = ()
-    trainer_classes: Sequence[str] = ()
-    sums_tokens: bool = True
-    output_dir: str | None = None
-    per_device_train_batch_size: int = 8
-    per_device_eval_batch_size: int = 8
-    gradient_accumulation_steps: int = 1
-    gradient_checkpointing: bool = False
-    max_grad_norm: float | None = 1.0
-    max_steps: int = -1
-    num_train_epochs: float = 3.0
-    optim: str = "adamw_torch"
-    use_liger_kernel: bool = False
-    bf16: bool = False
-    fp16: bool = False
-    eval_strategy: str = "no"
-    save_strategy: str = "no"
-    save_only_model: bool = False
-    load_best_model_at_end: bool = False
-    auto_find_batch_size: bool = False
-    loss_type: str | list[str] | None = None
+class TrainerArguments(facts.TrainerFacts, ProbeEvent, kind="asked"):
+    """As they were before the probe changed any."""
 
 
-class Model(ProbeEvent, kind="model"):
-    """The model's size and shape. The fields are those of core's ModelFacts."""
-
-    name: str = ""
-    provisional: bool = False
-    parameters: int
-    trainable: int
-    quantizable: int = 0
-    largest_layer: int = 0
-    largest_tensor: int = 0
-    trainable_bits: int = 32
-    frozen_bits: int = 32
-    layer_classes: Sequence[str] = ()
-    expert_classes: Sequence[str] = ()
-    hidden: int = 0
-    layers: int = 0
-    heads: int = 0
-    intermediate: int = 0
-    logits: int = 0
-    adapters: bool = False
-    lora_rank: int = 0
-    lora_targets: Sequence[str] = ()
-    batch_norm: bool = False
-    placed_by_map: bool = False
-    can_checkpoint: bool = True
-    can_offload_checkpoints: bool = False
-    attentions: Sequence[str] = ()
+class Model(facts.ModelFacts, ProbeEvent, kind="model"):
+    """The size and shape of the model that trains or, provisionally, of one that is being built."""
 
 
 class ModelConfig(ProbeEvent, kind="config"):
@@ -258,15 +155,8 @@ class Weights(ProbeEvent, kind="weights"):
     values: Sequence[float]  # a few starting values, which tell whether two trials began from the same weights
 
 
-class Data(ProbeEvent, kind="data"):
-    """The training data's size and lengths. The fields are those of core's DataFacts."""
-
-    rows: int | None
-    scanned: int
-    whole: bool
-    longest: int
-    sequences: int = 1
-    lengths: Sequence[Sequence[int]] = ()
+class Data(facts.DataFacts, ProbeEvent, kind="data"):
+    """The training data has been scanned."""
 
 
 class KnobsInForce(ProbeEvent, kind="live"):
@@ -274,33 +164,12 @@ class KnobsInForce(ProbeEvent, kind="live"):
     stepped: bool = False  # the first update has been made, which shows checkpointing that the model does itself
 
 
-class Optimizer(_Frozen):
-    """An update rule. The fields are those of core's OptimizerFacts."""
-
-    rule: str
-    state_bits: int | None = None
-    betas: Sequence[float] = ()
-    eps: float | None = None
-    momentum: float = 0.0
-    weight_decay: float = 0.0
-    foreach: bool = False
-
-
 class OwnOptimizer(ProbeEvent, kind="own_optimizer"):
-    optimizer: Optimizer  # as the script made it, before an engine could replace it
+    optimizer: facts.OptimizerFacts  # as the script made it, before an engine could replace it
 
 
-class Training(ProbeEvent, kind="training"):
-    """How the first update was made. The fields are those of core's TrainingFacts."""
-
+class Training(facts.TrainingFacts, ProbeEvent, kind="training"):
     stepped: bool  # False if fp16 overflow made every update skip
-    optimizer: Optimizer | None = None
-    master_bits: int | None = None
-    compute_dtype: str | None = None
-    clipping: float = 0.0
-    script_clipping: float = 0.0
-    learning_rate: float | None = None
-    script_stepped: bool = True
 
 
 class Gradient(ProbeEvent, kind="gradient"):
@@ -311,12 +180,9 @@ class Gradient(ProbeEvent, kind="gradient"):
     random: bool = False
 
 
-class SplitGradient(ProbeEvent, kind="split_gradient"):
-    """The same for an update on distinct samples. The last four fields are those of core's LoopFacts."""
+class SplitGradient(Gradient, kind="split_gradient"):
+    """The same for an update on distinct samples. Its own fields are those of core's LoopFacts."""
 
-    loss: float
-    norm: float | None
-    random: bool
     samples: str
     shortened: bool
     unevenness: float
@@ -365,7 +231,7 @@ class Fits(ProbeEvent, kind="fits"):
     setting: int
 
 
-class StepTiming(_Frozen):
+class StepTiming(Record):
     """One timed update on one rank."""
 
     seconds: float
@@ -379,17 +245,12 @@ class StepTiming(_Frozen):
 class Timing(ProbeEvent, kind="timing"):
     setting: int
     micro_batch: int
-    steps: Sequence[StepTiming]
+    steps: list[StepTiming]
     cap: float | None = None  # as in Memory
 
 
-class NewShapes(ProbeEvent, kind="new_shapes"):
-    """What the first batch of a shape adds to a step. The fields are those of core's NewShapes."""
-
-    seconds: float = 0.0
-    count: int = 0
-    cause: str = ""
-    never_repeat: bool = False
+class NewShapes(facts.NewShapes, ProbeEvent, kind="new_shapes"):
+    """Batches of a new shape were seen to be slower."""
 
 
 class Evaluated(ProbeEvent, kind="eval"):
@@ -417,7 +278,7 @@ class Exit(Event, kind="exit"):
     status: int
 
 
-class SandboxReport(_Frozen):
+class SandboxReport(Record):
     """How the sandbox fared on one node."""
 
     tier: str
@@ -438,34 +299,8 @@ class Log(Event, kind="log"):
     sandbox: SandboxReport
 
 
-# The classes within events, by the name of their field.
-_NESTED = {"flags": Flag, "optimizer": Optimizer, "steps": StepTiming, "sandbox": SandboxReport}
-
-
-def _build(cls: type[_Frozen], data: Any) -> Any:
-    if isinstance(data, list):
-        return [_build(cls, item) for item in data]
-    values = {name: value for name, value in data.items() if name in cls._defaults}
-    for name in values.keys() & _NESTED.keys():
-        if values[name] is not None:
-            values[name] = _build(_NESTED[name], values[name])
-    return cls(**values)
-
-
-def parse(data: dict[str, Any]) -> Event | None:
-    """The inverse of `to_json`. None for a kind that this version does not know; unknown keys are passed over."""
-    if data.get("kind") not in _KINDS:
-        return None
-    event: Event = _build(_KINDS[data["kind"]], data)
-    return event
-
-
-def to_json(event: Event) -> dict[str, Any]:
-    return {"kind": event.kind, **asdict(event)}
-
-
 def _encode(value: object) -> object:
-    return vars(value) if isinstance(value, _Frozen) else str(value)
+    return vars(value) if isinstance(value, Record) else str(value)
 
 
 class EventWriter:
@@ -487,25 +322,3 @@ class EventWriter:
         line.update(time=now(), pid=self._pid, rank=self.rank)
         del line["task"]
         os.write(self._fd, json.dumps(line, default=_encode).encode() + b"\n")
-
-
-class EventReader:
-    """Follows a folder of event files."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._offsets: dict[str, int] = {}
-
-    def new(self) -> list[Event]:
-        """Those of the whole lines written since the last call, oldest first."""
-        events = []
-        for name in os.listdir(self._folder):
-            with open(os.path.join(self._folder, name), "rb") as file:
-                file.seek(self._offsets.get(name, 0))
-                lines, newline, _ = file.read().rpartition(b"\n")
-            self._offsets[name] = self._offsets.get(name, 0) + len(lines) + len(newline)
-            for line in lines.splitlines():
-                with contextlib.suppress(ValueError):  # torn by a full disk
-                    if event := parse(json.loads(line)):
-                        events.append(event)
-        return sorted(events, key=lambda event: event.time)

@@ -94,8 +94,8 @@ def describe(model: Module, provisional: bool = False) -> events.Model:
         largest_tensor=max((math.prod(_shape(parameter)) for parameter in parameters), default=0),
         trainable_bits=_bits(trainable),
         frozen_bits=_bits([parameter for parameter in parameters if not parameter.requires_grad] or trainable),
-        layer_classes=sorted({type(layer).__name__ for layer in layers}),
-        expert_classes=sorted(experts),
+        layer_classes=tuple(sorted({type(layer).__name__ for layer in layers})),
+        expert_classes=tuple(sorted(experts)),
         hidden=hidden,
         layers=_dimension(config, "num_hidden_layers", "num_layers"),
         heads=_dimension(config, "num_attention_heads"),
@@ -103,12 +103,12 @@ def describe(model: Module, provisional: bool = False) -> events.Model:
         logits=_dimension(config, "vocab_size") if head is not None else 0,
         adapters=hasattr(model, "peft_config"),
         lora_rank=max(lora_ranks.values(), default=0),
-        lora_targets=sorted({name.rpartition(".")[2] for name in lora_ranks}),
+        lora_targets=tuple(sorted({name.rpartition(".")[2] for name in lora_ranks})),
         batch_norm=any(module.weight is not None for module in batch_norms),
         placed_by_map=bool(lookup(model, "hf_device_map")),
         can_checkpoint=bool(getattr(model, "supports_gradient_checkpointing", True)),
         can_offload_checkpoints=_offloads_checkpoints(model),
-        attentions=[name for name, flags in _ATTENTION_FLAGS.items() if any(lookup(model, flag) for flag in flags)],
+        attentions=tuple(name for name, flags in _ATTENTION_FLAGS.items() if any(lookup(model, one) for one in flags)),
     )
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from . import events
+from . import events, facts
 from .patching import Original, after_import, around
 
 if TYPE_CHECKING:
@@ -119,9 +119,9 @@ def _plain(value: object) -> int | None:
     return value if isinstance(value, int) else None
 
 
-def _flag(action: Action, parsed: object) -> events.Flag:
-    return events.Flag(
-        names=list(action.option_strings),
+def _flag(action: Action, parsed: object) -> facts.Flag:
+    return facts.Flag(
+        names=tuple(action.option_strings),
         dest=action.dest,
         takes_value=action.nargs != 0,
         const=action.const if isinstance(action.const, bool) else None,

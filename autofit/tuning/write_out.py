@@ -47,9 +47,9 @@ def config_and_script(context: Context, result: Result) -> tuple[Result, Rendere
 
 def report(context: Context, result: Result, rendered: RenderedJob | None) -> None:
     # These take as long to import as a whole reuse takes.
-    from autofit.probe.events import EventReader
     from autofit.report import page, result_page
     from autofit.run.trial import RECORDS
+    from autofit.run.trial.records import EventReader
 
     folder = context.folder
     stored = folder.read_trials(folder.read_state().first_trial)

@@ -18,6 +18,7 @@ from autofit.hardware.node import Node, free_port
 from autofit.launchers.rendezvous import Rendezvous
 from autofit.probe import events
 from autofit.run.trial.events import TrialEvents
+from autofit.run.trial.records import to_json
 from tests.project import GiB, wait_until
 
 HELLO = Hello(node=Node(name="second", gpus=None, host_bytes=GiB))
@@ -77,7 +78,7 @@ def test_a_task_that_falls_silent_is_given_up(pair):
 
 def test_events_come_in_the_leaders_time_whatever_the_nodes_clock(pair):
     leader, channel = pair
-    channel.send(News([events.to_json(events.OutOfMemory(time=997.0))], sent_at=1000.0))
+    channel.send(News([to_json(events.OutOfMemory(time=997.0))], sent_at=1000.0))
     channel.send(Ready())
     (event,) = leader.wait()
     assert (event.task, event.time) == (1, pytest.approx(time.time() - 3, abs=1))

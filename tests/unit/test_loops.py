@@ -11,6 +11,7 @@ import pytest
 from autofit import probe
 from autofit.probe import events, loops
 from autofit.probe.config import CONFIG_VARIABLE, Confinement, ProbeConfig, SweepPoint
+from autofit.run.trial.records import EventReader
 from tests.project import cpu_environment
 
 # Two epochs of 64 updates, each of two batches of 4.
@@ -93,7 +94,7 @@ def launch(folder, script, **options):
     done = subprocess.run([sys.executable, "train.py"], cwd=paths["job"], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     by_class = {}
-    for event in events.EventReader(config.records).new():
+    for event in EventReader(config.records).new():
         by_class.setdefault(type(event), []).append(event)
     return by_class, done.stdout
 

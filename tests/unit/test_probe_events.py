@@ -4,7 +4,9 @@ import time
 
 import pytest
 
-from autofit.probe import events
+from autofit.probe import events, facts
+from autofit.run.trial.events import TrialEvents
+from autofit.run.trial.records import EventReader, parse, to_json
 
 
 def test_events_come_back_as_they_were_written(tmp_path):
@@ -13,11 +15,11 @@ def test_events_come_back_as_they_were_written(tmp_path):
     write.rank = 3
     write(events.Timing(setting=1, micro_batch=4, steps=[step]))
     write(events.Training(stepped=False))
-    reader = events.EventReader(str(tmp_path))
+    reader = EventReader(str(tmp_path))
     timing, training = reader.new()
     assert (timing.rank, timing.setting, timing.steps) == (3, 1, [step])
     assert timing.pid > 0 and training.optimizer is None
-    assert events.parse(json.loads(json.dumps(events.to_json(timing)))) == timing
+    assert parse(json.loads(json.dumps(to_json(timing)))) == timing
     assert reader.new() == []
 
 
@@ -29,7 +31,7 @@ def test_unknown_kinds_unknown_keys_and_torn_lines_are_passed_over(tmp_path):
         '{"format": 1, "kind": "done", "time": 3',
     ]
     (tmp_path / "5.jsonl").write_text("\n".join(lines))
-    assert events.EventReader(str(tmp_path)).new() == [events.OutOfMemory(time=2, pid=5, rank=1)]
+    assert EventReader(str(tmp_path)).new() == [events.OutOfMemory(time=2, pid=5, rank=1)]
 
 
 def test_an_event_is_frozen_and_takes_exactly_its_fields():
@@ -41,3 +43,17 @@ def test_an_event_is_frozen_and_takes_exactly_its_fields():
     for values in ({}, {"status": 1, "rank": 0}):
         with pytest.raises(TypeError, match="Exit has the fields"):
             events.Exit(**values)
+
+
+def test_the_facts_of_a_trial_are_those_that_its_events_carried(tmp_path):
+    flag = facts.Flag(names=("--batch",), dest="batch")
+    adam = facts.OptimizerFacts(rule="adam", betas=(0.9, 0.99))
+    write = events.EventWriter(str(tmp_path))
+    write(events.Flags(flags=[flag]))
+    write(events.Model(parameters=9, trainable=3, layer_classes=("Block",)))
+    write(events.Training(stepped=True, optimizer=adam))
+    seen = TrialEvents()
+    seen.add(EventReader(str(tmp_path)).new())
+    found = seen.facts()
+    assert (found.flags, found.training) == ((flag,), facts.TrainingFacts(optimizer=adam))
+    assert {found.model} == {facts.ModelFacts(parameters=9, trainable=3, layer_classes=("Block",))}

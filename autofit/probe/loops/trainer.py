@@ -9,7 +9,7 @@ import os
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .. import events
+from .. import events, facts
 from ..patching import Original, after_import, around, lookup, require
 from ..sandbox import trackers
 from ..session import Session
@@ -119,7 +119,7 @@ class TrainerLoop(AccelerateLoop):
         return _TrainerLoader(loader, lookup(self._trainer, "args"))
 
     def _report(self, args: TrainingArguments, **more: Any) -> None:
-        for name in inspect.get_annotations(events.TrainerArguments).keys() - _NOT_COPIED:
+        for name in inspect.get_annotations(facts.TrainerFacts).keys() - _NOT_COPIED:
             value = lookup(args, name)
             more[name] = getattr(value, "value", value)  # of an enum
         self._asked = dataclasses.replace(self._asked, **more)

@@ -99,7 +99,7 @@ class Feed:
             whole=self.is_whole,
             longest=width,
             sequences=sum(tensor.shape[0] for tensor in sample_sizes.token_tensors(self._batch(self._largest(1)))),
-            lengths=sorted(lengths.items()),
+            lengths=tuple(sorted(lengths.items())),
         )
 
     def sizes_of_first(self, count: int) -> dict[int, int]:

@@ -11,14 +11,14 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .. import events
+from ..facts import OptimizerFacts
 from ..patching import lookup
 
 PREVIEW_UPDATES = tuple(2**power for power in range(21))
 PREVIEW_SECONDS = 0.3
 
 
-def describe(optimizer: Optimizer) -> events.Optimizer:
+def describe(optimizer: Optimizer) -> OptimizerFacts:
     """The update rule, named alike for torch's, DeepSpeed's and bitsandbytes' versions of it."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
@@ -32,10 +32,10 @@ def describe(optimizer: Optimizer) -> events.Optimizer:
         is_decoupled = "adamw" in name or lookup(optimizer, "adam_w_mode") or first.get("decoupled_weight_decay")
         rule = "adamw" if is_decoupled or not decay else "adam"
     is_8bit = "8bit" in name or lookup(optimizer, "args.optim_bits") == 8  # bitsandbytes
-    return events.Optimizer(
+    return OptimizerFacts(
         rule=rule,
         state_bits=8 if is_8bit else None,
-        betas=[float(beta) for beta in first.get("betas", ())],
+        betas=tuple(map(float, first.get("betas", ()))),
         eps=first["eps"] if isinstance(first.get("eps"), float) else None,
         momentum=first.get("momentum") or 0.0,
         weight_decay=float(decay),

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import events
+from .. import events, facts
 from ..loops.base import TrainingLoop
 from ..patching import lookup
 from .optimizer import describe, rate_of, weights_of
@@ -43,7 +43,7 @@ class UpdateWatch:
     """The loss, gradient, precision and optimizer of one update, which is made without dropout."""
 
     def __init__(self, loop: TrainingLoop) -> None:
-        self.optimizer: events.Optimizer | None = None  # stays None if fp16 overflow makes the update skip
+        self.optimizer: facts.OptimizerFacts | None = None  # stays None if fp16 overflow makes the update skip
         self.recomputed = False  # a layer ran again in the backward pass
         self._loop = loop
         self._session = loop.session

@@ -18,9 +18,10 @@ from autofit.core.topology import Topology
 from autofit.core.trial import Memory, NewShapes, Speed
 from autofit.hardware.node import Node
 from autofit.probe import events
+from autofit.probe.facts import Record
 
 E = TypeVar("E", bound=events.Event)
-T = TypeVar("T")
+R = TypeVar("R", bound=Record)
 Process = tuple[int, int]  # task and pid
 
 WITH_HOST_BYTES = (events.Beat, events.Memory, events.Done)
@@ -29,9 +30,9 @@ _LOADING = events.Phase(phase="load")
 _NO_ENGINE = events.EnginePlan(knobs={})
 
 
-def _as(kind: type[T], event: events.Event | events.Optimizer | None) -> T | None:
-    """Many events have the fields of one of core's classes."""
-    return build(kind, dataclasses.asdict(event)) if event else None
+def _as(kind: type[R], event: R | None) -> R | None:
+    """The facts that an event carries, without its time and its process."""
+    return event and kind(**{field.name: vars(event)[field.name] for field in dataclasses.fields(kind)})
 
 
 class TrialEvents:
@@ -158,14 +159,14 @@ class TrialEvents:
         # transformers makes each part of a model before the whole, so the largest stands in until the job has one.
         models = [model for model in self.all(events.Model) if not model.provisional]
         models = models or sorted(self.all(events.Model), key=lambda model: model.parameters)
-        flags = {tuple(flag.names): flag for event in self.all(events.Flags) for flag in event.flags}
+        flags = {flag.names: flag for event in self.all(events.Flags) for flag in event.flags}
         hydra = self.last(events.HydraKeys)
         own = self.last(events.OwnOptimizer)
         output = trainer.output_dir if trainer else None
         folder = self._config_folder
         return core.Facts(
             knobs=self.knobs(),
-            flags=tuple(build(core.Flag, vars(flag)) for flag in flags.values()),
+            flags=tuple(flags.values()),
             keys={key: default for event in self.all(events.ConfigKeys) for key, default in event.keys.items()},
             overrides=hydra.keys if hydra else {},
             trainer=trainer,
@@ -176,7 +177,7 @@ class TrialEvents:
             accelerator_accumulation=engine.accumulation,
             engine_clipping=engine.engine_clipping,
             fsdp_version=engine.fsdp_version,
-            own_optimizer=_as(core.OptimizerFacts, own.optimizer) if own else None,
+            own_optimizer=own.optimizer if own else None,
             training=_as(core.TrainingFacts, self.last(events.Training)),
             sources=tuple(sorted({portable(path) for event in self.all(events.Sources) for path in event.paths})),
             output_follows_config=bool(output and folder and Path(output).is_relative_to(folder)),

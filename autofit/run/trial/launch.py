@@ -26,6 +26,7 @@ from autofit.run.sandbox.files import free_bytes
 from autofit.run.sandbox.in_memory import FilesInMemory
 from autofit.run.trial import LOG, RECORDS
 from autofit.run.trial.events import WITH_HOST_BYTES, TrialEvents
+from autofit.run.trial.records import EventReader
 from autofit.run.trial.vitals import Vitals
 from autofit.secrets.hiding import Secrets
 
@@ -47,7 +48,7 @@ class TrialLaunch(Launch):
         self._folder = Path(config.records).parent
         self._probe_home = self._folder / "probe"
         self._log = self._folder / LOG
-        self._reader = events.EventReader(config.records)
+        self._reader = EventReader(config.records)
         self._seen = TrialEvents()
         self._files = FilesInMemory(config)
         self._oom_kills_before = host.oom_kills()

@@ -1,0 +1,169 @@
+"""What the probe finds out about a job. Its events carry these, and so do stored trials: a field is never renamed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import MISSING, Field, FrozenInstanceError, dataclass, field, fields
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # it only informs type checkers, and `typing` has it from Python 3.11
+    dataclass_transform = lambda **_: lambda cls: cls  # noqa: E731
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
+class Record:
+    """Makes each subclass a frozen, keyword-only dataclass.
+
+    They share these methods, since generating them for every class would slow the start of each process in a trial.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Field[object]]]
+    _defaults: ClassVar[dict[str, object]]  # MISSING for a field that has none
+    _factories: ClassVar[dict[str, Callable[[], object]]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, init=False, repr=False, eq=False, kw_only=True)
+        cls._defaults = {one.name: one.default for one in fields(cls)}
+        cls._factories = {one.name: one.default_factory for one in fields(cls) if one.default_factory is not MISSING}
+
+    def __init__(self, **values: object) -> None:
+        vars(self).update(self._defaults | {name: make() for name, make in self._factories.items()} | values)
+        if len(vars(self)) > len(self._defaults) or any(value is MISSING for value in vars(self).values()):
+            raise TypeError(f"{type(self).__name__} has the fields {list(self._defaults)}, and got {list(values)}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(name)
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(**{vars(self)})"
+
+
+class Flag(Record):
+    """An option of the script's own argument parser."""
+
+    names: tuple[str, ...]
+    dest: str
+    takes_value: bool = True
+    const: bool | None = None  # what it sets when given alone
+    default: int | None = None
+    value: int | None = None
+    text_is_true: bool = False  # argparse's type=bool reads any text but the empty one as true
+
+
+class TrainerFacts(Record):
+    """The job's TrainingArguments."""
+
+    fields: tuple[str, ...] = ()
+    trainer_classes: tuple[str, ...] = ()
+    output_dir: str | None = None
+    per_device_train_batch_size: int = 8
+    per_device_eval_batch_size: int = 8
+    gradient_accumulation_steps: int = 1
+    gradient_checkpointing: bool = False
+    max_grad_norm: float | None = 1.0
+    max_steps: int = -1
+    num_train_epochs: float = 3.0
+    optim: str = "adamw_torch"
+    use_liger_kernel: bool = False
+    bf16: bool = False
+    fp16: bool = False
+    save_strategy: str = "no"
+    save_only_model: bool = False
+    load_best_model_at_end: bool = False
+    auto_find_batch_size: bool = False
+    loss_type: str | list[str] | None = None
+    sums_tokens: bool = True  # the loss is a mean over the whole update, not over each micro-batch
+
+    @property
+    def saves_optimizer(self) -> bool:
+        return self.save_strategy != "no" and not self.save_only_model
+
+
+class RankDevice(Record):
+    """The device of one rank."""
+
+    device: str
+    world_size: int
+    capacity_bytes: int | None = None
+    context_bytes: int = 0
+    card_bytes: int | None = None
+    capability: int = 0
+    cap_by_variable: bool = False  # torch takes a memory cap from its allocator variable
+    native_allocator: bool = True  # and not cudaMallocAsync
+
+
+class ModelFacts(Record):
+    """Counts are of weights, not bytes. A dimension is 0 where the model has no config that gives it."""
+
+    name: str = ""
+    provisional: bool = False  # seen before its weights were loaded or any were frozen
+    parameters: int
+    trainable: int
+    quantizable: int = 0
+    largest_layer: int = 0
+    largest_tensor: int = 0
+    trainable_bits: int = 32
+    frozen_bits: int = 32
+    layer_classes: tuple[str, ...] = ()
+    expert_classes: tuple[str, ...] = ()
+    hidden: int = 0
+    layers: int = 0
+    heads: int = 0
+    intermediate: int = 0
+    logits: int = 0  # for each token
+    adapters: bool = False
+    lora_rank: int = 0
+    lora_targets: tuple[str, ...] = ()
+    batch_norm: bool = False
+    placed_by_map: bool = False
+    can_checkpoint: bool = True
+    can_offload_checkpoints: bool = False
+    attentions: tuple[str, ...] = ()
+
+
+class DataFacts(Record):
+    rows: int | None  # None for a stream
+    scanned: int
+    whole: bool
+    longest: int  # tokens; 0 without text
+    sequences: int = 1  # for each sample: 2 in preference training
+    lengths: tuple[tuple[int, ...], ...] = ()  # (tokens, rows), ascending
+
+
+class OptimizerFacts(Record):
+    rule: str
+    state_bits: int | None = None  # None: as wide as the weights
+    betas: tuple[float, ...] = ()
+    eps: float | None = None
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    foreach: bool = False  # it makes a temporary as large as all of its state
+
+
+class TrainingFacts(Record):
+    """How the first update was really made."""
+
+    optimizer: OptimizerFacts | None = None
+    master_bits: int | None = None
+    compute_dtype: str | None = None
+    clipping: float = 0.0
+    script_clipping: float = 0.0
+    learning_rate: float | None = None  # as the schedule set it for the second update
+    script_stepped: bool = True  # False: the engine updated before the script asked it to
+
+
+class NewShapes(Record):
+    """What the first batch of a shape adds to a step."""
+
+    seconds: float = 0.0
+    count: int = 0  # of the shapes that a rank meets in an epoch; an estimate
+    cause: str = ""  # the likely one
+    never_repeat: bool = False  # then their cost could not be told from the speed
