@@ -99,7 +99,7 @@ def asked(own: dict[str, list[str]]) -> Asked:
 def job_of(parsed: arguments.Arguments, places: dict[str, str]) -> Job | None:
     """A launcher that is not installed here is read all the same."""
     from autofit.cluster import wrappers
-    from autofit.config.environment import locate
+    from autofit.config.installed import locate
     from autofit.job.job import Job
 
     if not parsed.command:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from autofit.config.refs import whole_number
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.hardware import slurm
-from autofit.launchers.rendezvous import Rendezvous
+from autofit.launchers.base import Rendezvous
 from autofit.store.fingerprint import digest
 
 

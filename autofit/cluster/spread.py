@@ -17,11 +17,11 @@ from collections.abc import Mapping
 
 from autofit.cluster.discovery import WAIT_VARIABLE
 from autofit.config.argv import Argv
-from autofit.config.environment import is_carried
+from autofit.config.settings import is_carried
 from autofit.hardware import slurm
 from autofit.job.job import Job
 from autofit.launchers import hostfile
-from autofit.launchers.rendezvous import reference
+from autofit.launchers.base import reference
 from autofit.run.processes import shell_status
 from autofit.secrets.hiding import Secrets
 from autofit.store import run_script

@@ -1,11 +1,33 @@
-"""What is said of a job before any trial. Faults stop it, and are all told in one go."""
+"""What is wrong with a job's settings, such as keys and values that the installed versions do not take."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from autofit.config.refs import SettingRef, where
 from autofit.core.errors import UsageError
+
+# Old and new. A job written for either version may meet the other.
+_RENAMED = (
+    ("evaluation_strategy", "eval_strategy"),
+    ("per_gpu_train_batch_size", "per_device_train_batch_size"),
+    ("per_gpu_eval_batch_size", "per_device_eval_batch_size"),
+    ("no_cuda", "use_cpu"),
+    ("warmup_ratio", "warmup_steps"),
+    ("push_to_hub_model_id", "hub_model_id"),
+    ("push_to_hub_token", "hub_token"),
+    ("gradient_checkpointing", "activation_checkpointing"),
+    ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"),
+    ("torch_dtype", "dtype"),
+    ("max_seq_length", "max_length"),
+    ("use_liger", "use_liger_kernel"),
+    ("dpo_beta", "pref_beta"),
+    ("dpo_loss", "pref_loss"),
+    ("dpo_ftx", "pref_ftx"),
+)
+_OTHER_NAME = dict(_RENAMED) | {new: old for old, new in _RENAMED}
 
 
 @dataclass(frozen=True)
@@ -24,3 +46,36 @@ def refuse_faults(diagnostics: Sequence[Diagnostic]) -> None:
     if faults:
         listed = "".join(f"\n{fault.message}\n  cure: {fault.hint}" for fault in faults)
         raise UsageError(f"the job has {len(faults)} faults{listed}", "mend them all and run the same command again.")
+
+
+def name_here(name: str, known: Collection[str]) -> str | None:
+    other = _OTHER_NAME.get(name)
+    return other if other in known else None
+
+
+def unknown_keys(
+    refs: Mapping[str, SettingRef], known: Collection[str], taker: str, fate: str | None = None
+) -> Iterator[Diagnostic]:
+    """`fate` is what becomes of such a key where it is no error. Then only likely mistakes are told."""
+    for name in (name for name in refs if name not in known):
+        hint = None
+        if renamed := name_here(name, known):
+            hint = f"it is called {renamed} here."
+        elif close := difflib.get_close_matches(name.strip().lower().replace("-", "_"), known, n=1, cutoff=0.85):
+            hint = f"did you mean {close[0]}?"
+        message = f"{where(refs[name])}: the installed {taker} does not take {name}"
+        if fate is None:
+            yield Diagnostic(message, hint or "remove it.")
+        elif hint:
+            yield Diagnostic(f"{message}, and {fate}", hint, is_fault=False)
+
+
+def unknown_value(
+    name: str, ref: SettingRef, choices: Collection[str], may_be_empty: bool = True
+) -> Iterator[Diagnostic]:
+    value = ref.get()
+    if str(value).removesuffix(".0") not in choices and not (value is None and may_be_empty):
+        by_capitals = {choice.upper(): choice for choice in choices}
+        close = difflib.get_close_matches(str(value).strip().upper(), by_capitals, n=1)
+        hint = f"did you mean {by_capitals[close[0]]}?" if close else f"the choices are {', '.join(choices)}."
+        yield Diagnostic(f"{where(ref)}: {name} cannot be {value!r}", hint)

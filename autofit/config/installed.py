@@ -26,6 +26,15 @@ def _fields_in(source: str) -> list[str]:
     return re.findall(r"^    (\w+) ?:", source, re.M)
 
 
+def locate(program: str, environment: Mapping[str, str], own_first: bool) -> str | None:
+    """autofit's own environment need not be activated, and it is where `autofit launch` finds accelerate."""
+    folders = [environment.get("PATH", os.defpath), os.path.dirname(sys.executable)]
+    if own_first:
+        folders.reverse()
+    found = shutil.which(program, path=os.pathsep.join(folders))
+    return os.path.abspath(found) if found else None
+
+
 def _interpreter(program: str) -> str | None:
     if Path(program).name.startswith("python"):
         return program

@@ -1,4 +1,4 @@
-"""A job's settings, sorted by their usual names into outputs, inputs and what cannot change memory or speed."""
+"""Sorts a job's settings and variables by name: outputs, inputs, and what cannot change memory or speed."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 from autofit.config.argv import canonical
 from autofit.config.document import Document
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef
+from autofit.secrets.hiding import is_secret_name
 
 _OUTPUT = re.compile(
     r"o|out|outdir|output|logdir|save_to|(out|output|save|log|logging|results?|exp|experiment|run|work|project)"
@@ -39,6 +40,19 @@ _BOOKKEEPING = re.compile(
 _RUN_NAME = re.compile(r"(--|.*: )?((run|exp|experiment|job|wandb|logg(ing|er)|tracking)\.)?name")
 _MODEL = re.compile(
     r"(pretrained_|base_)?model(_name|_id|_type|_size)?(_or_path)?|model_path|arch|architecture|backbone|init_from"
+)
+_CARRIED_VARIABLE = re.compile(
+    r"ACCELERATE_|FSDP_|PYTORCH_(CUDA_)?ALLOC_CONF$|(OMP|MKL)_NUM_THREADS$|PYTHONPATH$|USE_HUB_KERNELS$|"
+    r"FORCE_TORCHRUN$|NPROC_PER_NODE$|OPTIM_TORCH$|DISABLE_VERSION_CHECK$|ALLOW_EXTRA_ARGS$"  # LLaMA-Factory's
+)
+# Of the allocation, the login, the terminal and the trackers.
+_VARIABLE_OF_THE_PLACE = re.compile(
+    r"(SLURMD?|SRUN|SBATCH|PMIX?|OMPI|MV2|PBS|LSB|TORCHELASTIC|PET|MASTER|SSH|XDG|LC|TMUX|VSCODE|DBUS|CONDA|KUBERNETES|"
+    r"WANDB|MLFLOW|COMET|NEPTUNE|CLEARML|SWANLAB|TRACKIO|AUTOFIT|APPTAINER|SINGULARITY|JUPYTER|JPY|PYTEST)_.*|"
+    r"((LOCAL|NODE|GROUP|ROLE|CROSS|MACHINE)_)?(RANK|WORLD_SIZE)|\w+_(VISIBLE_DEVICES|DEVICE_ORDINAL|IFNAME|PROXY|proxy)|"
+    r"JOB_?ID|(NO_|FORCE_|CLI|LS_)COLORS?|(COLOR)?TERM|TERM_\w+|"
+    r"HOST(NAME)?|(LOG|USER)NAME|USER|HOME|(OLD)?PWD|PATH|SHELL|SHLVL|_|LANG(UAGE)?|COLUMNS|LINES|DISPLAY|STY|TMUX|"
+    r"TMP(DIR)?|TEMP|VIRTUAL_ENV.*|PS1|ENVIRONMENT|PYTHON(UNBUFFERED|DONTWRITEBYTECODE)"
 )
 
 
@@ -126,3 +140,16 @@ def in_files(documents: Iterable[Document]) -> Iterator[Setting]:
                 if not isinstance(value, dict) or not isinstance(key, str):
                     path = (*keys, str(key))
                     yield Setting(f"{document.path.name}: {'.'.join(path)}", value, KeyRef(document, path))
+
+
+def is_carried(name: str) -> bool:
+    """Whether a variable is part of the job, and so belongs in run.sh."""
+    return bool(_CARRIED_VARIABLE.match(name))
+
+
+def matters(name: str, by_script: bool) -> bool:
+    """Whether a change to a variable that the job has read may change its memory or speed."""
+    if by_script and name == "SLURM_ARRAY_TASK_ID":  # it picks the task's model or data
+        return True
+    is_known = _VARIABLE_OF_THE_PLACE.fullmatch(name) or is_secret_name(name) or Setting(name.lower(), "").is_harmless
+    return not is_known and not is_carried(name)  # the fingerprint has those

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
-from autofit.engines.base import Engine
-from autofit.engines.ddp import Ddp
-from autofit.engines.deepspeed import DeepSpeed
-from autofit.engines.fsdp import Fsdp
+from autofit.engines.base import SHARDING_OR_OFFLOAD, Engine
+from autofit.engines.ddp import DDP
+from autofit.engines.deepspeed import DEEPSPEED
+from autofit.engines.fsdp import FSDP
 from autofit.knobs import KNOBS, SPLIT
 
-DDP, DEEPSPEED, FSDP = Ddp(), DeepSpeed(), Fsdp()
 ENGINES = (DEEPSPEED, FSDP, DDP)  # DDP is last, since a sharded checkpoint may also have the files of a plain one
 _BY_SHARDING = {sharding: engine for engine in ENGINES for sharding in engine.shardings}
 
@@ -41,5 +40,4 @@ def master_bits(candidate: Candidate, problem: Problem) -> int:
 def can_resume(written_by: Candidate, candidate: Candidate) -> bool:
     """Whether a candidate goes on with the same training from another's checkpoint."""
     kept = [knob.name for knob in KNOBS.values() if knob.changes_training or knob.name in SPLIT]
-    is_same_training = all(candidate[knob] == written_by[knob] for knob in kept)
-    return is_same_training and engine_of(written_by).can_resume(written_by, candidate)
+    return all(candidate[knob] == written_by[knob] for knob in (*kept, *SHARDING_OR_OFFLOAD))

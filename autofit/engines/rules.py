@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
-from autofit.engines import DDP, DEEPSPEED, engine_of, master_bits, shards_weights
+from autofit.engines import engine_of, master_bits, shards_weights
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD
+from autofit.engines.ddp import DDP
+from autofit.engines.deepspeed import DEEPSPEED
 from autofit.knobs.base import Rule
 
 _NEED_WHOLE_WEIGHTS = ("galore", "apollo", "lomo")

@@ -18,7 +18,7 @@ from autofit.frameworks.base import Framework
 from autofit.frameworks.llamafactory import LlamaFactory
 from autofit.frameworks.own_script import OwnScript
 from autofit.frameworks.trl import Trl
-from autofit.launchers.command import Command
+from autofit.launchers.base import Command
 
 BUILT_IN: tuple[type[Framework], ...] = (LlamaFactory, Axolotl, Trl)
 _KNOWN = "accelerate launch, torchrun, deepspeed, python, llamafactory-cli train, axolotl train and trl"

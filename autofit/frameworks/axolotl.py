@@ -9,28 +9,26 @@ from typing import Any
 
 from autofit.analysis.code import Code
 from autofit.config.argv import Argv
-from autofit.config.diagnostics import Diagnostic
+from autofit.config.diagnostics import Diagnostic, unknown_keys
 from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef, where, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.settings import Setting
-from autofit.config.unknown_keys import unknown_keys
 from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError, UsageError, choices_hint
 from autofit.core.problem import Constraint, JobConstraints, Obstacle, Problem
 from autofit.core.workload import Workload
-from autofit.engines import FSDP
+from autofit.engines.fsdp import FSDP
 from autofit.engines.fsdp.settings import STRATEGIES, FsdpSettings, generated, version_for
-from autofit.frameworks.base import Framework
+from autofit.frameworks.base import Framework, FrameworkCommand
 from autofit.frameworks.describing import Describer
 from autofit.knobs import SPLIT
 from autofit.knobs.attention import IMPLEMENTATIONS
 from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
 from autofit.knobs.spelling import SWITCH, Spelling
 from autofit.launchers.accelerate import Accelerate
-from autofit.launchers.base import Launcher
-from autofit.launchers.command import Command, FrameworkCommand
+from autofit.launchers.base import Command, Launcher
 from autofit.launchers.python import Python
 from autofit.launchers.torchrun import Torchrun
 

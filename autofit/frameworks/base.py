@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -9,17 +10,40 @@ from typing import ClassVar
 from autofit.analysis.code import Code
 from autofit.config.diagnostics import Diagnostic
 from autofit.config.editor import JobEditor
+from autofit.config.installed import Installed
 from autofit.config.refs import KeyRef, where
 from autofit.config.script_settings import ScriptSettings
 from autofit.core.candidate import Candidate, Values
+from autofit.core.errors import OutOfScopeError
 from autofit.core.facts import Facts
 from autofit.core.problem import JobConstraints, Problem
 from autofit.core.workload import Workload
-from autofit.engines.settings import EngineSettings
+from autofit.engines.base import EngineSettings
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.knob_settings import KnobSettings
 from autofit.knobs.spelling import Spelling
-from autofit.launchers.command import FrameworkCommand
+from autofit.launchers.base import Command, is_python
+from autofit.launchers.python import Python
+
+
+class FrameworkCommand(Command):
+    """A framework's own command. As it stands, that is `PROGRAM train ARGUMENTS`, which trains in its own process."""
+
+    names: ClassVar[tuple[str, ...]]
+    module: ClassVar[str | None] = None  # by which `python -m` starts it
+
+    @classmethod
+    def name_length(cls, words: list[str]) -> int:
+        """How many of the first words name its program; 0 if they do not."""
+        if os.path.basename(words[0]) in cls.names:
+            return 1
+        return 3 if is_python(words[0]) and words[1:3] == ["-m", cls.module] else 0
+
+    @classmethod
+    def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
+        if words[:1] != ["train"]:
+            raise OutOfScopeError(f"of {cls.names[0]}'s commands, only train can be tuned")
+        return cls(Python, program, [], "train", words[1:])
 
 
 class Framework:

@@ -12,7 +12,7 @@ from autofit.config.refs import truth, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.core.candidate import Values
 from autofit.core.workload import Workload
-from autofit.frameworks.spellings import SPELLINGS, number_for
+from autofit.frameworks.knob_settings import SPELLINGS, number_for
 
 _MODEL = (
     *("model_name_or_path", "base_model", "model_name", "model_id", "model_path"),

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from autofit.analysis.code import Code, Source, nodes_in, text_of
 from autofit.core.candidate import Value
 from autofit.core.problem import FixedKnob
-from autofit.frameworks.spellings import LIKELY, SPELLINGS
+from autofit.frameworks.knob_settings import LIKELY, SPELLINGS
 from autofit.knobs import KNOBS
 
 _TRAINERS = {

@@ -8,26 +8,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autofit.analysis.code import Code
-from autofit.config.diagnostics import Diagnostic
+from autofit.config.diagnostics import Diagnostic, unknown_keys, unknown_value
 from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed
 from autofit.config.refs import NOWHERE, FlagRef, KeyRef, SettingRef, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.settings import Setting
-from autofit.config.unknown_keys import unknown_keys, unknown_value
 from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.problem import Constraint, JobConstraints, Obstacle, Problem
 from autofit.core.workload import Workload
-from autofit.engines import DEEPSPEED
-from autofit.frameworks.base import Framework
+from autofit.engines.deepspeed import DEEPSPEED
+from autofit.frameworks.base import Framework, FrameworkCommand
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES
 from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
 from autofit.knobs.spelling import SWITCH, Spelling
-from autofit.launchers.base import Launcher, Placement
-from autofit.launchers.command import Command, FrameworkCommand
-from autofit.launchers.rendezvous import Rendezvous
+from autofit.launchers.base import Command, Launcher, Placement, Rendezvous
 from autofit.launchers.torchrun import node_count
 
 _REFERENCE = re.compile(r"\$\{(oc\.env:)?([^${}]+)\}")

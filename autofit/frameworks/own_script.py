@@ -10,16 +10,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autofit.analysis.code import text_of
-from autofit.config.diagnostics import Diagnostic
+from autofit.config.diagnostics import Diagnostic, name_here, unknown_keys
 from autofit.config.refs import SettingRef, as_mapped
-from autofit.config.unknown_keys import name_here, unknown_keys
 from autofit.core.candidate import Candidate, Value, Values
 from autofit.core.problem import JobConstraints, Obstacle, Problem
 from autofit.core.topology import Topology
 from autofit.frameworks import literals
 from autofit.frameworks.base import Framework
-from autofit.frameworks.knob_settings import KnobSettings
-from autofit.frameworks.spellings import LIKELY, UPDATE, number_for
+from autofit.frameworks.knob_settings import LIKELY, UPDATE, KnobSettings, number_for
 from autofit.knobs import KNOBS
 from autofit.knobs.spelling import Spelling
 

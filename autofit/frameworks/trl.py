@@ -10,22 +10,21 @@ from pathlib import Path
 
 from autofit.analysis.code import Code
 from autofit.config.argv import Argv, canonical
-from autofit.config.diagnostics import Diagnostic
+from autofit.config.diagnostics import Diagnostic, name_here, unknown_keys
 from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed
 from autofit.config.reading import parse, read_text
 from autofit.config.refs import FlagRef, KeyRef, SettingRef, whole_number
 from autofit.config.script_settings import ScriptSettings
-from autofit.config.unknown_keys import name_here, unknown_keys
 from autofit.core.candidate import Candidate
 from autofit.core.errors import OutOfScopeError
 from autofit.core.problem import Constraint, JobConstraints
 from autofit.core.workload import Workload
+from autofit.frameworks.base import FrameworkCommand
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES, OwnScript
 from autofit.launchers.accelerate import Accelerate, default_config
-from autofit.launchers.base import Placement
-from autofit.launchers.command import Command, FrameworkCommand
+from autofit.launchers.base import Command, Placement
 from autofit.launchers.torchrun import Torchrun
 
 _GENERATING = re.compile(r"\b(GRPO|RLOO|PPO|OnlineDPO|GKD|NashMD|XPO|Distillation)Trainer\(")

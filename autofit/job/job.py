@@ -13,20 +13,18 @@ from autofit.config import included
 from autofit.config.argv import Argv, canonical
 from autofit.config.diagnostics import Diagnostic, refuse_faults
 from autofit.config.editor import JobEditor, RenderedJob
-from autofit.config.environment import locate
-from autofit.config.installed import Installed
+from autofit.config.installed import Installed, locate
 from autofit.config.settings import Setting, in_files
 from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts
 from autofit.core.problem import JobConstraints, Problem
 from autofit.frameworks import plugins
+from autofit.frameworks.base import FrameworkCommand
 from autofit.hardware import slurm
 from autofit.job.opened import OpenJob
 from autofit.launchers import hostfile
-from autofit.launchers.base import Placement, is_python
-from autofit.launchers.command import FrameworkCommand
-from autofit.launchers.rendezvous import Rendezvous, reference
+from autofit.launchers.base import Placement, Rendezvous, is_python, reference
 from autofit.secrets.hiding import Secrets
 
 

@@ -11,12 +11,10 @@ from autofit.config.settings import in_files
 from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import JobConstraints, Problem
 from autofit.engines import ENGINES, engine_of
-from autofit.engines.base import Engine
-from autofit.engines.settings import EngineConfig, EngineSettings
+from autofit.engines.base import Engine, EngineConfig, EngineSettings
 from autofit.frameworks.base import Framework
 from autofit.knobs import allocator
-from autofit.launchers.base import Launcher, Placement
-from autofit.launchers.command import Command
+from autofit.launchers.base import Command, Launcher, Placement
 
 
 class OpenJob:

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from autofit.core.errors import UsageError
 from autofit.launchers.accelerate import Accelerate
-from autofit.launchers.base import Launcher
-from autofit.launchers.command import Command
+from autofit.launchers.base import Command, Launcher
 from autofit.launchers.deepspeed import DeepSpeed
 from autofit.launchers.python import Python
 from autofit.launchers.torchrun import Torchrun

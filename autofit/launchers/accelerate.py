@@ -6,15 +6,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from autofit.config.diagnostics import Diagnostic
+from autofit.config.diagnostics import Diagnostic, unknown_keys, unknown_value
 from autofit.config.document import Document
 from autofit.config.editor import JobEditor
 from autofit.config.refs import NOWHERE, FlagRef, KeyRef, SettingRef, where, whole_number
-from autofit.config.unknown_keys import unknown_keys, unknown_value
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.launchers import hostfile
-from autofit.launchers.base import Launcher, Placement
-from autofit.launchers.rendezvous import Rendezvous
+from autofit.launchers.base import Launcher, Placement, Rendezvous
 
 _TYPE_BY_FLAG = {"--cpu": "NO", "--use_deepspeed": "DEEPSPEED", "--use_fsdp": "FSDP", "--multi_gpu": "MULTI_GPU"}
 _ALONE = ("NO", "FALSE")  # YAML reads a bare NO as false

@@ -1,4 +1,4 @@
-"""What a launcher must tell and do."""
+"""The `Launcher` interface, and the values that it is given and gives."""
 
 from __future__ import annotations
 
@@ -6,12 +6,52 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autofit.config.argv import canonical
 from autofit.config.diagnostics import Diagnostic
 from autofit.config.editor import JobEditor
-from autofit.launchers.rendezvous import Rendezvous
+
+MARK = "\0"  # no argument or variable can hold it, so no user's text is ever taken for a reference
+
+
+def reference(variable: str) -> str:
+    """Stands for a variable that run.sh reads when it runs."""
+    return f"{MARK}{variable}{MARK}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rendezvous:
+    """Where a job's launchers meet, and which of them this is. What is None is not stated, and is left so."""
+
+    launchers: int = 1  # one for each node, or each rank where the command is a bare interpreter
+    rank: str | None = None  # this launcher's
+    address: str | None = None
+    port: str | None = None
+    run_id: str | None = None
+    local_rank: str | None = None  # of a bare interpreter
+    ranks_itself: bool = False  # the rendezvous or the script deals out the ranks, whatever `rank` says
+    hosts: tuple[str, ...] = ()  # on which the command would itself start the other launchers
+
+    def afresh(self, port: int) -> Rendezvous:
+        """For one trial."""
+        run_id = self.run_id and f"{self.run_id}-{port}"
+        return replace(self, port=self.port and str(port), run_id=run_id)
+
+    def anywhere(self, local_ranks_differ: bool = False) -> Rendezvous:
+        """For any allocation."""
+        return replace(
+            self,
+            rank=self.rank and reference("NODE_RANK"),
+            address=self.address and reference("MASTER_ADDR"),
+            port=self.port and reference("MASTER_PORT"),
+            run_id=self.run_id and reference("JOB_ID"),
+            local_rank=reference("LOCAL_RANK") if local_ranks_differ else self.local_rank,
+        )
+
+    @property
+    def is_for_anywhere(self) -> bool:
+        return MARK in (self.address or "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +117,23 @@ class Launcher(ABC):
 
     @abstractmethod
     def apply(self, placement: Placement) -> None: ...
+
+
+@dataclass(frozen=True)
+class Command:
+    """A launcher's command: `PROGRAM OPTIONS TARGET ARGUMENTS`."""
+
+    launcher: type[Launcher]
+    program: list[str]
+    options: list[str]  # the launcher's
+    target: str  # the script, the module, or a framework's subcommand
+    arguments: list[str]
+
+    def join(self, options: list[str], arguments: list[str]) -> list[str]:
+        return [*self.program, *options, self.target, *arguments]
+
+    def claim_allocator(self, editor: JobEditor, ranks: int) -> None:
+        """Writes out the allocator's settings that the command would impose, in a way that it then leaves alone."""
 
 
 def is_python(word: str) -> bool:

@@ -8,8 +8,7 @@ from autofit.config.diagnostics import Diagnostic
 from autofit.config.refs import FlagRef, whole_number
 from autofit.core.errors import OutOfScopeError
 from autofit.launchers import hostfile
-from autofit.launchers.base import Launcher, Placement
-from autofit.launchers.rendezvous import Rendezvous
+from autofit.launchers.base import Launcher, Placement, Rendezvous
 
 _GPU_COUNT = ("--num_gpus", "--num_accelerators")
 _CHOOSERS = (*_GPU_COUNT, "--num_nodes", "--include", "--exclude", "-i", "-e")

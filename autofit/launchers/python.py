@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from autofit.config.refs import whole_number
 from autofit.hardware import slurm
-from autofit.launchers.base import Launcher, Placement, is_python, python_options_end
-from autofit.launchers.rendezvous import Rendezvous
+from autofit.launchers.base import Launcher, Placement, Rendezvous, is_python, python_options_end
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 

@@ -6,8 +6,7 @@ import re
 
 from autofit.config.refs import whole_number
 from autofit.core.errors import OutOfScopeError, UsageError
-from autofit.launchers.base import Launcher, Placement
-from autofit.launchers.rendezvous import Rendezvous
+from autofit.launchers.base import Launcher, Placement, Rendezvous
 
 
 def node_count(stated: str) -> int:

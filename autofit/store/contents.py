@@ -13,7 +13,7 @@ import yaml
 
 from autofit.config.settings import Setting
 from autofit.core.units import MiB
-from autofit.frameworks.spellings import names_split
+from autofit.frameworks.knob_settings import names_split
 
 WHOLE_BYTES = 16 * MiB
 _EDGE_BYTES = MiB

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from autofit.config.editor import mentioned_paths
-from autofit.config.environment import is_carried
-from autofit.config.settings import Setting
+from autofit.config.settings import Setting, is_carried
 from autofit.core.facts import Facts
 from autofit.core.units import GiB, size
 from autofit.hardware import amd, slurm

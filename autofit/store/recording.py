@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autofit.config.editor import mentioned_paths
-from autofit.config.environment import matters
-from autofit.config.settings import Setting
+from autofit.config.settings import Setting, matters
 from autofit.core.paths import portable
 from autofit.core.units import MiB
 from autofit.job.job import Job

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autofit.config.editor import RenderedJob
-from autofit.config.environment import is_carried
+from autofit.config.settings import is_carried
 from autofit.hardware import slurm
-from autofit.launchers.rendezvous import MARK, reference
+from autofit.launchers.base import MARK, reference
 from autofit.report.phrases import counted
 from autofit.secrets.hiding import Secrets
 

@@ -6,13 +6,11 @@ sprout/config.py. autofit imports this module for every job, so it must not impo
 
 from collections.abc import Iterator
 
-from autofit.config.diagnostics import Diagnostic
+from autofit.config.diagnostics import Diagnostic, unknown_keys
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef
 from autofit.config.script_settings import ScriptSettings
-from autofit.config.unknown_keys import unknown_keys
-from autofit.frameworks import Framework
+from autofit.frameworks.base import Framework, FrameworkCommand
 from autofit.knobs.spelling import Spelling
-from autofit.launchers.command import FrameworkCommand
 
 SCHEMA = "sprout/config.py"
 

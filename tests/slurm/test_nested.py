@@ -4,7 +4,7 @@ import shlex
 import sys
 
 from autofit.config.editor import RenderedJob
-from autofit.launchers.rendezvous import reference
+from autofit.launchers.base import reference
 from autofit.secrets.hiding import Secrets
 from autofit.store import run_script
 from tests.project import ROOT

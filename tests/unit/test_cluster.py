@@ -15,7 +15,7 @@ from autofit.cluster.leader import Leader
 from autofit.cluster.messages import Hello, News, Ready
 from autofit.core.errors import NodeError, OutOfScopeError, UsageError
 from autofit.hardware.node import Node, free_port
-from autofit.launchers.rendezvous import Rendezvous
+from autofit.launchers.base import Rendezvous
 from autofit.probe import events
 from autofit.run.trial.events import TrialEvents
 from autofit.run.trial.records import to_json

@@ -4,8 +4,8 @@ import pytest
 
 from autofit import frameworks
 from autofit.core.facts import Facts
+from autofit.frameworks.knob_settings import SPELLINGS
 from autofit.frameworks.own_script import OwnScript
-from autofit.frameworks.spellings import SPELLINGS
 from autofit.job import unlaunched
 from autofit.knobs import KNOBS
 from autofit.knobs.base import Knob

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine
@@ -15,23 +13,25 @@ from autofit.knobs.base import Rule
 def _would_lose_16_bits(candidate: Candidate, problem: Problem) -> bool:
     """A job may compute in 16 bits only because it loads its weights so. ZeRO would then widen them."""
     trainer = problem.facts.trainer
-    if problem.given.sharding in DeepSpeed.shardings or problem.facts.compute_bits == 32:
+    if problem.given.sharding in DEEPSPEED.shardings or problem.facts.compute_bits == 32:
         return False
     if trainer:
         return not (trainer.bf16 or trainer.fp16)
     return problem.facts.mixed_precision == "no"
 
 
-class DeepSpeed(Engine):
-    name = "deepspeed"
-    title = "DeepSpeed"
-    shardings = ("zero1", "zero2", "zero3")
-    weight_shardings = ("zero3",)
-    settings = DeepSpeedSettings
-    cost = DeepSpeedCost
-    offload_replaces_optimizer = True
-    accumulates_itself = True
-    rules = (
+DEEPSPEED = Engine(
+    name="deepspeed",
+    title="DeepSpeed",
+    shardings=("zero1", "zero2", "zero3"),
+    weight_shardings=("zero3",),
+    settings=DeepSpeedSettings,
+    cost=DeepSpeedCost,
+    checkpoint_files={"zero3": "*/zero_pp_rank_*model_states.pt", "zero2": "*/*zero_pp_rank_*optim_states.pt"},
+    widens_always=True,
+    offload_replaces_optimizer=True,
+    accumulates_itself=True,
+    rules=(
         Rule(
             SHARDING_OR_OFFLOAD,
             lambda c, p: c.offload == "none" and p.topology.ranks == 1,
@@ -66,12 +66,5 @@ class DeepSpeed(Engine):
             lambda c, p: c.sharding == "zero3" and p.trainer.auto_find_batch_size,
             "Trainer refuses it with auto_find_batch_size",
         ),
-    )
-
-    def widens_weights(self, is_mixed_precision: bool) -> bool:
-        return True
-
-    def sharding_in(self, checkpoint: Path) -> str | None:
-        if any(checkpoint.glob("*/zero_pp_rank_*model_states.pt")):
-            return "zero3"
-        return "zero2" if any(checkpoint.glob("*/*zero_pp_rank_*optim_states.pt")) else None
+    ),
+)

@@ -6,16 +6,15 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autofit.config.diagnostics import Diagnostic
+from autofit.config.diagnostics import Diagnostic, unknown_value
 from autofit.config.document import Document
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef, inline_json_fault, inside, where, whole_number
-from autofit.config.unknown_keys import unknown_value
 from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import Constraint, Problem
 from autofit.core.topology import Topology
 from autofit.core.workload import ZeroBuffers
 from autofit.engines.accelerate import ByLauncher
-from autofit.engines.settings import EngineConfig, EngineSettings
+from autofit.engines.base import EngineConfig, EngineSettings
 from autofit.launchers.base import Placement
 
 _ZERO = "zero_optimization"

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine
 from autofit.engines.fsdp.cost import FsdpCost
-from autofit.engines.fsdp.settings import FsdpSettings
+from autofit.engines.fsdp.settings import STRATEGIES, FsdpSettings
 from autofit.knobs.base import Rule
 
 
@@ -20,16 +18,18 @@ def _nodes_cannot_be_groups(candidate: Candidate, problem: Problem) -> bool:
     return device.uneven or problem.topology.ranks_per_node == 1
 
 
-class Fsdp(Engine):
-    name = "fsdp"
-    title = "FSDP"
-    shardings = ("fsdp_grad", "fsdp_full", "fsdp_hybrid")
-    weight_shardings = shardings
-    settings = FsdpSettings
-    cost = FsdpCost
-    flattens_weights = True
-    accumulation_takes_memory = True  # until the last micro-batch, every rank keeps whole gradients
-    rules = (
+FSDP = Engine(
+    name="fsdp",
+    title="FSDP",
+    shardings=tuple(STRATEGIES),
+    weight_shardings=tuple(STRATEGIES),
+    settings=FsdpSettings,
+    cost=FsdpCost,
+    checkpoint_files={"fsdp_full": "pytorch_model_fsdp*"},
+    widens_if_mixed=True,
+    flattens_weights=True,
+    accumulation_takes_memory=True,  # until the last micro-batch, every rank keeps whole gradients
+    rules=(
         Rule(SHARDING, lambda c, p: p.topology.ranks == 1, "FSDP needs several GPUs"),
         Rule(
             SHARDING,
@@ -60,10 +60,5 @@ class Fsdp(Engine):
             "FSDP cannot gather 8-bit Adam's state for a checkpoint; save_only_model brings it in",
             advisory=True,
         ),
-    )
-
-    def widens_weights(self, is_mixed_precision: bool) -> bool:
-        return is_mixed_precision
-
-    def sharding_in(self, checkpoint: Path) -> str | None:
-        return "fsdp_full" if any(checkpoint.glob("pytorch_model_fsdp*")) else None
+    ),
+)

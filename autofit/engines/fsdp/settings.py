@@ -9,7 +9,7 @@ from autofit.config.installed import at_least
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef, inside, truth, whole_number
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
-from autofit.engines.settings import EngineConfig, EngineSettings
+from autofit.engines.base import EngineConfig, EngineSettings
 
 STRATEGIES = {"fsdp_grad": "SHARD_GRAD_OP", "fsdp_full": "FULL_SHARD", "fsdp_hybrid": "HYBRID_SHARD"}
 # A strategy may be given by its number, and FSDP2 has only a switch.
