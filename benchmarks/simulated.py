@@ -1,6 +1,6 @@
 """The search on a simulated cluster: 7B to 72B models on 8 to 128 GPUs. Nothing is trained.
 
-    python -m benchmarks.simulated [CASES [FIRST_SEED]] [-v]
+    python -m benchmarks.simulated [CASES [FIRST_SEED]] [-v] [--no-peers]
 
 The truth is the prediction with seeded errors of up to 20% in memory and in speed, and every measurement is noisy.
 """
@@ -8,6 +8,7 @@ The truth is the prediction with seeded errors of up to 20% in memory and in spe
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import json
@@ -195,7 +196,8 @@ class Cluster:
 
     def tune_by(self, sampler: BaseSampler, launches: int) -> Candidate | None:
         """The same search with another sampler. After that many launches it confirms the best, once anything fits."""
-        return self.tune(make_sampler=lambda *_: sampler, hurried=lambda: len(self.trials) >= launches)
+        # Each choice is made in a new study, and TPE remembers the search space of the last one that it saw.
+        return self.tune(make_sampler=lambda *_: copy.deepcopy(sampler), hurried=lambda: len(self.trials) >= launches)
 
 
 @contextlib.contextmanager
@@ -219,6 +221,8 @@ def _results(cluster: Cluster, candidates: list[Candidate]) -> Iterator[tuple[st
     measured = tuple(o for trial in cluster.trials for o in trial.outcomes if o.memory)
     yield "autofit, warm", cluster.tune(earlier=(WarmStart(measured),)), len(cluster.trials)
     yield "autofit, untraced", cluster.tune(traced=False), len(cluster.trials)
+    if "--no-peers" in sys.argv:
+        return
     peers = {
         "TPE, 4 launches": (TPESampler(seed=0, n_startup_trials=3), 4),
         "TPE, 8 launches": (TPESampler(seed=0, n_startup_trials=3), 8),
