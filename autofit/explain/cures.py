@@ -10,14 +10,12 @@ from autofit.diagnose.spellings import Cause
 from autofit.engines.deepspeed.cures import OFFLOAD_OPTIMIZER, SHARD_WEIGHTS
 from autofit.knobs import KNOBS, allocator
 
-_ADVISED = {"checkpointing": "gradient_checkpointing", "cutoff": "max_length"}  # SHIM
-
 
 def _line(knob: str, value: str) -> str:
     """A line of YAML that sets a knob, as scripts most often spell it."""
     spelling = next(spelling for spelling in KNOBS[knob].spellings if spelling.says(value))
     text = str(spelling.values[value]).lower() if spelling.values else value
-    return f"{_ADVISED.get(knob, spelling.names[0])}: {text}"
+    return f"{spelling.advised or spelling.names[0]}: {text}"
 
 
 _WORKERS = Cure("use fewer data workers: each has its own copy", ("dataloader_num_workers: 0",))

@@ -17,7 +17,6 @@ from autofit.core.serial import build
 from autofit.core.workload import Shape, Workload
 from autofit.predict.tracer.messages import ANSWER_PREFIX, Lora, StepSettings, Trace
 
-Way = StepSettings  # SHIM
 PATIENCE_SECONDS = 180.0  # for one answer; imports from a cluster's file system can take minutes
 
 # By its path, so that autofit's site-packages stay off the path of the job's interpreter.

@@ -87,7 +87,7 @@ class Estimator:
             for knob, choice, shift in self.prior.unmodelled(candidate):
                 features["by", knob, choice] = 0.5 * shift * activations / self.prior.unmodelled_scale(candidate)
                 if knob in self._state_knobs:
-                    features["state by", knob, choice] = 0.25 * state * shift
+                    features["state by", knob, choice] = 0.5 * shift * state
             found.append((state + activations, features))
         return found
 
@@ -130,7 +130,11 @@ class Estimator:
         return max(self._needs(candidate))[0]
 
     def conceivable(self, candidate: Candidate) -> bool:
-        """Its weights, gradients and optimizer state alone would fit."""
+        """Its weights, gradients and optimizer state alone would fit, or a knob with no formula may shrink them."""
+        for knob, _, _ in self.prior.unmodelled(candidate):
+            is_heavier = KNOBS[knob].domain.takes_more_memory(candidate[knob], self._problem.given[knob])
+            if knob in self._state_knobs and not is_heavier:
+                return True
         on_device = self._context_bytes + _LEAST_FLOOR * self.prior.floor_bytes(candidate) <= self._problem.budget_bytes
         return on_device and self.prior.host_bytes(candidate) <= (self._problem.host_bytes or math.inf)
 

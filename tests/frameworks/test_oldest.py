@@ -8,6 +8,7 @@ import pytest
 
 from autofit.core.workload import Workload
 from autofit.predict import model
+from autofit.predict.tracer.messages import StepSettings
 from tests.cuda.jobs import pins
 from tests.project import QUIET, ROOT, GiB, MiB
 
@@ -76,7 +77,7 @@ def test_other_jobs_are_made_to_fit_on_the_oldest_torch(project_in, job):
 def test_a_model_is_traced_alike_on_the_oldest_torch_and_the_newest(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     switches = dict.fromkeys(("checkpointing", "reentrant", "chunked_loss", "fused_norms", "widened"), False)
-    way = model.Way(attention="masked", autocast=True, quantized=False, weight_bits=32, adapter_bits=32, **switches)
+    way = StepSettings(attention="masked", autocast=True, quantized=False, weight_bits=32, adapter_bits=32, **switches)
     traces = []
     for stack in ("oldest", "oldest-cuda"):
         with model.opened(Workload(model=str(tmp_path)), f"{ROOT}/.venv-{stack}/bin/python", os.environ) as traced:

@@ -12,7 +12,7 @@ from autofit.core.trial import Memory, Outcome, Speed, Verdict
 from autofit.core.units import GiB, MiB
 from autofit.doctor import examine
 from autofit.knobs import KNOBS
-from autofit.knobs.base import Knob, Rule
+from autofit.knobs.base import Cost, Knob, Rule
 from autofit.knobs.domains import Numbers
 from autofit.predict.prior import Prior
 from autofit.search.estimator import Estimator
@@ -87,6 +87,15 @@ def test_two_trials_teach_what_a_new_number_does_at_a_third_value(layers_knob):
     told = Estimator(problem, prior, [measured(0), measured(32), third])
     assert taught.device_bytes(third.candidate) == pytest.approx(told.device_bytes(third.candidate), rel=0.05)
     assert taught.speed(given) > taught.speed(given.replace(layers=8)) > taught.speed(given.replace(layers=24))
+
+
+def test_what_is_leaner_in_a_new_knob_stays_possible_when_the_jobs_own_state_is_far_too_large(monkeypatch):
+    domain = Numbers(to_try=lambda _: [8, 128], memory=1)
+    monkeypatch.setitem(KNOBS, "rank", Knob(name="rank", domain=domain, cost=Cost(acts_at_load=True)))
+    problem = problem_of(PLAIN, capacity=8 * WEIGHTS, given=GIVEN.replace(rank=64, cutoff=8))
+    estimator = Estimator(problem, Prior(problem), [])
+    possible = {rank: estimator.possible(problem.given.replace(rank=rank)) for rank in (8, 64, 128)}
+    assert possible == {8: True, 64: False, 128: False}
 
 
 def test_doctor_lists_a_new_number_with_its_rules(layers_knob):
