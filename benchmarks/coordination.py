@@ -25,9 +25,8 @@ from autofit.core.trial import Trial
 from autofit.job.job import Job
 from autofit.probe import events
 from autofit.probe.config import ProbeConfig
-from autofit.run.launch import POLL_SECONDS, Launch
 from autofit.run.request import LaunchRequest
-from autofit.run.runner import Runner
+from autofit.run.runner import POLL_SECONDS, Launch, Runner
 from autofit.run.trial import judge
 from autofit.run.trial.observe import observe
 from autofit.run.trial.records import EventReader, parse, to_json
@@ -68,7 +67,7 @@ class Playback(Launch):
 
 class PlayingFollower(Follower):
     def start(self, order: Start, job: Job) -> Launch:
-        order.recipe.render(job, Options(), self._index, order.port)
+        self.render(order.recipe, job, order.port)
         return Playback(self._index, job.rendezvous.launchers)
 
 
@@ -121,7 +120,7 @@ def lead(tasks: int) -> list[float]:
         (outcome,) = judge.judge(number, real.request, observation, problem).outcomes
         assert outcome.speed and len(observation.seen.ranks) == tasks * RANKS_PER_NODE, outcome
         seconds.append(time.monotonic() - started)
-    leader.tell(Leave(0))
+    leader.tell(Leave(status=0))
     for member in leader.members:
         member.channel.close()
     assert not any(agent.wait() for agent in agents)

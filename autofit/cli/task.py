@@ -67,7 +67,7 @@ class Task:
             if isinstance(job, UsageError):
                 raise job
             status = self._lead(job, leader)
-            leader.tell(Leave(status))
+            leader.tell(Leave(status=status))
             return status
 
     def _go_inside(self) -> None:
@@ -118,7 +118,7 @@ class Task:
             status: int = error.exit if isinstance(error, UsageError) else Exit.USAGE
             if isinstance(error, SystemExit) and isinstance(error.code, int):
                 status = error.code
-            leader.tell(Leave(status))
+            leader.tell(Leave(status=status))
             raise
 
     def _lead(self, job: Job, leader: Leader) -> int:

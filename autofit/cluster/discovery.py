@@ -116,7 +116,7 @@ class LeaderDiscovery:
                 index = missing[0] if hello.index is None else hello.index
                 if index not in missing:
                     raise UsageError(f"two nodes have the rank {index}", "give each node its own.")
-                channel.send(Welcome(index))
+                channel.send(Welcome(index=index))
                 members[index] = Member(index, channel, hello)
         return [members[index] for index in sorted(members)]
 

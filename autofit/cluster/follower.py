@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from autofit.cluster.channel import Channel
-from autofit.cluster.messages import Error, Go, Leave, Message, News, Prepare, Ready, Start
+from autofit.cluster.messages import Error, Go, Leave, Message, News, Prepare, Ready, Recipe, Start
 from autofit.config.editor import RenderedJob
 from autofit.core.errors import NodeError, UsageError
 from autofit.core.options import Options
@@ -20,16 +20,18 @@ from autofit.hardware import gpus
 from autofit.hardware.host import HostMemory
 from autofit.job.job import Job
 from autofit.probe.events import Event
-from autofit.run.launch import Launch
 from autofit.run.processes import become
 from autofit.run.request import LaunchRequest
+from autofit.run.runner import Launch
 from autofit.run.sandbox import policy, scratch
 from autofit.run.trial import RECORDS
 from autofit.run.trial.launch import TrialLaunch
 from autofit.run.trial.records import to_json
-from autofit.store.folder import RUNS, task_folder
+from autofit.store.fingerprint import digest
+from autofit.store.folder import RUNS, is_on_disk, put_on_disk, task_folder
 
 _BEAT_SECONDS = 5.0
+_LAG_SECONDS = 1.0  # NFS may take a minute to show another node's files; a copy of one's own is quicker
 
 
 class Follower:
@@ -62,7 +64,7 @@ class Follower:
                     self._obey(order, self._job)
                 except (UsageError, OSError) as error:
                     hint = error.hint if isinstance(error, UsageError) else "mend that, and run the same command again."
-                    self._send(Error(self._job.secrets.hide(str(error)), hint))
+                    self._send(Error(message=self._job.secrets.hide(str(error)), hint=hint))
         # Wait for the leader to end: with --kill-on-bad-exit, a task that failed sooner would cut off its last lines.
         with contextlib.suppress(queue.Empty):
             self._orders.get(timeout=10)
@@ -79,16 +81,32 @@ class Follower:
             case Prepare():
                 self._training = RenderedJob(command=job.command, environment=job.environment)
                 if order.recipe:
-                    self._training = order.recipe.render(job, self._options, self._index, None)
+                    self._training = self.render(order.recipe, job, None)
                 self._send(Ready())
             case Go():
                 become(self._training.command, self._training.environment)
 
+    def render(self, recipe: Recipe | None, job: Job, port: int | None) -> RenderedJob:
+        """Leaves its files on disk."""
+        if recipe is None:
+            return job.as_given(port)
+        problem = dataclasses.replace(recipe.problem, options=self._options, packages=job.packages)
+        rendered = job.write(recipe.candidate, problem, Path(recipe.folder), port, recipe.memory_fraction)
+        own_digest = digest(rendered.files)
+        deadline = time.monotonic() + _LAG_SECONDS
+        while own_digest == recipe.files_digest and time.monotonic() < deadline:
+            if is_on_disk(rendered):
+                return rendered
+            time.sleep(0.1)
+        # Each node may have a config of its own. The digest keeps this copy apart from one that is still in use.
+        own_folder = Path(f"{recipe.folder}-task-{self._index}-{own_digest[:6]}")
+        rendered = job.write(recipe.candidate, problem, own_folder, port, recipe.memory_fraction)
+        if not is_on_disk(rendered):
+            put_on_disk(rendered)
+        return rendered
+
     def start(self, order: Start, job: Job) -> Launch:
-        if order.recipe:
-            rendered = order.recipe.render(job, self._options, self._index, order.port)
-        else:
-            rendered = job.as_given(order.port)
+        rendered = self.render(order.recipe, job, order.port)
         if order.probe is None:
             return Launch(LaunchRequest(job=rendered))
         folder = task_folder(Path(order.probe.records).parent, self._index)
@@ -117,4 +135,4 @@ class Follower:
             return launch.last_events()
 
     def _send_news(self, events: list[Event]) -> None:
-        self._send(News(list(map(to_json, events)), sent_at=time.time()))
+        self._send(News(events=list(map(to_json, events)), sent_at=time.time()))

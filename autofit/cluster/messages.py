@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
-from autofit.cluster.recipe import Recipe
-from autofit.core.candidate import Values
+from autofit.core.candidate import Candidate, Values
+from autofit.core.problem import Problem
 from autofit.hardware.node import Node
 from autofit.probe.config import ProbeConfig
+from autofit.probe.facts import Record
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(Record):
     """Each subclass is sent as JSON, under its class's name."""
 
 
-@dataclass(frozen=True)
 class Error(Message):
     """A follower cannot do its part."""
 
@@ -24,7 +23,6 @@ class Error(Message):
     hint: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class Hello(Message):
     """A follower's first message: its node, and its job or why that cannot be read."""
 
@@ -39,12 +37,20 @@ class Hello(Message):
     packages: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
 class Welcome(Message):
     index: int
 
 
-@dataclass(frozen=True)
+class Recipe(Record):
+    """What the leader's job was rendered from, so that a follower can render the same from its own command."""
+
+    candidate: Candidate
+    problem: Problem  # less what each task has of its own
+    memory_fraction: float | None
+    folder: str
+    files_digest: str
+
+
 class Start(Message):
     """Launch the job, and send News of it until the next order."""
 
@@ -53,7 +59,6 @@ class Start(Message):
     probe: ProbeConfig | None
 
 
-@dataclass(frozen=True)
 class News(Message):
     events: list[dict[str, Any]]  # as JSON, since a reused result must not wait for the events' classes to load
     sent_at: float  # by the follower's clock
@@ -63,7 +68,6 @@ class Stop(Message):
     """End the launch, and answer Ready once nothing of it is left."""
 
 
-@dataclass(frozen=True)
 class Prepare(Message):
     """Write the training's files, and answer Ready."""
 
@@ -78,6 +82,5 @@ class Go(Message):
     """Become the training."""
 
 
-@dataclass(frozen=True)
 class Leave(Message):
     status: int  # to exit with

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from autofit.config.editor import RenderedJob
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.probe.config import ProbeConfig
+from autofit.probe.facts import Record
 
 
-@dataclass(frozen=True, kw_only=True)
-class LaunchRequest:
+class LaunchRequest(Record):
     """This node's job, and what it was rendered from. Each other node renders the same from its own command."""
 
     job: RenderedJob

@@ -3,14 +3,65 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import signal
+import socket
+import subprocess
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import IO, Protocol
 
 from autofit.probe.events import Event, Exit, Failure
-from autofit.run.launch import Launch
+from autofit.probe.facts import Record
+from autofit.run.processes import command_for, shell_status
 from autofit.run.request import LaunchRequest
+
+POLL_SECONDS = 0.2
+
+
+class Launch:
+    """One node's part of a launch: a command under its guardian, with autofit's streams. Its one event is an `Exit`."""
+
+    def __init__(
+        self, request: LaunchRequest, keep_open: Sequence[int] = (), log: IO[bytes] | None = None, **order: object
+    ) -> None:
+        """`keep_open` are locks that must outlive autofit for as long as a rank does. `order` is for the guardian."""
+        self.status: int | None = None
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            command = [*command_for("autofit.run.guardian"), str(theirs.fileno())]
+            fds = [theirs.fileno(), *keep_open]
+            self.guardian = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, pass_fds=fds)
+        order = {"command": request.job.command, "environment": request.job.environment, **order}
+        self.socket.sendall(json.dumps(order).encode() + b"\n")
+
+    def poll(self, wait_seconds: float = POLL_SECONDS) -> list[Event]:
+        """What has happened since the last call."""
+        if self.status is not None:
+            time.sleep(wait_seconds)
+            return []
+        try:
+            self.status = self.guardian.wait(wait_seconds)
+        except subprocess.TimeoutExpired:
+            return []
+        if self.status < 0 and self.status != -signal.SIGKILL:  # the job was signalled, and the guardian heard first
+            raise SystemExit(shell_status(self.status))
+        return [Exit(status=self.status)]
+
+    def last_events(self) -> list[Event]:
+        """To be taken before any node is stopped, since a rank whose neighbours are killed fails too."""
+        return self.poll(0)
+
+    def kill(self) -> None:
+        """Does not wait."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Kills it, and waits until nothing of it is left."""
+        self.kill()
+        self.guardian.wait()
+        self.socket.close()
 
 
 class OtherNodes(Protocol):
@@ -27,8 +78,7 @@ class OtherNodes(Protocol):
         """Until nothing of the launch is left on any node. Gives their last events."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class LaunchResult:
+class LaunchResult(Record):
     """How a launch ended."""
 
     exit_status: int | None  # the earliest that is not 0, or else 0; None if every launcher had to be stopped

@@ -35,7 +35,7 @@ class Context:
         self.secrets = job.secrets
         self.host = HostMemory(job.environment)
         self.scratch = scratch.choose(options.scratch, options.out or RUNS)
-        self.nodes = [Node.here(job.environment), *(member.node for member in self.leader.members)]
+        self.nodes = [Node.here(job.environment), *(member.hello.node for member in self.leader.members)]
         self.tasks = Tasks(count=len(self.nodes), srun=self._srun_options() if srun is None else srun)
         shared = options.out or fingerprint.default_folder(job)
         task = slurm.array_task(job.environment)

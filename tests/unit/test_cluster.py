@@ -62,9 +62,9 @@ def test_callers_without_the_key_neither_join_nor_hold_the_job_up(tmp_path, pool
 
 def test_a_message_that_is_sent_again_ends_the_line(pair):
     leader, channel = pair
-    channel.send(News([], sent_at=time.time()))
+    channel.send(News(events=[], sent_at=time.time()))
     channel._sent -= 1
-    channel.send(News([], sent_at=time.time()))
+    channel.send(News(events=[], sent_at=time.time()))
     with pytest.raises(NodeError, match="task 1 on second is gone"):
         leader.wait()
 
@@ -78,7 +78,7 @@ def test_a_task_that_falls_silent_is_given_up(pair):
 
 def test_events_come_in_the_leaders_time_whatever_the_nodes_clock(pair):
     leader, channel = pair
-    channel.send(News([to_json(events.OutOfMemory(time=997.0))], sent_at=1000.0))
+    channel.send(News(events=[to_json(events.OutOfMemory(time=997.0))], sent_at=1000.0))
     channel.send(Ready())
     (event,) = leader.wait()
     assert (event.task, event.time) == (1, pytest.approx(time.time() - 3, abs=1))

@@ -113,6 +113,6 @@ def test_a_followers_failure_is_told_and_all_nodes_stop_together(tmp_path):
             assert runner.stop().exit_status is None
             assert not psutil.pid_exists(rank)
         finally:
-            leader.tell(Leave(5))
+            leader.tell(Leave(status=5))
             leader.members[0].channel.close()
         assert following.result() == 5

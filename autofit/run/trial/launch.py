@@ -19,8 +19,8 @@ from autofit.hardware import disks
 from autofit.hardware.host import HostMemory
 from autofit.probe import events
 from autofit.probe.config import CONFIG_VARIABLE, ROOM_FILE
-from autofit.run.launch import POLL_SECONDS, Launch
 from autofit.run.request import LaunchRequest
+from autofit.run.runner import POLL_SECONDS, Launch
 from autofit.run.sandbox import blame, rules
 from autofit.run.sandbox.files import free_bytes
 from autofit.run.sandbox.in_memory import FilesInMemory
@@ -36,8 +36,6 @@ _ROOM_STEP_BYTES = 16 * MiB
 
 class TrialLaunch(Launch):
     """A launch in the sandbox, with the probe in it. To the probe's events it adds Busy, ShortOfHost and Log."""
-
-    guardian_module = "autofit.run.trial.guardian"
 
     def __init__(self, request: LaunchRequest, host: HostMemory, secrets: Secrets, keep_open: Sequence[int] = ()):
         assert request.probe
