@@ -51,9 +51,9 @@ json.dump(ends, open("ends.json", "w"))
 PAIRED = """
 import json, time, transformers
 from _autofit_probe.measure import speed, timing
-def in_turns(self, index):
-    stepper, feed = self._stepper, self._stepper.feed
-    batches, seconds = feed.load(feed.select(stepper.micro_batch, stepper.window, 8)), {True: [], False: []}
+def in_turns(stepper, setting):
+    feed = stepper.feed
+    batches, seconds = feed.typical(setting.micro_batch, stepper.window, 8)[0], {True: [], False: []}
     session, accelerator = stepper.session, type(stepper.loop.accelerator)
     hooked = accelerator.backward
     for turn in range(4 * PAIRS):
@@ -62,16 +62,13 @@ def in_turns(self, index):
         session.heartbeat.progress += 1
         start = time.perf_counter()
         if probed:
-            step = timing.TimedStep(session, batches)
-            yield from stepper.step(step)
-            step.finish()
+            yield from timing.TimedStep(stepper).run(batches)
         else:
-            session.after_backward = None
             for _ in range(stepper.window):
                 yield feed.loader.to_device(next(batches))
         seconds[probed].append(time.perf_counter() - start)
     print("\\nratios:", json.dumps([a / b for a, b in zip(seconds[True], seconds[False])]))
-speed.SpeedTest.time = in_turns
+speed.measure = in_turns
 __import__("runpy").run_path("train.py", run_name="__main__")
 """
 

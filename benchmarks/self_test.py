@@ -24,8 +24,8 @@ if "AUTOFIT_PROBE_PLAN" in os.environ:
             return original(*arguments) * 1.1
 
         @around(module, "CudaMeter.peak")
-        def peak(original, meter):
-            usage = original(meter)
+        def peak(original, *arguments):
+            usage = original(*arguments)
             return dataclasses.replace(usage, held_bytes=int(usage.held_bytes * 1.1))
 
     after_import("_autofit_probe.measure.cuda_meter", skew)

@@ -5,16 +5,37 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
-from .compiling import is_compiling
 from .events import Beat, EventWriter
 
 SAMPLE_SECONDS = 0.25
 SAMPLES_PER_BEAT = 4
 STILL_BEATS = 3  # without progress, before the stacks are read: a frame that is held keeps its tensors alive
+# The modules that build kernels. Compiled code runs under others of the same packages, and may hang there.
+_BUILDERS = (
+    "torch._dynamo.convert_frame",
+    "torch._inductor.graph",
+    "torch._inductor.async_compile",
+    "torch._inductor.select_algorithm",
+    "torch._inductor.runtime.benchmarking",
+    "torch.utils.cpp_extension",
+    "triton.compiler",
+    "triton.testing",  # the autotuner's stopwatch
+)
+
+
+def is_compiling() -> bool:
+    """Whether any thread is building kernels, which can take minutes. The backward pass is compiled in autograd's."""
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            if str(frame.f_globals.get("__name__")).startswith(_BUILDERS):
+                return True
+    return False
 
 
 def host_bytes(status_path: str = "/proc/self/status") -> int:
@@ -36,12 +57,9 @@ class Heartbeat:
         self._emit = emit
         self._owner_pid = owner_pid
         self._peak_host_bytes = 0
-        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._beat, name="autofit-probe", daemon=True)
-            self._thread.start()
+        threading.Thread(target=self._beat, name="autofit-probe", daemon=True).start()
 
     def peak_host_bytes(self) -> int:
         self._peak_host_bytes = max(self._peak_host_bytes, host_bytes())

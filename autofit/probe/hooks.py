@@ -11,7 +11,7 @@ from typing import Any
 
 from . import events, failures, loops, parsers, patching, sandbox
 from .config import CONFIG_VARIABLE, ProbeConfig
-from .measure import allocator_variable, old_torch
+from .measure import allocator_cap
 from .patching import Original, after_import, around
 from .session import Session
 
@@ -29,15 +29,10 @@ def install() -> None:
     sandbox.install(session.config)
     session.reads.install()
     parsers.watch(session)
-    allocator_variable.watch()
+    allocator_cap.watch()
     after_import("torch", functools.partial(_hook_torch, session))
-    after_import("torch", old_torch.watch_fractions)
     after_import("numpy.random", lambda module: module.seed(0))  # `datasets` shuffles and splits by it
-    after_import("datasets.arrow_dataset", functools.partial(_hook_datasets, session))
-    after_import("transformers.modeling_utils", functools.partial(_hook_models, session))
-    after_import("transformers.generation.utils", functools.partial(_hook_generation, session))
-    after_import("vllm.entrypoints.llm", functools.partial(_hook_vllm, session))
-    after_import("peft.tuners.tuners_utils", _hook_peft)
+    _hook_libraries(session)
     loops.install(session)
 
 
@@ -70,23 +65,18 @@ def _hook_torch(session: Session, torch: ModuleType) -> None:
 
     @around(torch.nn.utils, "clip_grad_norm_")
     def clip(original: Original, parameters: object, max_norm: float, *args: Any, **kwargs: Any) -> object:
-        norm = original(parameters, max_norm, *args, **kwargs)
-        if session.on_clip:
-            session.on_clip(max_norm, norm)
-        return norm
+        return session.clipped(max_norm, original(parameters, max_norm, *args, **kwargs))
 
 
-def _hook_datasets(session: Session, module: ModuleType) -> None:
-    @around(module, "Dataset.map")
+def _hook_libraries(session: Session) -> None:
+    @around("datasets.arrow_dataset", "Dataset.map")
     def from_cache(original: Original, *args: Any, **kwargs: Any) -> object:
         """A job that rebuilds its cache at every start (overwrite_cache) has done so in the first trial."""
         if session.config.has_caches and kwargs.get("load_from_cache_file") is False:
             kwargs["load_from_cache_file"] = True
         return original(*args, **kwargs)
 
-
-def _hook_models(session: Session, module: ModuleType) -> None:
-    @around(module, "PreTrainedModel.post_init")
+    @around("transformers.modeling_utils", "PreTrainedModel.post_init")
     def post_init(original: Original, model: object, *args: Any, **kwargs: Any) -> object:
         result = original(model, *args, **kwargs)
         if session.model is None:  # in case that loading the weights is what runs out of memory
@@ -95,22 +85,16 @@ def _hook_models(session: Session, module: ModuleType) -> None:
             session.emit_once(describe(model, provisional=True))
         return result
 
-
-def _hook_generation(session: Session, module: ModuleType) -> None:
-    @around(module, "GenerationMixin.generate")
+    @around("transformers.generation.utils", "GenerationMixin.generate")
     def generate(original: Original, *args: Any, **kwargs: Any) -> object:
         session.has_generated = True
         return original(*args, **kwargs)
 
-
-def _hook_vllm(session: Session, module: ModuleType) -> None:
-    @around(module, "LLM.__init__")
+    @around("vllm.entrypoints.llm", "LLM.__init__")
     def init(*_: object, **__: object) -> None:
         session.give_up("it runs vLLM beside the training, which cannot be vetted")
 
-
-def _hook_peft(module: ModuleType) -> None:
-    @around(module, "BaseTuner.inject_adapter")
+    @around("peft.tuners.tuners_utils", "BaseTuner.inject_adapter")
     def inject(original: Original, *args: Any, **kwargs: Any) -> object:
         # Engines draw different amounts of random numbers while they load.
         sys.modules["torch"].manual_seed(0)

@@ -15,9 +15,9 @@ from torch.nn import Module, Parameter
 
 from . import events
 from .knobs import attention, quantization
+from .loops.base import TrainingLoop
 from .patching import lookup
 from .reads import module_files
-from .session import Session
 
 SAMPLED_WEIGHTS = 48
 _ATTENTION_FLAGS = {"sdpa": ["_supports_sdpa"], "flash": ["_supports_flash_attn", "_supports_flash_attn_2"]}
@@ -55,33 +55,19 @@ def _dimension(config: object, *names: str) -> int:
     return next((value for value in values if isinstance(value, int)), 0)
 
 
-def _offloads_checkpoints(model: Module) -> bool:
-    enable = lookup(model, "activation_checkpointing_enable")
-    return enable is not None and "offload" in inspect.signature(enable).parameters
-
-
-def _is_lora(module: Module) -> bool:
-    return hasattr(module, "lora_A") and isinstance(vars(module).get("r"), dict)
-
-
 def describe(model: Module, provisional: bool = False) -> events.Model:
     parameters = list(model.parameters())
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     layers = [layer for layer in _layers(model) if _count(layer.parameters())]
-    linear = {
-        id(module.weight): module.weight
-        for layer in layers
-        for module in layer.modules()
-        if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D")
-        and not module.weight.requires_grad
-    }
+    inner = [module for layer in layers for module in layer.modules()]
+    linear = [module for module in inner if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"]
     config = lookup(model, "config")
     hidden = _dimension(config, "hidden_size", "d_model")
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    lora_ranks = {name: max(layer.r.values(), default=0) for name, layer in model.named_modules() if _is_lora(layer)}
-    experts = {
-        type(module).__name__ for module in model.modules() if hasattr(module, "experts") and module is not model
-    }
+    adapted = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    lora_ranks = {name: module.r for name, module in adapted.items() if isinstance(vars(module).get("r"), dict)}
+    experts = [module for module in model.modules() if hasattr(module, "experts") and module is not model]
+    enable_checkpointing = lookup(model, "activation_checkpointing_enable") or (lambda: None)
     intermediate = _dimension(config, "intermediate_size") or 2 * hidden
     batch_norms = [module for module in model.modules() if isinstance(module, torch.nn.modules.batchnorm._BatchNorm)]
     return events.Model(
@@ -89,25 +75,25 @@ def describe(model: Module, provisional: bool = False) -> events.Model:
         name=type(model).__name__,
         parameters=_count(parameters),
         trainable=_count(trainable),
-        quantizable=_count(linear.values()),
+        quantizable=_count({module.weight for module in linear if not module.weight.requires_grad}),
         largest_layer=max((_count(layer.parameters()) for layer in layers), default=0),
         largest_tensor=max((math.prod(_shape(parameter)) for parameter in parameters), default=0),
         trainable_bits=_bits(trainable),
         frozen_bits=_bits([parameter for parameter in parameters if not parameter.requires_grad] or trainable),
         layer_classes=tuple(sorted({type(layer).__name__ for layer in layers})),
-        expert_classes=tuple(sorted(experts)),
+        expert_classes=tuple(sorted({type(module).__name__ for module in experts})),
         hidden=hidden,
         layers=_dimension(config, "num_hidden_layers", "num_layers"),
         heads=_dimension(config, "num_attention_heads"),
         intermediate=intermediate * max(1, _dimension(config, "num_experts_per_tok")),
         logits=_dimension(config, "vocab_size") if head is not None else 0,
         adapters=hasattr(model, "peft_config"),
-        lora_rank=max(lora_ranks.values(), default=0),
+        lora_rank=max((rank for ranks in lora_ranks.values() for rank in ranks.values()), default=0),
         lora_targets=tuple(sorted({name.rpartition(".")[2] for name in lora_ranks})),
         batch_norm=any(module.weight is not None for module in batch_norms),
         placed_by_map=bool(lookup(model, "hf_device_map")),
         can_checkpoint=bool(getattr(model, "supports_gradient_checkpointing", True)),
-        can_offload_checkpoints=_offloads_checkpoints(model),
+        can_offload_checkpoints="offload" in inspect.signature(enable_checkpointing).parameters,
         attentions=tuple(name for name, flags in _ATTENTION_FLAGS.items() if any(lookup(model, one) for one in flags)),
     )
 
@@ -121,8 +107,9 @@ def _sample_weights(trainable: list[Parameter]) -> list[float]:
     return [float(tensor.detach()[(0,) * tensor.dim()]) for tensor in plain if tensor.numel()]
 
 
-def adopt(session: Session, model: Module) -> None:
+def adopt(loop: TrainingLoop, model: Module) -> None:
     """Takes this as the model that trains, unless it is frozen, as a reference model is."""
+    session = loop.session
     named = dict(model.named_parameters())
     trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
     if not trainable:
@@ -138,7 +125,7 @@ def adopt(session: Session, model: Module) -> None:
         session.emit(events.ModelConfig(text=model.config.to_json_string(use_diff=False)))
     session.emit(events.Weights(values=_sample_weights(list(trainable.values()))))
     # Loading settles these two, and the job may run out of memory before the others can be read.
-    loaded = {"quantization": quantization.of_model(model), "attention": attention.of_model(model)}
+    loaded = {"quantization": quantization.read(loop), "attention": attention.read(loop)}
     session.emit(events.KnobsInForce(knobs={name: value for name, value in loaded.items() if value is not None}))
 
 

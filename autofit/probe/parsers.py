@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 import re
 import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from . import events, facts
-from .patching import Original, after_import, around
+from .patching import Original, around
 
 if TYPE_CHECKING:
     from argparse import Action, ArgumentParser
@@ -51,13 +49,7 @@ class ParsedArguments:
 
 
 def watch(session: Session) -> None:
-    after_import("argparse", functools.partial(_hook_argparse, session))
-    after_import("transformers.hf_argparser", functools.partial(_hook_hf_argparser, session))
-    after_import("hydra.core.utils", functools.partial(_hook_hydra, session))
-
-
-def _hook_argparse(session: Session, module: ModuleType) -> None:
-    @around(module, "ArgumentParser.parse_known_args")
+    @around("argparse", "ArgumentParser.parse_known_args")
     def parse(original: Original, parser: ArgumentParser, args: object = None, namespace: object = None) -> object:
         result = original(parser, args, namespace)
         parsed = result[0]
@@ -69,21 +61,17 @@ def _hook_argparse(session: Session, module: ModuleType) -> None:
         # `parse_args([])` and the like only fetch defaults: a flag added to the command would not reach them.
         # TRL's parser has nothing left once it has taken out --config.
         if args is None or args or not sys.argv[1:] or hasattr(parser, "parse_args_and_config"):
-            flags = [_flag(action, parsed) for action in parser._actions if _is_long(action)]
-            session.emit_once(events.Flags(flags=flags))
+            long = [action for action in parser._actions if any(name[:2] == "--" for name in action.option_strings)]
+            session.emit_once(events.Flags(flags=[_flag(action, parsed) for action in long]))
         return result
 
-
-def _hook_hf_argparser(session: Session, module: ModuleType) -> None:
-    @around(module, "HfArgumentParser.parse_dict")
+    @around("transformers.hf_argparser", "HfArgumentParser.parse_dict")
     def parse_dict(original: Original, parser: Any, *args: Any, **kwargs: Any) -> object:
         fields = [field for kind in parser.dataclass_types for field in dataclasses.fields(kind) if field.init]
         session.emit_once(events.ConfigKeys(keys={field.name: _plain(field.default) for field in fields}))
         return original(parser, *args, **kwargs)
 
-
-def _hook_hydra(session: Session, module: ModuleType) -> None:
-    @around(module, "run_job")
+    @around("hydra.core.utils", "run_job")
     def run_job(original: Original, *args: Any, **kwargs: Any) -> object:
         config = kwargs["config"]
         settings = sys.modules["omegaconf"].OmegaConf.to_container(config)
@@ -108,10 +96,6 @@ def _configs_in(home: str, config: Any) -> list[str]:
     chosen = [f"{group}/{option}" for group, option in config.hydra.runtime.choices.items()]
     names = (str(name).removesuffix(".yaml") + ".yaml" for name in (config.hydra.job.config_name, *chosen))
     return [path for path in (os.path.join(home, name) for name in names) if os.path.isfile(path)]
-
-
-def _is_long(action: Action) -> bool:
-    return any(name.startswith("--") for name in action.option_strings)
 
 
 def _plain(value: object) -> int | None:

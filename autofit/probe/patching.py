@@ -17,15 +17,11 @@ _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
 # These modules and classes bind builtins as they are imported, which a .pth file may have done already.
 _EARLY_BINDERS = (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber"), ("tokenize", ""), ("bz2", ""))
 _originals: dict[Original, Original] = {}  # by the hook that took their place
+_patches: dict[str, list[Patch]] = {}  # by the module that they wait for
 
 
 class MissingHookError(Exception):
     """A function that the probe must wrap is not in the installed version of its library."""
-
-    def __init__(self, module: str, path: str) -> None:
-        library = module.partition(".")[0]
-        version = getattr(sys.modules.get(library), "__version__", "as installed")
-        super().__init__(f"autofit's probe needs {module}.{path}, which {library} {version} does not have")
 
 
 # These hear of the error first. Raised, it passes through the job's code, which may catch it or seem to be its cause.
@@ -35,18 +31,15 @@ missing_hook_listeners: list[Callable[[MissingHookError], None]] = []
 class _Finder:
     """An entry of sys.meta_path that adds the patches to whatever loader the others find."""
 
-    def __init__(self) -> None:
-        self.patches: dict[str, list[Patch]] = {}
-
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.patches:
+        if name not in _patches:
             return None
         for finder in sys.meta_path:
             if finder is self or not hasattr(finder, "find_spec"):
                 continue
             spec = finder.find_spec(name, path, target)
             if spec and spec.loader:
-                spec.loader = _Loader(spec.loader, self.patches[name])  # type: ignore[assignment]
+                spec.loader = _Loader(spec.loader, _patches[name])  # type: ignore[assignment]
                 return spec
         return None
 
@@ -76,7 +69,7 @@ def after_import(name: str, patch: Patch) -> None:
         return
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    _finder.patches.setdefault(name, []).append(patch)
+    _patches.setdefault(name, []).append(patch)
 
 
 def lookup(owner: object, path: str) -> Any:
@@ -88,17 +81,21 @@ def lookup(owner: object, path: str) -> Any:
 
 def require(module: ModuleType, path: str) -> None:
     # A project may have a `tokenizers.py` or a `wandb.py` of its own, which is not the library.
-    is_installed = module.__name__ in sys.stdlib_module_names or "-packages" in str(lookup(module, "__file__"))
-    if lookup(module, path) is None and (is_installed or "." in module.__name__):
-        error = MissingHookError(module.__name__, path)
+    name = module.__name__
+    is_library = "." in name or name in sys.stdlib_module_names or "-packages" in str(lookup(module, "__file__"))
+    if is_library and lookup(module, path) is None:
+        library = name.partition(".")[0]
+        version = getattr(sys.modules.get(library), "__version__", "as installed")
+        error = MissingHookError(f"autofit's probe needs {name}.{path}, which {library} {version} does not have")
         for listener in missing_hook_listeners:
             listener(error)
         raise error
 
 
 def _replace(owner: Any, path: str, optional: bool, make: Callable[[Original], object]) -> None:
-    original = lookup(owner, path)
-    if original is not None:
+    if isinstance(owner, str):
+        after_import(owner, lambda module: _replace(module, path, optional, make))
+    elif (original := lookup(owner, path)) is not None:
         parents, _, name = path.rpartition(".")
         setattr(lookup(owner, parents), name, make(original))
     elif not optional:
@@ -108,6 +105,7 @@ def _replace(owner: Any, path: str, optional: bool, make: Callable[[Original], o
 def around(owner: object, path: str, *, optional: bool = False) -> Callable[[Original], None]:
     """Decorator that puts a hook in the place of the function at a dotted path in a module.
 
+    Given the module's name, it does so when the job imports that module.
     A missing function is a MissingHookError. Mark it `optional` if only some versions have it, and say which.
     """
 

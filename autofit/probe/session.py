@@ -73,37 +73,23 @@ class Session:
 
     def start_rank(self, device: torch.device, rank: int, world_size: int) -> None:
         """A loop calls this as soon as it knows its device. Calling it again does no harm."""
-        if self.is_rank:
-            if self.meter.device.type == device.type:
-                return
-            self.meter.close()  # TrainingArguments(use_cpu=True) has replaced an earlier device
         from .measure import meters
 
+        if self.is_rank and self.meter.device.type == device.type:
+            return
         self.emit.rank = rank  # under srun, the script may have set RANK itself
-        self.heartbeat.start()
-        self.meter = meters.for_device(self, device)
-        self.emit(self.meter.describe(world_size))
-        if not self.is_rank:
-            self.is_rank = True
+        if self.is_rank:
+            self.meter.close()  # TrainingArguments(use_cpu=True) has replaced an earlier device
+        else:
+            self.heartbeat.start()
             atexit.register(self._close_meter, os.getpid())
+        self.meter = meters.for_device(self, device)
+        self.is_rank = True
+        self.emit(self.meter.describe(world_size))
 
     def _close_meter(self, pid: int) -> None:
-        if os.getpid() == pid:
+        if self.is_rank and os.getpid() == pid:
             self.meter.close()  # an interpreter that exits with torch's profiler on dies of SIGSEGV
-
-    def before_wrapping(self, *items: object) -> None:
-        """A loop calls this with its model and its optimizer, before an engine can shard or replace them."""
-        import torch
-
-        from . import model
-        from .same_training import optimizer
-
-        for item in items:
-            if isinstance(item, torch.nn.Module) and self.model is None:
-                model.adopt(self, item)
-            elif isinstance(item, torch.optim.Optimizer):
-                self.emit_once(events.OwnOptimizer(optimizer=optimizer.describe(item)))
-        self.prepared_data.mark()  # an engine may exhaust the host next, and then no rank gets to say more
 
     def backward_begins(self) -> None:
         if self.has_generated and self.is_feeding:
@@ -117,6 +103,11 @@ class Session:
         self.heartbeat.progress += 1
         if self.after_backward:
             self.after_backward(loss, options)
+
+    def clipped(self, max_norm: float, norm: torch.Tensor) -> torch.Tensor:
+        if self.on_clip:
+            self.on_clip(max_norm, norm)
+        return norm
 
     def update_begins(self) -> None:
         """A loop calls this when the gradients of an update are complete, before its optimizer steps."""

@@ -43,7 +43,7 @@ print("samples a second:", len(rows) / (now - len(met)), "shapes:", len(met))
 """
 COMPILES = """
 import sys, torch
-from autofit.probe.compiling import is_compiling
+from autofit.probe.heartbeat import is_compiling
 seen = []
 
 def backend(graph, inputs):

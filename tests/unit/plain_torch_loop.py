@@ -57,7 +57,7 @@ class PlainTorchLoop(TrainingLoop):
             if session.loop is None:
                 session.loop = self
                 session.start_rank(next(self._outermost_module.parameters()).device, rank=0, world_size=1)
-                session.before_wrapping(self._outermost_module, *self._optimizers)
+                self.before_wrapping(self._outermost_module, *self._optimizers)
             return self.batches(Loader(loader), functools.partial(original, loader))
 
         @around(torch, "Tensor.backward")

@@ -12,10 +12,10 @@ def test_mapped_weights_count_once_and_temporaries_count(tmp_path):
     gc.collect()
     meter = CpuMeter(torch.device("cpu"), None)
     try:
-        before = meter.peak().held_bytes
+        before = meter.peak("step", 0).held_bytes
         weights = load_file(tmp_path / "weights.safetensors")
-        meter.peak()
+        meter.peak("step", 0)
         (weights["a"] + 1).sum()
-        assert meter.peak().held_bytes - before == pytest.approx(12 * 2**20, rel=0.05)
+        assert meter.peak("step", 0).held_bytes - before == pytest.approx(12 * 2**20, rel=0.05)
     finally:
         meter.close()

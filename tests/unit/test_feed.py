@@ -7,7 +7,7 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 
 from autofit.probe.config import CONFIG_VARIABLE, ProbeConfig, SweepPoint
-from autofit.probe.loops.accelerate import PreparedLoader
+from autofit.probe.loops.accelerate import AccelerateLoop, PreparedLoader
 from autofit.probe.measure.feed import Feed
 from autofit.probe.session import Session
 
@@ -34,22 +34,22 @@ def feed(tmp_path, monkeypatch, request):
     )
     rows = [{"input_ids": torch.ones(length, dtype=torch.long)} for length in lengths]
     loader = PreparedLoader(DataLoaderShard(rows, batch_size=8, collate_fn=collate))
-    return Feed(Session(config), loader, config.scan_cache)
+    return Feed(AccelerateLoop(Session(config)), loader, config.scan_cache)
 
 
 @pytest.mark.parametrize("feed", [(range(1, 401), pad)], indirect=True)
 def test_every_batch_of_a_sweep_is_near_the_mean_padded_size(feed):
-    selection = feed.select(2, window=3, steps=4)
-    widths = [batch["input_ids"].shape[1] for batch in itertools.islice(feed.load(selection), 12)]
-    assert (widths, selection.loads) == (pytest.approx([201] * 12, rel=0.02), None)
+    batches, loads = feed.typical(2, window=3, steps=4)
+    widths = [batch["input_ids"].shape[1] for batch in itertools.islice(batches, 12)]
+    assert (widths, loads) == (pytest.approx([201] * 12, rel=0.02), None)
 
 
 def test_where_no_batch_is_near_the_mean_a_sweep_takes_updates_from_either_side(feed):
     mean = statistics.fmean(max(LENGTHS[at : at + 2]) for at in range(0, len(LENGTHS), 2))
-    selection = feed.select(2, window=3, steps=4)
-    widths = [batch["input_ids"].shape[1] for batch in itertools.islice(feed.load(selection), 12)]
+    batches, loads = feed.typical(2, window=3, steps=4)
+    widths = [batch["input_ids"].shape[1] for batch in itertools.islice(batches, 12)]
     assert widths == ([100] * 3 + [250] * 3) * 2
-    assert selection.loads == pytest.approx((100 / mean, 250 / mean), rel=0.05)
+    assert loads == pytest.approx((100 / mean, 250 / mean), rel=0.05)
 
 
 def test_the_worst_batch_is_as_long_as_any_and_has_padding(feed):
@@ -61,8 +61,6 @@ def test_the_worst_batch_is_as_long_as_any_and_has_padding(feed):
     ("feed", "shapes"), [((range(1, 641), pad), 640), ((range(1, 641), pad_to_64), 10)], indirect=["feed"]
 )
 def test_timed_batches_have_few_shapes_and_the_epochs_are_counted_as_the_collator_pads(feed, shapes):
-    assert (
-        len({batch["input_ids"].shape for batch in itertools.islice(feed.load(feed.select(1, window=1, steps=60)), 60)})
-        <= 3
-    )
+    batches, _ = feed.typical(1, window=1, steps=60)
+    assert len({batch["input_ids"].shape for batch in itertools.islice(batches, 60)}) <= 3
     assert feed.shapes_in_epoch(1) == shapes

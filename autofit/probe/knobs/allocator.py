@@ -6,7 +6,7 @@ from ..loops.base import TrainingLoop
 
 
 def read(loop: TrainingLoop) -> str | None:
-    if loop.device.type != "cuda":
+    if loop.session.meter.device.type != "cuda":
         return None
     if torch.cuda.get_allocator_backend() != "native":  # cudaMallocAsync has no segments, and refuses a snapshot
         return "default"

@@ -7,11 +7,10 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .. import events
-from ..patching import Original, after_import, around, lookup
+from ..patching import Original, around, lookup
 from ..session import Session
 from .base import Batch, DeepSpeedEngine, Loader, LoopState, TrainingLoop
 
@@ -60,13 +59,6 @@ class AccelerateLoop(TrainingLoop):
         self.accelerator: Accelerator = None  # the last that the job has made or prepared something with
         self._prepared_loaders: list[DataLoaderAdapter] = []
 
-    def install(self) -> None:
-        after_import("accelerate.state", self._hook_state)
-        after_import("accelerate.accelerator", self._hook_accelerator)
-        after_import("accelerate.optimizer", self._hook_optimizer)
-        after_import("accelerate.utils.deepspeed", self._hook_deepspeed)
-        after_import("accelerate.data_loader", self._hook_loaders)
-
     def state(self) -> LoopState:
         accelerator = self.accelerator
         return LoopState(
@@ -97,27 +89,23 @@ class AccelerateLoop(TrainingLoop):
         if self.accelerator._models:
             self.accelerator.clip_grad_norm_(self.accelerator._models[0].parameters(), math.inf)
 
-    def wrap(self, loader: DataLoaderAdapter) -> Loader:
-        return PreparedLoader(loader)
-
     def _in_charge(self) -> AccelerateLoop:
         """This loop, unless the job has made a Trainer."""
         if not isinstance(self.session.loop, AccelerateLoop):
             self.session.loop = self
         return self.session.loop
 
-    def _hook_state(self, module: ModuleType) -> None:
-        @around(module, "PartialState.__init__")
-        def init(original: Original, state: PartialState, *args: Any, **kwargs: Any) -> None:
-            original(state, *args, **kwargs)
-            # accelerate's launcher and logger make a state too. With no backend they are no rank.
-            if self.session.is_rank or state.backend or "accelerate.commands.launch" not in sys.modules:
-                self.session.start_rank(state.device, state.process_index, state.num_processes)
-
-    def _hook_accelerator(self, module: ModuleType) -> None:
+    def install(self) -> None:
         session = self.session
 
-        @around(module, "Accelerator.__init__")
+        @around("accelerate.state", "PartialState.__init__")
+        def make_state(original: Original, state: PartialState, *args: Any, **kwargs: Any) -> None:
+            original(state, *args, **kwargs)
+            # accelerate's launcher and logger make a state too. With no backend they are no rank.
+            if session.is_rank or state.backend or "accelerate.commands.launch" not in sys.modules:
+                session.start_rank(state.device, state.process_index, state.num_processes)
+
+        @around("accelerate.accelerator", "Accelerator.__init__")
         def init(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> None:
             if "log_with" in kwargs:
                 kwargs["log_with"] = None
@@ -131,55 +119,45 @@ class AccelerateLoop(TrainingLoop):
                 session.give_up(f"its ranks each train alone; {cure}")
             session.emit_once(_engine_plan(accelerator))
 
-        @around(module, "Accelerator.prepare")
+        @around("accelerate.accelerator", "Accelerator.prepare")
         def prepare(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> object:
             self._in_charge().accelerator = accelerator
-            session.before_wrapping(*args)
+            self._in_charge().before_wrapping(*args)
             return original(accelerator, *args, **kwargs)
 
-        @around(module, "Accelerator.prepare_data_loader")
+        @around("accelerate.accelerator", "Accelerator.prepare_data_loader")
         def prepare_data_loader(original: Original, *args: Any, **kwargs: Any) -> DataLoaderAdapter:
             self._prepared_loaders.append(original(*args, **kwargs))
             return self._prepared_loaders[-1]
 
-        @around(module, "Accelerator.backward")
+        @around("accelerate.accelerator", "Accelerator.backward")
         def backward(original: Original, accelerator: Accelerator, loss: torch.Tensor, **kwargs: Any) -> None:
             session.backward_begins()
             original(accelerator, loss, **kwargs)
             session.backward_ended(loss, kwargs)
 
-        @around(module, "Accelerator.clip_grad_norm_")
+        @around("accelerate.accelerator", "Accelerator.clip_grad_norm_")
         def clip(
-            original: Original, accelerator: Accelerator, parameters: object, max_norm: float, *args: Any, **kwargs: Any
-        ) -> torch.Tensor:
-            listener = session.on_clip
-            session.on_clip = None  # accelerate may call torch's function, which is hooked too
-            norm = original(accelerator, parameters, max_norm, *args, **kwargs)
-            session.on_clip = listener
-            if listener:
-                listener(max_norm, norm)
-            return norm
+            original: Original, accelerator: object, parameters: object, max_norm: float, *args: Any, **kwargs: Any
+        ) -> object:
+            return session.clipped(max_norm, original(accelerator, parameters, max_norm, *args, **kwargs))
 
-    def _hook_optimizer(self, module: ModuleType) -> None:
-        @around(module, "AcceleratedOptimizer.step")
+        @around("accelerate.optimizer", "AcceleratedOptimizer.step")
         def step(original: Original, optimizer: AcceleratedOptimizer, *args: Any, **kwargs: Any) -> object:
             if optimizer.gradient_state.sync_gradients:
-                self.session.update_begins()
+                session.update_begins()
             return original(optimizer, *args, **kwargs)
 
-    def _hook_deepspeed(self, module: ModuleType) -> None:
-        @around(module, "DeepSpeedOptimizerWrapper.step")
-        def step(original: Original, *args: Any, **kwargs: Any) -> object:
-            self.session.script_steps += 1  # the engine has updated already, within the backward pass
+        @around("accelerate.utils.deepspeed", "DeepSpeedOptimizerWrapper.step")
+        def deepspeed_step(original: Original, *args: Any, **kwargs: Any) -> object:
+            session.script_steps += 1  # the engine has updated already, within the backward pass
             return original(*args, **kwargs)
 
-    def _hook_loaders(self, module: ModuleType) -> None:
         def iterate(original: Original, loader: DataLoaderAdapter) -> Iterator[Batch]:
-            loop = self._in_charge()
-            return loop.batches(loop.wrap(loader), functools.partial(original, loader))
+            return self._in_charge().batches(PreparedLoader(loader), functools.partial(original, loader))
 
         for name in LOADER_CLASSES:
-            around(module, f"{name}.__iter__")(iterate)
+            around("accelerate.data_loader", f"{name}.__iter__")(iterate)
 
 
 def _engine_plan(accelerator: Accelerator) -> events.EnginePlan:
@@ -188,7 +166,7 @@ def _engine_plan(accelerator: Accelerator) -> events.EnginePlan:
     deepspeed = lookup(accelerator.state, "deepspeed_plugin")
     fsdp = lookup(accelerator.state, "fsdp_plugin")
     layout = sharding.Layout()
-    clipping = fsdp_version = None
+    clipping = None
     if deepspeed is not None:
         clipping = deepspeed.deepspeed_config.get("gradient_clipping", "auto")
         layout = sharding.of_zero(deepspeed.deepspeed_config.get("zero_optimization", {}))
@@ -198,12 +176,10 @@ def _engine_plan(accelerator: Accelerator) -> events.EnginePlan:
         by_switch = "fsdp_full" if strategy else "fsdp_grad"
         offloads = getattr(fsdp.cpu_offload, "offload_params", hasattr(fsdp.cpu_offload, "pin_memory"))
         layout = sharding.of_fsdp(sharding.FSDP1_STRATEGIES.get(lookup(strategy, "name"), by_switch), offloads)
-    if fsdp is not None:
-        fsdp_version = getattr(fsdp, "fsdp_version", 1)
     return events.EnginePlan(
         knobs=layout._asdict(),
         accumulation=accelerator.gradient_accumulation_steps,
         engine_clipping=clipping,
         mixed_precision=accelerator.mixed_precision,
-        fsdp_version=fsdp_version,
+        fsdp_version=fsdp and getattr(fsdp, "fsdp_version", 1),
     )

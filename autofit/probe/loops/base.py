@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -40,10 +41,6 @@ class Loader:
         """On each rank. None for a stream without a length."""
         with contextlib.suppress(TypeError):
             return int(unhooked(type(self.given).__len__)(self.given))
-        return None
-
-    def packs(self) -> Packs | None:
-        """The data as packs of samples, if the sampler packs it."""
         return None
 
     def to_device(self, batch: Batch) -> Batch:
@@ -92,8 +89,8 @@ class TrainingLoop(abc.ABC):
     def install(self) -> None:
         """Hooks the loop's library with `patching.after_import`, and imports none.
 
-        The hooks call the session's `start_rank`, `before_wrapping`, `backward_begins`, `backward_ended` and
-        `update_begins`, and give the job `self.batches(...)` when it iterates a loader.
+        The hooks call the session's `start_rank`, `backward_begins`, `backward_ended` and `update_begins`, show the
+        model to `self.before_wrapping`, and give the job `self.batches(...)` when it iterates a loader.
         """
 
     @abc.abstractmethod
@@ -101,7 +98,7 @@ class TrainingLoop(abc.ABC):
 
     @abc.abstractmethod
     def evaluate(self) -> tuple[events.Evaluated, int]:
-        """Runs a `short_evaluation`. Gives what was checked, and the device bytes that the whole set would add."""
+        """Runs a `ShortEvaluation`. Gives what was checked, and the device bytes that the whole set would add."""
 
     @abc.abstractmethod
     def save(self) -> events.Saved:
@@ -113,15 +110,15 @@ class TrainingLoop(abc.ABC):
 
     def trains_on(self, loader: Loader) -> bool:
         """Whether the loader that the job begins to iterate has the training data."""
-        import torch
+        return self.session.model is not None and self.model.training and sys.modules["torch"].is_grad_enabled()
 
-        return self.session.model is not None and self.model.training and bool(torch.is_grad_enabled())
+    def packs(self, loader: Loader) -> Packs | None:
+        """The loader's data as packs of samples, if its sampler packs it."""
+        return None
 
     def measure_gradient(self) -> None:
         """Clips the gradient to no limit, so that `session.on_clip` hears its norm."""
-        import torch
-
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), math.inf)
+        sys.modules["torch"].nn.utils.clip_grad_norm_(self.model.parameters(), math.inf)
 
     # What follows is the same for every loop.
 
@@ -137,9 +134,19 @@ class TrainingLoop(abc.ABC):
         assert self.session.fed_loader is not None
         return self.session.fed_loader.base
 
-    @property
-    def device(self) -> torch.device:
-        return self.session.meter.device
+    def before_wrapping(self, *items: object) -> None:
+        """Takes the model and the optimizer from among the items, before an engine can shard or replace them."""
+        import torch
+
+        from ..model import adopt
+        from ..same_training.optimizer import describe
+
+        for item in items:
+            if isinstance(item, torch.nn.Module) and self.session.model is None:
+                adopt(self, item)
+            elif isinstance(item, torch.optim.Optimizer):
+                self.session.emit_once(events.OwnOptimizer(optimizer=describe(item)))
+        self.session.prepared_data.mark()  # an engine may exhaust the host next, and then no rank gets to say more
 
     def updates(self) -> int:
         """A number that changes with each update, whether or not fp16 overflow made it skip."""
@@ -153,8 +160,9 @@ class TrainingLoop(abc.ABC):
         if session.eval_batches:
             yield from session.eval_batches(loader)
             return
+        is_fed = session.fed_loader is not None and session.fed_loader.given is loader.given
         # Until there has been a backward pass, the loop may only have peeked at the loader that is being fed.
-        if not self._is_fed(loader) and (session.has_trained or not self.trains_on(loader)):
+        if not is_fed and (session.has_trained or not self.trains_on(loader)):
             for batch in own_batches():
                 session.heartbeat.progress += 1
                 updates = self.updates()
@@ -173,6 +181,3 @@ class TrainingLoop(abc.ABC):
             session.batches = TrialDriver(self, loader).run()
         for batch in session.batches:  # `yield from` would close the trial when the job leaves an epoch
             yield batch
-
-    def _is_fed(self, loader: Loader) -> bool:
-        return self.session.fed_loader is not None and self.session.fed_loader.given is loader.given

@@ -6,7 +6,6 @@ import array
 import copy
 import random
 
-from ..patching import lookup
 from .base import Batch, Loader
 
 
@@ -37,10 +36,3 @@ class Packs:
         if self._is_joined:
             packs = [[sample for pack in packs for sample in pack]]
         return self._loader.base.collate_fn(packs)
-
-
-def packs_of(loader: Loader, trainer_arguments: object) -> Packs | None:
-    cutoff = lookup(trainer_arguments, "max_seq_length")
-    if not (cutoff and hasattr(loader.sampler, "batch_max_len") and hasattr(loader.sampler, "generate_batches")):
-        return None
-    return Packs(loader, cutoff, is_joined=not getattr(trainer_arguments, "multipack_real_batches", True))

@@ -6,21 +6,19 @@ import dataclasses
 import inspect
 import math
 import os
-from types import ModuleType
+import sys
 from typing import TYPE_CHECKING, Any
 
 from .. import events, facts
-from ..patching import Original, after_import, around, lookup, require
+from ..patching import Original, around, lookup, require
 from ..sandbox import trackers
-from ..session import Session
-from .accelerate import LOADER_CLASSES, AccelerateLoop, PreparedLoader
+from .accelerate import LOADER_CLASSES, AccelerateLoop
 from .base import Course, Loader, LoopState
+from .packing import Packs
 
 if TYPE_CHECKING:
     from accelerate.data_loader import DataLoaderAdapter
     from transformers import Trainer, TrainingArguments
-
-    from .packing import Packs
 
 ENDLESS_STEPS = 10**6
 ENDLESS_BATCHES = 10**9
@@ -29,30 +27,11 @@ _GENERATING = ("GRPOTrainer", "PPOTrainer", "RLOOTrainer", "OnlineDPOTrainer", "
 _NOT_COPIED = ("fields", "trainer_classes", "sums_tokens", "output_dir")
 
 
-class _TrainerLoader(PreparedLoader):
-    def __init__(self, given: DataLoaderAdapter, arguments: TrainingArguments) -> None:
-        super().__init__(given)
-        self._arguments = arguments
-
-    def packs(self) -> Packs | None:
-        from .packing import packs_of
-
-        return packs_of(self, self._arguments)
-
-
 class TrainerLoop(AccelerateLoop):
     saves_to_disk = True
     _trainer: Trainer  # once this is the session's loop
-
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        self._train_loader: DataLoaderAdapter | None = None
-        self._asked = events.TrainerArguments()
-
-    def install(self) -> None:
-        after_import("transformers.training_args", self._hook_arguments)
-        after_import("transformers.trainer", self._hook_trainer)
-        after_import("accelerate.data_loader", self._hook_lengths)
+    _train_loader: DataLoaderAdapter | None = None
+    _asked = events.TrainerArguments()
 
     def state(self) -> LoopState:
         names = ("learning_rate", "warmup_steps", "warmup_ratio")  # recent transformers has no ratio
@@ -67,12 +46,12 @@ class TrainerLoop(AccelerateLoop):
         return dataclasses.replace(super().state(), course=course, offloads_activations=offloads)
 
     def evaluate(self) -> tuple[events.Evaluated, int]:
-        from ..measure.eval_and_save import EVAL_BATCHES, short_evaluation
+        from ..measure.eval_and_save import EVAL_BATCHES, ShortEvaluation
 
         trainer = self._trainer
         if trainer.eval_dataset is None:
             return events.Evaluated(absent=True), 0
-        with short_evaluation(self.session) as evaluation:
+        with ShortEvaluation(self) as evaluation:
             # The script's own metric may not bear a set of two batches. What counts is how much is kept for it.
             if trainer.compute_metrics is not None and not trainer.args.batch_eval_metrics:
                 trainer.compute_metrics = evaluation.weigh_predictions
@@ -83,7 +62,7 @@ class TrainerLoop(AccelerateLoop):
         # Trainer joins each batch's outputs to all before them, so for a moment it holds them twice.
         copies = 2 if trainer.args.eval_do_concat_batches else 1
         on_device = evaluation.batches
-        if trainer.args.eval_accumulation_steps and self.device.type != "cpu":
+        if trainer.args.eval_accumulation_steps and self.session.meter.device.type != "cpu":
             on_device = min(on_device, trainer.args.eval_accumulation_steps)
         projected_bytes = copies * evaluation.kept_bytes * max(on_device - EVAL_BATCHES, 0)
         self.session.emit(events.HostProjection(bytes=evaluation.kept_bytes * evaluation.batches))
@@ -115,8 +94,11 @@ class TrainerLoop(AccelerateLoop):
     def trains_on(self, loader: Loader) -> bool:
         return loader.given is self._train_loader and not self.session.is_feeding
 
-    def wrap(self, loader: DataLoaderAdapter) -> Loader:
-        return _TrainerLoader(loader, lookup(self._trainer, "args"))
+    def packs(self, loader: Loader) -> Packs | None:
+        cutoff = lookup(self._trainer, "args.max_seq_length")
+        if not (cutoff and hasattr(loader.sampler, "batch_max_len") and hasattr(loader.sampler, "generate_batches")):
+            return None
+        return Packs(loader, cutoff, is_joined=not getattr(self._trainer.args, "multipack_real_batches", True))
 
     def _report(self, args: TrainingArguments, **more: Any) -> None:
         for name in inspect.get_annotations(facts.TrainerFacts).keys() - _NOT_COPIED:
@@ -136,17 +118,16 @@ class TrainerLoop(AccelerateLoop):
         args.push_to_hub = False
         args.resume_from_checkpoint = None
 
-    def _hook_arguments(self, module: ModuleType) -> None:
-        @around(module, "TrainingArguments.__post_init__")
+    def install(self) -> None:
+        session = self.session
+
+        @around("transformers.training_args", "TrainingArguments.__post_init__")
         def post_init(original: Original, args: TrainingArguments) -> None:
             self._redirect(args)
             original(args)
             self._report(args, fields=[field.name for field in dataclasses.fields(args) if field.init])
 
-    def _hook_trainer(self, module: ModuleType) -> None:
-        session = self.session
-
-        @around(module, "Trainer.__init__")
+        @around("transformers.trainer", "Trainer.__init__")
         def init(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
             from ..model import adopt
 
@@ -162,24 +143,33 @@ class TrainerLoop(AccelerateLoop):
                 self._redirect(given["args"])  # again: scripts also assign to the arguments after making them
                 self._report(given["args"], trainer_classes=classes)
             if given.get("model") is not None:
-                adopt(session, given["model"])
+                adopt(self, given["model"])
             original(trainer, *args, **kwargs)
 
-        @around(module, "Trainer.train")
+        @around("transformers.trainer", "Trainer.train")
         def train(original: Original, trainer: Trainer, *_: object, **__: object) -> object:
-            require(module, "Trainer._maybe_log_save_evaluate")
-            require(module, "Trainer.get_train_dataloader")
+            require(sys.modules["transformers.trainer"], "Trainer._maybe_log_save_evaluate")
+            require(sys.modules["transformers.trainer"], "Trainer.get_train_dataloader")
             self._take_over(trainer)
             return original(trainer)  # without resuming: checkpoints are not a trial's to touch
 
-        @around(module, "Trainer.evaluate")
+        @around("transformers.trainer", "Trainer.evaluate")
         def evaluate(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> object:
-            from ..measure.eval_and_save import short_evaluation
+            from ..measure.eval_and_save import ShortEvaluation
 
             if session.eval_batches or session.is_feeding:
                 return original(trainer, *args, **kwargs)
-            with short_evaluation(session):  # one before training would cost every trial its full length
-                return original(trainer, *args, **kwargs)
+            with ShortEvaluation(self):  # one before training would cost every trial its full length
+                metrics = original(trainer, *args, **kwargs)
+            session.emit(events.Phase(phase="load"))
+            return metrics
+
+        def length(original: Original, loader: DataLoaderAdapter) -> object:
+            # Trainer counts the updates of an epoch beforehand, and would end a trial at the last one.
+            return ENDLESS_BATCHES if loader is self._train_loader else original(loader)
+
+        for name in LOADER_CLASSES:
+            around("accelerate.data_loader", f"{name}.__len__")(length)
 
     def _take_over(self, trainer: Trainer) -> None:
         """Makes the training go on for as long as the probe feeds it, and do nothing else."""
@@ -205,11 +195,3 @@ class TrainerLoop(AccelerateLoop):
         def get_loader(original: Original) -> DataLoaderAdapter:
             self._train_loader = original()
             return self._train_loader
-
-    def _hook_lengths(self, module: ModuleType) -> None:
-        def length(original: Original, loader: DataLoaderAdapter) -> object:
-            # Trainer counts the updates of an epoch beforehand, and would end a trial at the last one.
-            return ENDLESS_BATCHES if loader is self._train_loader else original(loader)
-
-        for name in LOADER_CLASSES:
-            around(module, f"{name}.__len__")(length)

@@ -11,7 +11,7 @@ import time
 import torch
 
 from .. import events
-from .meters import Meter, Usage
+from .meters import Meter
 
 CURVE_POINTS = 80
 
@@ -45,7 +45,7 @@ class CpuMeter(Meter):
                 pending.extend(node.children)
         return sorted(allocations)
 
-    def peak(self) -> Usage:
+    def peak(self, phase: str, setting: int) -> events.Memory:
         live = most = sum(self._blocks.values())
         levels = []
         for nanoseconds, address, size in self._stop():
@@ -61,7 +61,14 @@ class CpuMeter(Meter):
         self._start()
         curve = tuple((seconds, size + unseen) for seconds, size in tops)
         most += unseen
-        return Usage(held_bytes=most, allocated_bytes=most, capacity_bytes=self._limit_bytes, curve=curve)
+        return events.Memory(
+            phase=phase,
+            setting=setting,
+            held_bytes=most,
+            allocated_bytes=most,
+            capacity_bytes=self._limit_bytes,
+            curve=curve,
+        )
 
     def _unseen_bytes(self) -> int:
         """Tensors that the profiler missed: older ones, and those made in other threads."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import gc
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,8 @@ import torch
 from .. import events
 from ..config import CONFIG_VARIABLE
 from ..session import Session
-from . import allocator_variable, old_torch, out_of_memory
-from .meters import Meter, Usage
+from . import allocator_cap, out_of_memory
+from .meters import Meter
 
 _HOST_RESERVE = 1 / 16  # of memory that the GPU shares with the host: the allocator must run out before the host does
 
@@ -27,11 +30,11 @@ class CudaMeter(Meter):
         self._session = session
         self._limit_bytes = session.config.memory_limit_bytes
         properties = torch.cuda.get_device_properties(self.device)
-        self._uuid = f"GPU-{getattr(properties, 'uuid', None) or old_torch.device_uuid(self.device.index)}"
+        self._uuid = f"GPU-{getattr(properties, 'uuid', None) or _ask_driver_for_uuid(index)}"
         self._shares_host_memory = bool(properties.is_integrated)
         self._is_native = torch.cuda.get_allocator_backend() == "native"
         # Asked once, since the allocator has read its variable by now. cudaMallocAsync caps tensors, and not its pool.
-        self._takes_cap = self._is_native and allocator_variable.takes_cap()
+        self._takes_cap = self._is_native and allocator_cap.takes_cap()
         self._total_bytes = int(torch.cuda.mem_get_info(self.device)[1])
         self._cap = self._fraction()
         self._own_fraction = self._cap  # a cap that the job sets itself
@@ -44,7 +47,7 @@ class CudaMeter(Meter):
     def _fraction(self) -> float:
         if hasattr(torch.cuda, "get_per_process_memory_fraction"):
             return float(torch.cuda.get_per_process_memory_fraction(self.device))
-        return old_torch.fractions.get(self.device.index, 1.0)
+        return allocator_cap.fractions.get(self.device.index, 1.0)
 
     def _nvml_bytes(self) -> int | None:
         try:
@@ -91,17 +94,21 @@ class CudaMeter(Meter):
             torch.cuda.set_per_process_memory_fraction(self._cap, self.device)
         return context, capacity
 
-    def peak(self) -> Usage:
+    def peak(self, phase: str, setting: int) -> events.Memory:
         torch.cuda.synchronize(self.device)
         context, capacity = self._settle()
-        reserved = torch.cuda.max_memory_reserved(self.device)
-        allocated = torch.cuda.max_memory_allocated(self.device)
+        peak = events.Memory(
+            phase=phase,
+            setting=setting,
+            held_bytes=torch.cuda.max_memory_reserved(self.device) + context,
+            allocated_bytes=torch.cuda.max_memory_allocated(self.device),
+            context_bytes=context,
+            capacity_bytes=capacity,
+        )
         torch.cuda.reset_peak_memory_stats(self.device)
         if self._cached_by_loading is None:  # the first reading ends the loading
             self._cached_by_loading = [segment for segment in self._segments() if not segment["allocated_size"]]
-        return Usage(
-            held_bytes=reserved + context, allocated_bytes=allocated, context_bytes=context, capacity_bytes=capacity
-        )
+        return peak
 
     def _segments(self) -> list[dict[str, Any]]:
         segments = torch.cuda.memory_snapshot() if self._is_native else []  # cudaMallocAsync refuses
@@ -172,6 +179,17 @@ class CudaMeter(Meter):
             cap_by_variable=self._takes_cap,
             native_allocator=self._is_native,
         )
+
+
+def _ask_driver_for_uuid(index: int) -> str:
+    """torch 2.4's device properties have none. Empty if the driver will not say."""
+    with contextlib.suppress(OSError, AttributeError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        device = ctypes.c_int()
+        raw = ctypes.create_string_buffer(16)
+        if driver.cuDeviceGet(ctypes.byref(device), index) == 0 and driver.cuDeviceGetUuid_v2(raw, device) == 0:
+            return str(uuid.UUID(bytes=raw.raw))
+    return ""
 
 
 def _is_of_trial(pid: int) -> bool:

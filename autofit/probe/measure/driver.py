@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Generator
 from dataclasses import replace
 
 from .. import events, knobs, ranks
-from ..config import SweepPoint
 from ..loops.base import Batch, Loader, TrainingLoop
 from ..same_training.loop_check import OVERFLOW_TRIES, LoopCheck
 from ..same_training.update_watch import UpdateWatch
-from .eval_and_save import evaluate_and_save
+from . import memory, speed
 from .feed import Feed
-from .memory import Peak
-from .speed import SpeedTest
-from .stepper import Stepper, Steps
+from .stepper import Setting, Stepper, Steps
 
 
 class TrialDriver:
@@ -27,7 +23,7 @@ class TrialDriver:
         if session.model is None:
             session.give_up("its model does not go through Trainer or Accelerator.prepare")
         session.emit(events.Phase(phase="scan"))
-        feed = Feed(session, loader, session.config.scan_cache)
+        feed = Feed(loop, loader, session.config.scan_cache)
         if feed.micro_batch is None:
             session.give_up("its data loader has no fixed batch size")
         in_force = knobs.in_force(loop)
@@ -43,26 +39,22 @@ class TrialDriver:
         self._session = session
         self._config = session.config
         self._meter = session.meter
-        self._stepper = Stepper(loop, feed, is_checkpointing=in_force["checkpointing"] != "off")
-        self._memory = self._stepper.memory
-        self._speed = SpeedTest(self._stepper)
-        self._fitting: list[int] = []  # indices of settings
-        self._worst_step_seconds = 0.0  # of the last one
+        first = Setting(index=0, micro_batch=feed.micro_batch, checkpointing=in_force["checkpointing"] != "off")
+        self._stepper = Stepper(loop, feed, first)
 
     def run(self) -> Steps:
         session = self._session
-        loaded = self._memory.read("load")
-        self._memory.report(loaded)
+        loaded = memory.measure(self._stepper, "load", is_final=True)
         if loaded.fits and self._config.checks_loop:
             yield from self._check_loop()
         if loaded.fits and self._config.settings:
             yield from self._first_update()
             yield from self._climb()
-        if self._fitting and self._config.whole_job:
+        if self._config.whole_job and any(setting.fits for setting in self._stepper.settings):
             yield from self._evaluate_and_save()
         self._meter.close()
         if self._config.timed:
-            yield from self._speed.take_turns()
+            yield from speed.take_turns(self._stepper)
         session.reads.take_stock(session.arguments.namespaces)
         ranks.barrier(session)
         session.emit(events.Done(host_bytes=session.heartbeat.peak_host_bytes()))
@@ -82,7 +74,7 @@ class TrialDriver:
         for _ in range(OVERFLOW_TRIES):
             update = UpdateWatch(self._loop)
             with update.watching():
-                yield from stepper.paced_step(stepper.feed.uniform(stepper.micro_batch))
+                yield from stepper.paced_step(stepper.feed.uniform(stepper.current.micro_batch))
             if update.optimizer:
                 break
         gradient = update.gradient()
@@ -91,48 +83,44 @@ class TrialDriver:
         seen: dict[str, events.KnobValue] = {}
         if update.optimizer:
             seen["optimizer"] = "8bit" if update.optimizer.state_bits == 8 else "own"
-        if update.recomputed and not stepper.is_checkpointing:  # the model calls torch's checkpoint itself
+        if update.recomputed and not stepper.current.checkpointing:  # the model calls torch's checkpoint itself
             seen["checkpointing"] = "on"
-            stepper.is_checkpointing = True
-            stepper.settings[0] = replace(stepper.settings[0], checkpointing=True)
+            stepper.current.checkpointing = True
         self._session.emit_once(events.KnobsInForce(knobs=seen, stepped=True))
 
     def _climb(self) -> Steps:
         """Takes each setting's worst step, lightest first."""
-        failed: list[SweepPoint] = []
-        for index, setting in enumerate(self._stepper.settings):
-            if index > 0 and (self._stepper.is_hurried() or self._is_out_of_reach(setting, failed)):
-                continue
-            self._stepper.switch(index)
-            if index > 0:
+        stepper = self._stepper
+        failed: list[Setting] = []
+        for setting in stepper.settings:
+            if setting.index > 0:
+                if stepper.is_hurried() or self._is_out_of_reach(setting, failed):
+                    continue
+                stepper.switch(setting)
                 self._meter.drop_cache()
-            if not (yield from self._worst_step()):
+            setting.fits = yield from self._worst_step()
+            if not setting.fits:
                 failed.append(setting)
                 continue
-            self._fitting.append(index)
-            self._session.emit(events.Fits(setting=index))
-            self._speed.add(index, self._worst_step_seconds)
+            self._session.emit(events.Fits(setting=setting.index))
             # At once where that is possible: the next setting may end the launch.
             if self._config.timed and not self._meter.slows_steps:
-                yield from self._speed.time(index)
+                yield from speed.measure(stepper, setting)
 
-    def _is_out_of_reach(self, setting: SweepPoint, failed: list[SweepPoint]) -> bool:
+    def _is_out_of_reach(self, setting: Setting, failed: list[Setting]) -> bool:
         settings = self._stepper.settings
-        size = setting.micro_batch or 1
+        size = setting.micro_batch
         if setting.checkpointing != settings[0].checkpointing and not self._stepper.switchable:
             return True
-        if any(size >= (bad.micro_batch or 1) and (bad.checkpointing or not setting.checkpointing) for bad in failed):
+        if any(size >= bad.micro_batch and (bad.checkpointing or not setting.checkpointing) for bad in failed):
             return True
         # Running out of memory would end the launch, so stop where the last two sizes point clearly past the edge.
-        line = [
-            (settings[index].micro_batch or 1, self._memory.needed_shares[index])
-            for index in self._fitting
-            if settings[index].checkpointing == setting.checkpointing
-        ]
-        if len(line) < 2:
+        alike = [other for other in settings if other.fits and other.checkpointing == setting.checkpointing]
+        if len(alike) < 2:
             return False
-        (small, low), (large, high) = line[-2:]
-        return high + (high - low) * (size - large) / (large - small) > 1.02
+        small, large = alike[-2:]
+        slope = (large.needed_share - small.needed_share) / (large.micro_batch - small.micro_batch)
+        return large.needed_share + slope * (size - large.micro_batch) > 1.02
 
     def _worst_step(self) -> Generator[Batch, None, bool]:
         """Gives whether it fits."""
@@ -145,46 +133,60 @@ class TrialDriver:
             peak = yield from self._look_at_worst()
             # Blocks that another stream has used (FSDP, activation offload) are freed late, so the cache grows for as
             # long as the card has room. What such a step needs shows only when it is given less.
-            keeps_growing = peak.is_only_cache and peak.is_roomy
+            keeps_growing = peak.is_only_cache and peak.needed_share <= memory.ROOMY_SHARE
             # A sweep's cache had other settings' blocks in it. This one was the job's own, and nothing will empty it.
             if keeps_growing or (peak.fits and self._config.whole_job):
                 return (yield from self._worst_step_under_cap())
-        self._memory.report(peak)
+        self._session.emit(peak.event)
         return peak.fits
 
     def _worst_step_under_cap(self) -> Generator[Batch, None, bool]:
-        self._memory.hold_cache()
+        setting = self._stepper.current
+        memory.hold_cache(self._stepper)
         peak = yield from self._look_at_worst()
-        self._memory.report(peak)
-        if peak.fits and self._config.whole_job and self._memory.release_unless_training_is_capped():
+        self._session.emit(peak.event)
+        # Where the training can get no cap, the rest of the job must pass with the card as full as it will be.
+        if peak.fits and self._config.whole_job and setting.training_cap is None and not setting.is_left_to_fill:
+            setting.is_left_to_fill = True
+            self._stepper.switch(setting)
             yield from self._look_at_worst()
         return peak.fits
 
-    def _look_at_worst(self) -> Generator[Batch, None, Peak]:
+    def _look_at_worst(self) -> Generator[Batch, None, memory.Peak]:
         stepper = self._stepper
-        self._worst_step_seconds = yield from stepper.paced_step(stepper.feed.worst(stepper.micro_batch))
-        if stepper.current == 0:
+        setting = stepper.current
+        setting.expected_seconds = yield from stepper.paced_step(stepper.feed.worst(setting.micro_batch))
+        if setting.index == 0:
             self._session.emit_once(events.KnobsInForce(knobs={"accumulation": stepper.window}))
-        return self._memory.read("step")
+        return memory.read(stepper, "step")
 
     def _evaluate_and_save(self) -> Steps:
         """With the cache that the steps have left, as the job will. If that overflows, once more under a cap."""
-        memory = self._memory
-
-        def forget(phase: str, _: int) -> float:
-            memory.read(phase)
-            return math.inf
-
+        stepper = self._stepper
+        setting = stepper.current
         if self._meter.tries_workspaces():
-            evaluate_and_save(self._stepper, forget)
+            self._evaluate_and_save_once(is_warm_up=True)
         for is_final in (False, True):
-            if memory.has_overflowed:
-                memory.has_overflowed = False
-                self._stepper.enter("worst_step")
+            if setting.has_overflowed:
+                setting.has_overflowed = False
+                stepper.enter("worst_step")
                 if not (yield from self._worst_step_under_cap()):
                     return
-                if self._config.timed and memory.cap:
-                    yield from self._speed.time(self._stepper.current)
-            evaluate_and_save(self._stepper, functools.partial(memory.measure, is_final=is_final))
-            if not memory.has_overflowed:
+                if self._config.timed and setting.training_cap:
+                    yield from speed.measure(stepper, setting)
+            self._evaluate_and_save_once(is_final=is_final)
+            if not setting.has_overflowed:
                 return
+
+    def _evaluate_and_save_once(self, *, is_warm_up: bool = False, is_final: bool = False) -> None:
+        read = memory.read if is_warm_up else functools.partial(memory.measure, is_final=is_final)
+        evaluated, projected_bytes = self._loop.evaluate()
+        self._session.emit_once(evaluated)
+        if not (evaluated.absent or evaluated.unchecked):
+            peak = read(self._stepper, "eval", projected_bytes)
+            if self._loop.saves_to_disk and (is_warm_up or not peak.fits):
+                return
+        self._stepper.enter("save")
+        self._session.emit_once(self._loop.save())
+        read(self._stepper, "save")
+        self._loop.model.train()

@@ -1,4 +1,4 @@
-"""Evaluates and saves once, as the job will, to see what that takes and what comes of it. The loops use these parts."""
+"""The parts from which a loop makes its `evaluate` and its `save`, and the checks on what they give."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -18,47 +18,39 @@ from ..config import ROOM_FILE
 from ..loops.base import Batch, Loader, TrainingLoop
 from ..session import Session
 from .feed import Feed
-from .stepper import Stepper
 
 EVAL_BATCHES = 2
 _WRAPPER_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_flat_param")
 
 
-def evaluate_and_save(stepper: Stepper, measure: Callable[[str, int], float]) -> None:
-    """`measure` gets a phase and its projected bytes, and gives the peak's share of the budget."""
-    loop = stepper.loop
-    evaluated, projected_bytes = loop.evaluate()
-    loop.session.emit_once(evaluated)
-    if not (evaluated.absent or evaluated.unchecked):
-        share = measure("eval", projected_bytes)
-        if share > 1 and loop.saves_to_disk:
-            return
-    stepper.enter("save")
-    loop.session.emit_once(loop.save())
-    measure("save", 0)
-    loop.model.train()
-
-
 class ShortEvaluation:
-    """Gives an evaluation loader's worst batch in place of its own, and works out what the whole set would keep."""
+    """A context in which any loader gives its worst batch a few times. It works out what the whole set would keep."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, loop: TrainingLoop) -> None:
+        self._loop = loop
         self._loaders = 0
         self.micro_batch: int | None = None
         self.is_whole = True  # all of the data was scanned
         self.batches = 0  # that the whole set has on each rank
         self.kept_bytes = 0  # for each of them
 
-    def feed(self, loader: Loader) -> Iterator[Batch]:
+    def __enter__(self) -> ShortEvaluation:
+        self._loop.session.eval_batches = self._feed
+        self._loop.session.emit(events.Phase(phase="eval"))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.session.eval_batches = None
+
+    def _feed(self, loader: Loader) -> Iterator[Batch]:
         self._loaders += 1
-        feed = Feed(self._session, loader, f"{self._session.config.scan_cache}.eval{self._loaders}")
+        feed = Feed(self._loop, loader, f"{self._loop.session.config.scan_cache}.eval{self._loaders}")
         self.micro_batch = feed.micro_batch or 1
         self.is_whole &= feed.is_whole
         self.batches = max(self.batches, math.ceil(len(feed.rows) / self.micro_batch / ranks.world_size()))
         loader.begin()
         for batch in itertools.islice(feed.worst(min(self.micro_batch, len(feed.rows))), EVAL_BATCHES):
-            self._session.heartbeat.progress += 1
+            self._loop.session.heartbeat.progress += 1
             yield loader.to_device(batch)
         loader.end()
 
@@ -74,18 +66,6 @@ def _bytes(value: object) -> int:
     return sum(map(_bytes, value)) if isinstance(value, (list, tuple)) else int(getattr(value, "nbytes", 0))
 
 
-@contextlib.contextmanager
-def short_evaluation(session: Session) -> Iterator[ShortEvaluation]:
-    """Within it, any loader that the job iterates gives its worst batch a few times."""
-    evaluation = ShortEvaluation(session)
-    session.eval_batches = evaluation.feed
-    session.emit(events.Phase(phase="eval"))
-    yield evaluation
-    session.eval_batches = None
-    if not session.is_feeding:
-        session.emit(events.Phase(phase="load"))
-
-
 def evaluate_model(loop: TrainingLoop, loaders: Sequence[Iterable[Batch]]) -> events.Evaluated:
     """For a loop whose own evaluation cannot be called: runs the model on the loaders that it does not train on."""
     if not loaders:
@@ -93,14 +73,13 @@ def evaluate_model(loop: TrainingLoop, loaders: Sequence[Iterable[Batch]]) -> ev
     model = loop.state().models[0]
     model.eval()
     try:
-        with short_evaluation(loop.session) as evaluation, torch.no_grad():
+        with ShortEvaluation(loop) as evaluation, torch.no_grad():
             for batch in itertools.chain.from_iterable(loaders):
                 if isinstance(batch, Mapping):
                     model(**batch)
                 else:
                     model(batch[0])
     except (TypeError, ValueError, KeyError, IndexError):
-        loop.session.eval_batches = None
         return events.Evaluated(unchecked="the model could not be called on an evaluation batch as it comes")
     partial = "the model ran on the worst evaluation batch, but the loop's own evaluation code did not"
     return events.Evaluated(micro_batch=evaluation.micro_batch, partial=partial)

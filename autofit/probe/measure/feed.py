@@ -18,12 +18,11 @@ from dataclasses import replace
 import torch
 
 from .. import events, ranks
-from ..loops.base import Batch, Loader
+from ..loops.base import Batch, Loader, TrainingLoop
 from ..patching import unhooked
-from ..session import Session
 from . import sample_sizes, typical_updates
 from .sample_sizes import SCAN_SECONDS, UNSCANNED, elements
-from .typical_updates import Selection, Update
+from .typical_updates import Loads, Update
 
 STREAM_ROWS = 2048
 ORDER_ROWS = 100_000
@@ -36,12 +35,12 @@ _LOADER_SETTINGS = ("num_workers", "pin_memory", "worker_init_fn", "multiprocess
 class Feed:
     """One loader's data, with the size of each row. `cache` is the file that keeps the sizes between trials."""
 
-    def __init__(self, session: Session, loader: Loader, cache: str) -> None:
+    def __init__(self, loop: TrainingLoop, loader: Loader, cache: str) -> None:
         self.loader = loader
-        self._session = session
+        self._session = loop.session
         self._rank = ranks.rank()
         self._world = ranks.world_size()
-        self._packs = loader.packs()
+        self._packs = loop.packs(loader)
         self.collate: sample_sizes.Collate = self._packs.collate if self._packs else loader.base.collate_fn
         self.micro_batch = self._packs.micro_batch if self._packs else loader.micro_batch(self._world)
         self.streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
@@ -54,9 +53,10 @@ class Feed:
         self._sizes = self._packs.sizes if self._packs else self._scan(cache)
         self._scanned = array.array("q", (index for index, size in enumerate(self._sizes) if size != UNSCANNED))
         self.is_whole = has_all_rows and len(self._scanned) == len(self.rows)
-        self._order: list[int] = []  # of the rows, as the sampler draws them
-        self._ranked: list[int] = []  # the largest rows first
-        (own_targets,) = ranks.largest(session, sample_sizes.has_own_targets(self._batch(self._largest(1))))
+        self._ranked = heapq.nlargest(4096, self._scanned, key=self._sizes.__getitem__)
+        # The shortlist is ranked again through the collator, which may add images or cut text.
+        self._ranked[:SHORTLIST] = sorted(self._ranked[:SHORTLIST], key=lambda index: -elements(self._batch([index])))
+        (own_targets,) = ranks.largest(self._session, sample_sizes.has_own_targets(self._batch(self._ranked[:1])))
         self._target_sizes = self._scan(f"{cache}.targets", targets=True) if own_targets else None
 
     def _tick(self) -> None:
@@ -87,7 +87,8 @@ class Feed:
         return sizes
 
     def describe(self) -> events.Data:
-        width = sample_sizes.width(self._batch(self._largest(1)))
+        largest = self._batch(self._ranked[:1])
+        width = sample_sizes.width(largest)
         # A collator may truncate, or pad every sample to one length.
         lengths = collections.Counter(min(self._sizes[index], width) for index in self._scanned) if width else {}
         rows = None
@@ -98,7 +99,7 @@ class Feed:
             scanned=len(self._scanned),
             whole=self.is_whole,
             longest=width,
-            sequences=sum(tensor.shape[0] for tensor in sample_sizes.token_tensors(self._batch(self._largest(1)))),
+            sequences=sum(tensor.shape[0] for tensor in sample_sizes.token_tensors(largest)),
             lengths=tuple(sorted(lengths.items())),
         )
 
@@ -114,17 +115,9 @@ class Feed:
     def _batch(self, indices: list[int]) -> Batch:
         return self.collate([self.rows[index] for index in indices])
 
-    def _largest(self, count: int) -> list[int]:
-        """The shortlist is ranked again through the collator, which may add images or cut text."""
-        if not self._ranked:
-            self._ranked = heapq.nlargest(4096, self._scanned, key=self._sizes.__getitem__)
-            head = sorted(self._ranked[:SHORTLIST], key=lambda index: -elements(self._batch([index])))
-            self._ranked[:SHORTLIST] = head
-        return list(itertools.islice(itertools.cycle(self._ranked), count))
-
     def worst(self, micro_batch: int) -> Iterator[Batch]:
         """The batch that needs the most memory, again and again."""
-        indices = self._largest(micro_batch)
+        indices = list(itertools.islice(itertools.cycle(self._ranked), micro_batch))
         if micro_batch > 1 and len({self._sizes[index] for index in indices}) == 1:
             # Without padding, attention needs no mask and takes a leaner kernel.
             shorter = (index for index in self._scanned if self._sizes[index] < self._sizes[indices[0]])
@@ -152,7 +145,7 @@ class Feed:
         one, other = map(sample_sizes.tensors, itertools.islice(self.uniform(self.micro_batch or 1), 2))
         return not all(map(torch.equal, one, other))
 
-    def select(self, micro_batch: int, window: int, steps: int) -> Selection:
+    def typical(self, micro_batch: int, window: int, steps: int) -> tuple[Iterator[Batch], Loads | None]:
         """The updates whose padded size is nearest to the mean, so that a few stand for all."""
         # A sweep extrapolates from one batch of a step, so each batch must be typical, and not only their sum.
         repeats = window if len(self._session.config.settings) > 1 else 1
@@ -165,17 +158,17 @@ class Feed:
             chosen = typical_updates.nearest(updates, steps * repeats, self._world)
             loads = None
         batches = [batch for update in chosen for batch in update.batches[self._rank :: self._world]]
-        return Selection(micro_batch=micro_batch, batches=batches, loads=loads)
+        return self._load(batches, micro_batch), loads
 
-    def load(self, selection: Selection) -> Iterator[Batch]:
+    def _load(self, batches: list[list[int]], micro_batch: int) -> Iterator[Batch]:
         """Through a loader like the job's own, so that loading takes the time that it does in training."""
         if self.streams and len(set(self._sizes)) == 1:
-            yield from self._from_stream(selection.micro_batch)
+            yield from self._from_stream(micro_batch)
         elif self.streams:  # its own batches would keep bringing new shapes, so they are read and not used
-            stand_ins = itertools.cycle(map(self._batch, selection.batches))
-            yield from (copy.copy(next(stand_ins)) for _ in self._from_stream(selection.micro_batch))
+            stand_ins = itertools.cycle(map(self._batch, batches))
+            yield from (copy.copy(next(stand_ins)) for _ in self._from_stream(micro_batch))
         # Endless, so that workers are still busy with prefetching during the last timed step.
-        yield from self._iterate(self.rows, batch_sampler=itertools.cycle(selection.batches))
+        yield from self._iterate(self.rows, batch_sampler=itertools.cycle(batches))
 
     def _iterate(self, dataset: object, **options: object) -> Iterator[Batch]:
         options.update({name: getattr(self.loader.base, name) for name in _LOADER_SETTINGS})
@@ -189,7 +182,8 @@ class Feed:
         shares = self._world if self.loader.is_dealt_by_first_rank else 1
         return itertools.islice(batches, self._rank % shares, None, shares)
 
-    def _sampler_order(self) -> list[int]:
+    @functools.cached_property
+    def _order(self) -> list[int]:
         """The beginning of an epoch as the job's sampler orders it, which may group samples by length."""
         if self.streams or self._packs:
             return list(self._scanned)
@@ -200,7 +194,7 @@ class Feed:
         return list(ranks.from_first(self._session, array.array("q", order))) or list(self._scanned[:ORDER_ROWS])
 
     def _draw_updates(self, micro_batch: int, window: int) -> list[Update]:
-        order = self._order = self._order or self._sampler_order()
+        order = self._order
         span = micro_batch * window * self._world
         starts = list(range(0, max(len(order) - span, 0) + 1, span))
         drawn = []
@@ -237,7 +231,7 @@ class Feed:
         return self._width(max(self._sizes[index] for index in batch)), targets
 
     def shapes_in_epoch(self, micro_batch: int) -> int:
-        """About how many a rank meets. Call it after `select`."""
+        """About how many a rank meets."""
         starts = range(0, len(self._order), micro_batch * self._world)
         return len({self._padded(self._order[start : start + micro_batch]) for start in starts})
 

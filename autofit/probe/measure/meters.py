@@ -2,24 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from .. import events
 from ..session import Session
-
-
-@dataclass(frozen=True, kw_only=True)
-class Usage:
-    """A peak of memory, with the fields of `events.Memory`."""
-
-    held_bytes: int
-    allocated_bytes: int
-    context_bytes: int = 0
-    capacity_bytes: int | None
-    curve: tuple[tuple[float, int], ...] = ()
 
 
 class Meter(Protocol):
@@ -30,7 +18,7 @@ class Meter(Protocol):
 
     def describe(self, world_size: int) -> events.Device: ...
 
-    def peak(self) -> Usage:
+    def peak(self, phase: str, setting: int) -> events.Memory:
         """The most since the last call."""
 
     def mark(self) -> Any:

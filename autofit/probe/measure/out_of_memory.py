@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..compiling import is_compiling
 from ..events import OutOfMemory
+from ..heartbeat import is_compiling
 from ..patching import Original, around
 from ..session import Session
 

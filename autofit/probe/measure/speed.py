@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 
 from .. import events, ranks
-from . import close_calls, shapes
-from .stepper import Stepper, Steps
+from . import close_calls, memory, shapes
+from .stepper import Setting, Stepper, Steps
 from .timing import Block
 
 BLOCK_SECONDS = 0.4  # of one setting's turn in a sweep
@@ -19,91 +20,81 @@ MOST_ROUNDS = 12
 TURNS_SHARE = 0.5  # the most that further rounds may add to the launch's time
 
 
-class SpeedTest:
-    """Times the settings that fit. Its dicts are by the setting's index."""
+def take_turns(stepper: Stepper) -> Steps:
+    """Times the settings that fit in turns, so that a machine that slows down for a while slows all of them."""
+    for setting in stepper.settings:
+        if setting.fits and not setting.sample_seconds:
+            yield from measure(stepper, setting)
+    started = time.monotonic()
+    for turn in range(MOST_ROUNDS):
+        undecided = close_calls.undecided({setting.index: setting.sample_seconds for setting in stepper.settings})
+        (spent,) = ranks.largest(stepper.session, (time.monotonic() - started) / (started - stepper.session.started))
+        if not undecided or stepper.is_hurried() or spent > TURNS_SHARE or stepper.updates_left < 4 * len(undecided):
+            return
+        for index in sorted(undecided, reverse=turn % 2 == 0):
+            yield from measure(stepper, stepper.settings[index])
 
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
-        self._session = stepper.session
-        self._is_alone = len(stepper.settings) == 1
-        self._expected_seconds: dict[int, float] = {}  # of an update
-        self._sample_seconds: dict[int, list[float]] = {}  # of each timed update
 
-    def add(self, index: int, worst_step_seconds: float) -> None:
-        self._expected_seconds[index] = worst_step_seconds
-        self._sample_seconds[index] = []
+def _steps_to_time(stepper: Stepper, fewest: int = 1) -> int:
+    seconds = max(stepper.current.expected_seconds, 1e-4)
+    usual_fewest = 3
+    block_seconds = ALONE_SECONDS
+    spare = stepper.updates_left - 2  # the loop must come back for a batch after the last timed step
+    if len(stepper.settings) > 1:
+        usual_fewest = 2
+        block_seconds = BLOCK_SECONDS
+        spare /= 2 * len(stepper.settings)  # other settings need their turns
+    if seconds > LONG_STEP_SECONDS:
+        usual_fewest -= 1
+    count = max(fewest, usual_fewest, math.ceil(block_seconds / seconds))
+    return int(max(min(count, MOST_STEPS, spare), 1))
 
-    def take_turns(self) -> Steps:
-        """In turns, so that a machine that slows down for a while slows all settings."""
-        for index, seconds in self._sample_seconds.items():
-            if not seconds:
-                yield from self.time(index)
-        started = time.monotonic()
-        for turn in range(MOST_ROUNDS):
-            undecided = close_calls.undecided(self._sample_seconds)
-            (spent,) = ranks.largest(self._session, (time.monotonic() - started) / (started - self._session.started))
-            if not undecided or self._stepper.is_hurried():
-                return
-            if spent > TURNS_SHARE or self._stepper.updates_left < 4 * len(undecided):
-                return
-            for index in sorted(undecided, reverse=turn % 2 == 0):
-                yield from self.time(index)
 
-    def _steps_to_time(self, index: int, fewest: int = 1) -> int:
-        seconds = max(self._expected_seconds[index], 1e-4)
-        usual_fewest = 3 if self._is_alone else 2
-        if seconds > LONG_STEP_SECONDS:
-            usual_fewest -= 1
-        block_seconds = ALONE_SECONDS if self._is_alone else BLOCK_SECONDS
-        count = min(MOST_STEPS, max(fewest, usual_fewest, math.ceil(block_seconds / seconds)))
-        spare = self._stepper.updates_left - 2  # the loop must come back for a batch after the last timed step
-        if not self._is_alone:
-            spare /= 2 * len(self._stepper.settings)  # other settings need their turns
-        return int(max(min(count, spare), 1))
+def measure(stepper: Stepper, setting: Setting) -> Steps:
+    """Times one block of the setting's updates, and reports them."""
+    session = stepper.session
+    feed = stepper.feed
+    size = setting.micro_batch
+    stepper.switch(setting)
+    stepper.enter("timing")
+    batches, loads = feed.typical(size, stepper.window, _steps_to_time(stepper))
+    is_short = setting.expected_seconds < LONG_STEP_SECONDS
+    fewest = 1
+    if loads:  # two updates take turns, and it takes two of each to show a spread
+        fewest = 4 if is_short else 2
+    count = _steps_to_time(stepper, fewest)
+    # Workers and streams take a while to start, and ZeRO-3 learns the order of its gathers anew.
+    starts_slowly = feed.streams or feed.loader.base.num_workers > 0 or stepper.loop.engine is not None
+    warm_up = int(starts_slowly or is_short)
+    block = Block(stepper, batches, warm_up)
+    yield from block.run(warm_up + count)
+    # The worst step had a new shape too, so it may have been far slower than these.
+    (usual_seconds,) = ranks.largest(session, statistics.median(step.seconds for step in block.timings()))
+    if setting.expected_seconds > 2 * usual_seconds + PLANNING_SECONDS:
+        setting.expected_seconds = usual_seconds
+        count = max(count, _steps_to_time(stepper))
+    # The batches come round again, so those that had a new shape can now be timed.
+    yield from block.run(int(min(count - len(block.steady()), stepper.updates_left - 2)))
+    steps = block.timings(loads)
+    session.emit(events.Timing(setting=setting.index, micro_batch=size, steps=steps, cap=setting.training_cap))
+    window = setting.accumulation or stepper.window
+    whole = (step.seconds + (window - step.batches) * step.batch_seconds for step in steps)
+    setting.sample_seconds += ranks.largest(session, *(seconds / window / size for seconds in whole))
+    if len(stepper.settings) == 1:
+        _report_shapes_and_memory(stepper, block)
 
-    def time(self, index: int) -> Steps:
-        stepper = self._stepper
-        feed = stepper.feed
-        stepper.switch(index)
-        stepper.enter("timing")
-        selection = feed.select(stepper.micro_batch, stepper.window, self._steps_to_time(index))
-        is_short = self._expected_seconds[index] < LONG_STEP_SECONDS
-        fewest = 1
-        if selection.loads:  # two updates take turns, and it takes two of each to show a spread
-            fewest = 4 if is_short else 2
-        count = self._steps_to_time(index, fewest)
-        # Workers and streams take a while to start, and ZeRO-3 learns the order of its gathers anew.
-        starts_slowly = feed.streams or feed.loader.base.num_workers > 0 or stepper.loop.engine is not None
-        warm_up = int(starts_slowly or is_short)
-        block = Block(stepper, feed.load(selection), warm_up)
-        yield from block.run(warm_up + count)
-        # The worst step had a new shape too, so it may have been far slower than these.
-        usual_seconds = block.usual_seconds()
-        if self._expected_seconds[index] > 2 * usual_seconds + PLANNING_SECONDS:
-            self._expected_seconds[index] = usual_seconds
-            count = max(count, self._steps_to_time(index))
-        # The batches come round again, so those that had a new shape can now be timed.
-        yield from block.run(int(min(count - len(block.steady()), stepper.updates_left - 2)))
-        if self._is_alone:
-            self._report_new_shapes(block)
-        self._report(index, block.timings(selection.loads))
-        if self._is_alone and not self._session.meter.slows_steps:
-            if self._session.meter.tries_workspaces() and block.met_new_shapes:
-                stepper.memory.read("step")  # which starts the next reading without the benchmark's workspace
-            else:
-                stepper.memory.measure("step")
 
-    def _report_new_shapes(self, block: Block) -> None:
-        if not block.steady():
-            self._session.emit_once(events.NewShapes(never_repeat=True))
-        elif seconds := block.new_shape_seconds():
-            in_epoch = self._stepper.feed.shapes_in_epoch(self._stepper.micro_batch)
-            self._session.emit_once(events.NewShapes(seconds=seconds, count=in_epoch, cause=shapes.likely_cause()))
-
-    def _report(self, index: int, steps: list[events.StepTiming]) -> None:
-        stepper = self._stepper
-        micro_batch = stepper.micro_batch
-        self._session.emit(events.Timing(setting=index, micro_batch=micro_batch, steps=steps, cap=stepper.memory.cap))
-        window = stepper.settings[index].accumulation or stepper.window
-        whole = (step.seconds + (window - step.batches) * step.batch_seconds for step in steps)
-        self._sample_seconds[index] += ranks.largest(self._session, *(each / window / micro_batch for each in whole))
+def _report_shapes_and_memory(stepper: Stepper, block: Block) -> None:
+    """A sweep's blocks are too short to show these."""
+    session = stepper.session
+    cold = [(step.working_seconds(), step.new_shapes) for step in block.steps if step.new_shapes]
+    steady = [step.working_seconds() for step in block.steady().values()]
+    if not steady:
+        session.emit_once(events.NewShapes(never_repeat=True))
+    elif seconds := shapes.cost_seconds(cold, steady):
+        in_epoch = stepper.feed.shapes_in_epoch(stepper.current.micro_batch)
+        session.emit_once(events.NewShapes(seconds=seconds, count=in_epoch, cause=shapes.likely_cause()))
+    if cold and session.meter.tries_workspaces():
+        memory.read(stepper, "step")  # which starts the next reading without the benchmark's workspace
+    elif not session.meter.slows_steps:
+        memory.measure(stepper, "step")

@@ -9,14 +9,12 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Generator, Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 from .. import events, ranks
-from ..config import SweepPoint
 from ..knobs import checkpointing
 from ..loops.base import Batch, TrainingLoop
 from .feed import Feed
-from .memory import Memory
 from .shapes import shape_of
 
 Steps = Generator[Batch, None, None]
@@ -24,42 +22,58 @@ Steps = Generator[Batch, None, None]
 LONGEST_WINDOW = 4096
 
 
+@dataclass(kw_only=True)
+class Setting:
+    """One point of the sweep, and what the trial has learned about it so far."""
+
+    index: int
+    micro_batch: int
+    checkpointing: bool | None
+    accumulation: int | None = None  # that it stands for, where the launch has a shorter one
+    fits: bool = False
+    needed_share: float = 0.0  # of the budget, in the last reading
+    has_overflowed: bool = False  # the cache alone went over the budget, after the worst step had fitted
+    cap: float | None = None  # the share of the card that holds its cache within the budget
+    training_cap: float | None = None  # the same, if the training can be given it too
+    is_left_to_fill: bool = False  # the trial has lifted the cap, since the training will have none
+    expected_seconds: float = 0.0  # of an update
+    sample_seconds: list[float] = field(default_factory=list)  # of each timed update
+
+
 class Stepper:
     """Feeds updates under one of the sweep's settings at a time. The first setting is the job as it was launched."""
 
-    def __init__(self, loop: TrainingLoop, feed: Feed, is_checkpointing: bool) -> None:
+    def __init__(self, loop: TrainingLoop, feed: Feed, first: Setting) -> None:
         self.loop = loop
         self.session = loop.session
         self.feed = feed
-        self.memory = Memory(self.session)
-        self.settings = list(self.session.config.settings) or [SweepPoint()]
-        self.settings[0] = replace(self.settings[0], micro_batch=feed.micro_batch, checkpointing=is_checkpointing)
-        self.current = 0  # the setting's index
+        self.settings = [first]
+        for index, point in enumerate(self.session.config.settings):
+            if index > 0:
+                size = point.micro_batch or 1
+                self.settings.append(Setting(index=index, micro_batch=size, checkpointing=point.checkpointing))
+            self.settings[index].accumulation = point.accumulation
+        self.current = first
         self.window = 1  # batches in an update
         self.updates_left = math.inf  # before a script's own loop ends by itself
         self.shapes_met: set[Hashable] = set()
-        self.is_checkpointing = is_checkpointing
         self.switchable = checkpointing.switched_on(loop.model)
         self._has_input_hook = hasattr(loop.model, "_require_grads_hook")
 
-    @property
-    def micro_batch(self) -> int:
-        return self.settings[self.current].micro_batch or 1
-
     def enter(self, phase: events.PhaseName) -> None:
-        self.session.emit(events.Phase(phase=phase, setting=self.current, micro_batch=self.micro_batch))
+        self.session.emit(events.Phase(phase=phase, setting=self.current.index, micro_batch=self.current.micro_batch))
 
     def is_hurried(self) -> bool:
         deadline = self.session.config.hurry_after
         return deadline is not None and ranks.largest(self.session, time.time() - deadline)[0] > 0
 
-    def switch(self, index: int) -> None:
-        self.current = index
-        self.memory.switch(index)
-        wanted = bool(self.settings[index].checkpointing)
-        if wanted == self.is_checkpointing:
+    def switch(self, setting: Setting) -> None:
+        had_checkpointing = bool(self.current.checkpointing)
+        self.current = setting
+        self.session.meter.hold_cache(None if setting.is_left_to_fill else setting.cap)
+        wanted = bool(setting.checkpointing)
+        if wanted == had_checkpointing:
             return
-        self.is_checkpointing = wanted
         for module in self.switchable:
             module.gradient_checkpointing = wanted
         # Checkpointing makes the embeddings' output need a gradient, which costs a LoRA job memory and time.
@@ -91,9 +105,9 @@ class Stepper:
         start = meter.mark()
         self.window = yield from self.step(batches)
         (seconds,) = ranks.largest(self.session, meter.seconds(start, meter.mark()))
-        self.session.emit(events.Pace(seconds=seconds, micro_batch=self.micro_batch))
+        self.session.emit(events.Pace(seconds=seconds, micro_batch=self.current.micro_batch))
         return seconds
 
     def _hand_over(self, batch: Batch) -> Batch:
-        self.shapes_met.add((self.current, shape_of(batch)))
+        self.shapes_met.add((self.current.index, shape_of(batch)))
         return self.feed.loader.to_device(batch)

@@ -10,6 +10,7 @@ from ..events import StepTiming
 
 FEW_SHAPES = 3  # for each rank: each must be met once before it is timed, which may take a second
 NEAR = 0.02  # of the mean load
+Loads = tuple[float, float]  # of a lighter and a heavier update that take turns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,15 +21,6 @@ class Update:
     shapes: frozenset[Hashable]
     load: float  # the slowest rank's padded size, over the epoch's mean
     tokens: float  # without padding, over the epoch's mean
-
-
-@dataclass(frozen=True, kw_only=True)
-class Selection:
-    """The rows on which one setting is timed."""
-
-    micro_batch: int
-    batches: list[list[int]]  # this rank's, to be fed in a cycle
-    loads: tuple[float, float] | None = None  # if a lighter and a heavier update take turns
 
 
 def _distance(update: Update) -> float:
@@ -58,7 +50,7 @@ def either_side(updates: Sequence[Update]) -> tuple[Update, Update] | None:
     return min(below, key=_distance), min(above, key=_distance)
 
 
-def at_mean_load(timings: dict[int, StepTiming], loads: tuple[float, float]) -> list[StepTiming]:
+def at_mean_load(timings: dict[int, StepTiming], loads: Loads) -> list[StepTiming]:
     """Scales the timings of the two updates to the line between them. They are keyed by their position in the cycle."""
     sides = [[timing for position, timing in timings.items() if position % 2 == side] for side in (0, 1)]
     if not all(sides):

@@ -67,7 +67,7 @@ class UpdateWatch:
         handles = [module.register_forward_hook(self._after_layer) for module in layers]
         handles += [module.register_forward_pre_hook(self._before_layer) for module in layers]
         handles.append(register_optimizer_step_pre_hook(self._before_optimizer_step))
-        before = _random_state(self._loop.device)
+        before = _random_state(session.meter.device)
         try:
             with _without_dropout(self._loop.model):
                 yield
@@ -75,7 +75,7 @@ class UpdateWatch:
             session.after_backward = session.on_clip = session.before_update = None
             for handle in handles:
                 handle.remove()
-        self._drew_random_numbers = not all(map(torch.equal, before, _random_state(self._loop.device)))
+        self._drew_random_numbers = not all(map(torch.equal, before, _random_state(session.meter.device)))
 
     def _before_layer(self, *_: object) -> None:
         self.recomputed |= self._session.in_backward
