@@ -32,7 +32,7 @@ def from_srun(environment: Mapping[str, str]) -> TaskIdentity:
 
 
 def take(rendezvous: Rendezvous, environment: Mapping[str, str]) -> TaskIdentity:
-    """srun's word counts before the command's, in which every node may look like the first."""
+    """Prefers srun's task index to the command's node rank, by which every node may look like the first."""
     task = dataclasses.replace(from_srun(environment), address=rendezvous.address)
     count = rendezvous.launchers
     if task.by_srun and (task.count != count or rendezvous.hosts):

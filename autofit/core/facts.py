@@ -8,9 +8,9 @@ from autofit.core.candidate import Values
 from autofit.core.topology import Topology
 from autofit.probe.facts import DataFacts as DataFacts
 from autofit.probe.facts import Flag as Flag
+from autofit.probe.facts import LoopCourse, RankDevice, Record
 from autofit.probe.facts import ModelFacts as ModelFacts
 from autofit.probe.facts import OptimizerFacts as OptimizerFacts
-from autofit.probe.facts import RankDevice, Record
 from autofit.probe.facts import TrainerFacts as TrainerFacts
 from autofit.probe.facts import TrainingFacts as TrainingFacts
 
@@ -30,16 +30,9 @@ class Gradient(Record):
     weights: tuple[float, ...]  # a few starting values
 
 
-class LoopFacts(Record):
-    """What a training loop was seen to do under one split of its batch."""
+class LoopFacts(LoopCourse):
+    """A training loop's course under one split of its batch, and what one update on distinct samples showed."""
 
-    rates: dict[str, float] = field(default_factory=dict)  # the learning rate, by the number of updates before
-    settings: dict[str, float] = field(default_factory=dict)  # of the optimizer, and the clipping
-    batches: int | None = None  # in an update
-    stop: int | None = None  # updates in all; None where epochs, time or the end of a stream decide
-    stop_where: str = ""  # file and line
-    stop_understood: bool = False
-    # Of one update on distinct samples:
     gradient: Gradient | None = None
     samples: str = ""  # digest
     shortened: bool = False

@@ -189,15 +189,8 @@ class SplitGradient(Gradient, kind="split_gradient"):
     blank: bool
 
 
-class Loop(ProbeEvent, kind="loop"):
-    """The loop's course, as in core's LoopFacts. `rates` add to those of earlier events, and the rest replaces."""
-
-    rates: dict[str, float]
-    settings: dict[str, float]
-    batches: int | None = None
-    stop: int | None = None
-    stop_where: str = ""
-    stop_understood: bool = False
+class Loop(facts.LoopCourse, ProbeEvent, kind="loop"):
+    """`rates` add to those of earlier events, and the rest replaces."""
 
 
 class Pace(ProbeEvent, kind="pace"):

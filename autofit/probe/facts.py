@@ -160,6 +160,17 @@ class TrainingFacts(Record):
     script_stepped: bool = True  # False: the engine updated before the script asked it to
 
 
+class LoopCourse(Record):
+    """When a training loop would stop, and with what learning rates it would get there."""
+
+    rates: dict[str, float] = field(default_factory=dict)  # the learning rate, by the number of updates before
+    settings: dict[str, float] = field(default_factory=dict)  # of the optimizer, and the clipping
+    batches: int | None = None  # in an update
+    stop: int | None = None  # updates in all; None where epochs, time or the end of a stream decide
+    stop_where: str = ""  # file and line
+    stop_understood: bool = False
+
+
 class NewShapes(Record):
     """What the first batch of a shape adds to a step."""
 

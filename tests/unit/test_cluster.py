@@ -12,11 +12,17 @@ from autofit.cluster import identity
 from autofit.cluster.channel import Channel
 from autofit.cluster.discovery import LeaderDiscovery
 from autofit.cluster.leader import Leader
-from autofit.cluster.messages import Hello, News, Ready
+from autofit.cluster.messages import Error, Hello, News, Ready
+from autofit.config.editor import RenderedJob
+from autofit.core.candidate import Candidate
 from autofit.core.errors import NodeError, OutOfScopeError, UsageError
+from autofit.core.facts import DeviceFacts, Facts, ModelFacts
+from autofit.core.problem import Problem
 from autofit.hardware.node import Node, free_port
 from autofit.launchers.base import Rendezvous
 from autofit.probe import events
+from autofit.probe.config import ProbeConfig
+from autofit.run.request import LaunchRequest
 from autofit.run.trial.events import TrialEvents
 from autofit.run.trial.records import to_json
 from tests.project import GiB, wait_until
@@ -73,6 +79,21 @@ def test_a_task_that_falls_silent_is_given_up(pair):
     leader, _ = pair
     leader.kill()
     with pytest.raises(NodeError, match="task 1 on second has not answered"):
+        leader.wait()
+
+
+def test_a_follower_gets_the_recipe_whole_and_its_error_stops_the_leader(pair):
+    leader, channel = pair
+    model = ModelFacts(parameters=9, trainable=9, layer_classes=("Block",))
+    problem = Problem(given=Candidate(), facts=Facts(model=model, device=DeviceFacts(device="cpu", world_size=2)))
+    probe = ProbeConfig(records="records", scratch="scratch", scan_cache="", owner_pid=1)
+    job = RenderedJob(command=["true"], environment={})
+    leader.start(LaunchRequest(job=job, port=5, candidate=Candidate(micro_batch=4), problem=problem, probe=probe))
+    order = channel.receive()
+    assert (order.port, order.probe, order.recipe.problem, order.recipe.candidate.micro_batch) == (5, probe, problem, 4)
+    channel.send(Error(message="no room", hint="make some."))
+    wait_until(lambda: not leader._inbox.empty(), 5)
+    with pytest.raises(UsageError, match="task 1 on second: no room"):
         leader.wait()
 
 

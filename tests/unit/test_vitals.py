@@ -12,7 +12,7 @@ import pytest
 
 from autofit.hardware.host import HostMemory
 from autofit.probe.config import ProbeConfig
-from autofit.probe.events import Device, Pace, Phase
+from autofit.probe.events import Beat, Device, Pace, Phase
 from autofit.probe.heartbeat import host_bytes
 from autofit.run.sandbox.in_memory import FilesInMemory
 from autofit.run.trial.events import TrialEvents
@@ -114,3 +114,17 @@ def test_the_watchdogs_bound_follows_the_jobs_own_pace(monkeypatch, load_seconds
         assert watchdog.check(seen) is None
     clock[0] += 2
     assert watchdog.check(seen).verdict == "hang"
+
+
+@pytest.mark.parametrize(("progress", "ending"), [(3, "behind the others (rank 2)"), (5, "progress for 2 min")])
+def test_a_hang_names_the_rank_that_is_behind(monkeypatch, progress, ending):
+    clock = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    seen, watchdog = TrialEvents(), Watchdog()
+    seen.add([Phase(phase="first_step")])
+    for rank, own in enumerate([0, 5, progress]):
+        seen.add([Device(pid=rank, rank=rank, device="cpu", world_size=3)])
+        seen.add([Beat(pid=rank, rank=rank, progress=own, host_bytes=0)])
+    assert watchdog.check(seen) is None
+    clock[0] += 121
+    assert watchdog.check(seen).reason.endswith(ending)

@@ -22,6 +22,7 @@ from autofit.probe.facts import Record
 
 E = TypeVar("E", bound=events.Event)
 R = TypeVar("R", bound=Record)
+S = TypeVar("S", events.Fits, events.Memory, events.Timing)
 Process = tuple[int, int]  # task and pid
 
 WITH_HOST_BYTES = (events.Beat, events.Memory, events.Done)
@@ -43,7 +44,7 @@ class TrialEvents:
         self.nodes = nodes  # by task
         self.ranks: dict[Process, events.Device] = {}
         self._events: dict[type[events.Event], list[events.Event]] = defaultdict(list)
-        self._beats: dict[Process, events.Beat] = {}
+        self.beats: dict[Process, events.Beat] = {}  # the latest of each
         self._phase_counts: Counter[Process] = Counter()
         self._host_peaks: Counter[Process] = Counter()
         self._host_bytes_by_task: Counter[int] = Counter()
@@ -60,7 +61,7 @@ class TrialEvents:
                 case events.Device():
                     self.ranks[process] = event
                 case events.Beat():
-                    self._beats[process] = event
+                    self.beats[process] = event
                     continue
                 case events.Phase():
                     # All ranks go through the same phases, and a slow node's word must not turn the launch back.
@@ -96,11 +97,7 @@ class TrialEvents:
 
     @property
     def progress(self) -> int:
-        return sum(beat.progress for beat in self._beats.values()) + sum(map(len, self._events.values()))
-
-    @property
-    def is_compiling(self) -> bool:
-        return any(beat.compiling for beat in self._beats.values())
+        return sum(beat.progress for beat in self.beats.values()) + sum(map(len, self._events.values()))
 
     @property
     def world_size(self) -> int:
@@ -127,12 +124,6 @@ class TrialEvents:
             taken[node.name] += self._host_bytes_by_task[task]
         fullest = max(self.nodes, key=lambda node: taken[node.name] / node.host_bytes)
         return self.nodes.index(fullest), taken[fullest.name]
-
-    def furthest_behind(self) -> events.Beat | None:
-        """The rank that has done less than any other. Rank 0 is left out, since it also scans the data."""
-        beats = [beat for process, beat in self._beats.items() if process in self.ranks and beat.rank]
-        beats.sort(key=lambda beat: beat.progress)
-        return beats[0] if len(beats) > 1 and beats[0].progress < beats[1].progress else None
 
     def on_node(self, task: int) -> str:
         return f" on {self.nodes[task].name}" if len(self.nodes) > 1 else ""
@@ -198,7 +189,7 @@ class TrialEvents:
             cap_by_variable=all(one.cap_by_variable and one.card_bytes == tightest.card_bytes for one in devices),
         )
 
-    def _gradient(self, updates: Sequence[events.Gradient | events.SplitGradient]) -> core.Gradient | None:
+    def _gradient(self, updates: Sequence[events.Gradient]) -> core.Gradient | None:
         if len(updates) < self.world_size or updates[0].norm is None:
             return None
         loss = statistics.fmean(update.loss for update in updates)
@@ -207,13 +198,11 @@ class TrialEvents:
         weights = self.last(events.Weights)
         return core.Gradient(loss=loss, norm=updates[0].norm, weights=tuple(weights.values) if weights else ())
 
-    def _is_random(self) -> bool:
-        return any(update.random for update in self.all(events.Gradient))
-
     def gradient(self) -> core.Gradient | None:
         """On one repeated sample. None where that says nothing: a random loss, or a gradient of zero."""
-        found = self._gradient(self.all(events.Gradient))
-        return found if found and found.norm and not self._is_random() else None
+        updates = self.all(events.Gradient)
+        found = self._gradient(updates)
+        return found if found and found.norm and not any(update.random for update in updates) else None
 
     def loop(self) -> core.LoopFacts | None:
         loops = self.all(events.Loop)
@@ -229,20 +218,15 @@ class TrialEvents:
             build(core.LoopFacts, values | vars(update)),
             gradient=gradient,
             blank=update.blank and not (gradient and gradient.norm),
-            random=update.random or self._is_random(),  # the repeated sample also shows augmentation
+            # The update on a repeated sample also shows augmentation.
+            random=any(one.random for one in (update, *self.all(events.Gradient))),
         )
 
-    def fits(self, setting: int) -> bool:
-        return any(event.setting == setting for event in self.all(events.Fits))
-
-    def peaks(self, setting: int) -> list[events.Memory]:
-        return [peak for peak in self.all(events.Memory) if peak.setting == setting]
-
-    def timings(self, setting: int) -> list[events.Timing]:
-        return [timing for timing in self.all(events.Timing) if timing.setting == setting]
+    def of_setting(self, kind: type[S], setting: int) -> list[S]:
+        return [event for event in self.all(kind) if event.setting == setting]
 
     def _peaks_with_loading(self, setting: int) -> list[events.Memory]:
-        return self.peaks(setting) + [peak for peak in self.all(events.Memory) if peak.phase == "load"]
+        return self.of_setting(events.Memory, setting) + [one for one in self.all(events.Memory) if one.phase == "load"]
 
     def tightest(self, setting: int) -> events.Memory | None:
         """The peak that came nearest to a rank's capacity, loading included."""
@@ -253,7 +237,7 @@ class TrialEvents:
         tightest = self.tightest(setting)
         if tightest is None:
             return None
-        own = self.peaks(setting)
+        own = self.of_setting(events.Memory, setting)
         with_loading = self._peaks_with_loading(setting)
         return Memory(
             device_bytes=tightest.held_bytes + tightest.projected_bytes,
@@ -270,7 +254,7 @@ class TrialEvents:
 
     def speed(self, setting: int, accumulation: int | None) -> Speed | None:
         """At this accumulation: what the launch's own window lacks is made up from the time of a batch within it."""
-        timings = self.timings(setting)
+        timings = self.of_setting(events.Timing, setting)
         timings = [timing for timing in timings if timing.cap == timings[-1].cap]  # a new cap times it anew
         by_rank: dict[int, list[events.StepTiming]] = defaultdict(list)
         for timing in timings:

@@ -66,6 +66,7 @@ def _outcome(index: int, request: Request, observation: Observation, problem: Pr
     seen = observation.seen
     candidate = request.candidates[index]
     is_sweep = request.purpose is Purpose.SWEEP
+    is_done = bool(seen.of_setting(events.Fits, index))
     window = seen.knobs().get("accumulation")
     fits = Outcome(
         candidate=candidate,
@@ -85,11 +86,11 @@ def _outcome(index: int, request: Request, observation: Observation, problem: Pr
     failure = observation.failure
     if failure and index == seen.current.setting and not _only_eval_or_save_broke(observation, request, problem):
         outcome = failed(failure.verdict, failure.reason, seen.phase)
-        memory = fits.memory if seen.fits(index) else None
+        memory = fits.memory if is_done else None
         return dataclasses.replace(outcome, memory=memory, may_lack_memory=may_lack_memory(failure.reason))
     memory = fits.memory
     tightest = seen.tightest(index)
-    if memory is None or tightest is None or (index and not seen.peaks(index)):
+    if memory is None or tightest is None or (index and not seen.of_setting(events.Memory, index)):
         return None
     if memory.exceeds(problem.options.headroom):
         outcome = failed(Verdict.OVER_LIMIT, _over_limit(seen, tightest, memory, problem), tightest.phase)
@@ -104,7 +105,7 @@ def _outcome(index: int, request: Request, observation: Observation, problem: Pr
     saved = seen.last(events.Saved)
     if saved and saved.fault and candidate.sharding != problem.given.sharding:
         return dataclasses.replace(failed(Verdict.BAD_SAVE, saved.fault, "save"), blame=("sharding",))
-    return fits if seen.fits(index) and (fits.speed or not is_sweep) else None
+    return fits if is_done and (fits.speed or not is_sweep) else None
 
 
 def _over_limit(seen: TrialEvents, tightest: events.Memory, memory: Memory, problem: Problem) -> str:
@@ -118,7 +119,7 @@ def _over_limit(seen: TrialEvents, tightest: events.Memory, memory: Memory, prob
 
 
 def _strain(seen: TrialEvents, index: int, memory: Memory, problem: Problem) -> str | None:
-    for timing in seen.timings(index):
+    for timing in seen.of_setting(events.Timing, index):
         # A cache that is held in is emptied as a matter of course, and the speed has that in it.
         if len(timing.steps) > 1 and not memory.cache_held and all(step.retries for step in timing.steps):
             return "the allocator had to empty its cache and retry in every step"

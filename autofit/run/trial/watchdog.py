@@ -29,7 +29,8 @@ class Watchdog:
 
     def check(self, seen: TrialEvents) -> Failure | None:
         now = time.monotonic()
-        progress = (seen.progress, seen.is_compiling)
+        is_compiling = any(beat.compiling for beat in seen.beats.values())
+        progress = (seen.progress, is_compiling)
         if progress != self._progress:
             self._progress = progress
             self._active_at = now
@@ -40,17 +41,20 @@ class Watchdog:
         task, taken_bytes = seen.fullest_host()  # a node's tasks share its limit, and none of them sees the others
         if seen.nodes and (reason := over_host(taken_bytes, seen.nodes[task].host_bytes)):
             return Failure(Verdict.HOST_OOM, reason + seen.where(task))
-        bound_seconds = self._bound_seconds(seen)
+        bound_seconds = self._bound_seconds(seen, is_compiling)
         if now - self._active_at <= bound_seconds:
             return None
         reason = f"no rank made progress for {duration(bound_seconds)}"
-        if behind := seen.furthest_behind():
-            reason += f", and one is behind the others{seen.where(behind.task, behind.rank)}"
+        # Rank 0 is left out, since it also scans the data.
+        beats = [beat for process, beat in seen.beats.items() if process in seen.ranks and beat.rank]
+        beats.sort(key=lambda beat: beat.progress)
+        if len(beats) > 1 and beats[0].progress < beats[1].progress:
+            reason += f", and one is behind the others{seen.where(beats[0].task, beats[0].rank)}"
         return Failure(Verdict.HANG, reason)
 
-    def _bound_seconds(self, seen: TrialEvents) -> float:
+    def _bound_seconds(self, seen: TrialEvents, is_compiling: bool) -> float:
         paces = seen.all(events.Pace)
-        if seen.phase == "load" or (seen.phase == "eval" and not paces) or seen.is_compiling:
+        if seen.phase == "load" or (seen.phase == "eval" and not paces) or is_compiling:
             return self._loading_seconds
         micro_batch = seen.current.micro_batch
         slowest = max((pace.seconds * max(1, micro_batch / pace.micro_batch) for pace in paces), default=0)
