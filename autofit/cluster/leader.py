@@ -76,18 +76,20 @@ class Leader:
     def start(self, request: LaunchRequest) -> None:
         self.tell(Start(recipe=_recipe(request), port=request.port, probe=request.probe))
 
-    def poll(self) -> list[Event]:
+    def poll(self, wait_seconds: float = 0.0) -> list[Event]:
+        """Takes messages until none comes within `wait_seconds`, or all members are ready."""
         events: list[Event] = []
-        while not self._inbox.empty():
-            match self._inbox.get():
-                case member, None:
-                    raise NodeError(f"{member} is gone: it was killed, or its node or the network failed", _AGAIN)
-                case member, Error(message=message, hint=hint):
-                    raise UsageError(f"{member}: {message}", hint)
-                case member, Ready():
-                    self._busy.remove(member)
-                case member, News() as news:
-                    events += member.events_in(news)
+        with contextlib.suppress(queue.Empty):
+            while self._busy:
+                match self._inbox.get(timeout=wait_seconds):
+                    case member, None:
+                        raise NodeError(f"{member} is gone: it was killed, or its node or the network failed", _AGAIN)
+                    case member, Error(message=message, hint=hint):
+                        raise UsageError(f"{member}: {message}", hint)
+                    case member, Ready():
+                        self._busy.remove(member)
+                    case member, News() as news:
+                        events += member.events_in(news)
         for member in self._busy:
             if time.monotonic() - member.heard_at > self._silence_seconds:
                 raise NodeError(f"{member} has not answered for {duration(self._silence_seconds)}", _AGAIN)
@@ -100,8 +102,7 @@ class Leader:
         """Until each member has carried out the last order. Gives the events that came meanwhile."""
         events: list[Event] = []
         while self._busy:
-            time.sleep(0.01)
-            events += self.poll()
+            events += self.poll(wait_seconds=1.0)
         return events
 
     def hand_over(self, training: LaunchRequest | None = None) -> None:

@@ -92,7 +92,6 @@ def test_a_follower_gets_the_recipe_whole_and_its_error_stops_the_leader(pair):
     order = channel.receive()
     assert (order.port, order.probe, order.recipe.problem, order.recipe.candidate.micro_batch) == (5, probe, problem, 4)
     channel.send(Error(message="no room", hint="make some."))
-    wait_until(lambda: not leader._inbox.empty(), 5)
     with pytest.raises(UsageError, match="task 1 on second: no room"):
         leader.wait()
 
