@@ -23,7 +23,6 @@ from autofit.core.units import GiB
 from autofit.job.job import Job, resolve_program
 from autofit.tuning.budget import Budget
 from autofit.tuning.context import Context
-from autofit.tuning.history import TrialHistory
 from autofit.tuning.launches import Launches
 from tests.emulator.cards import emulated_cards
 from tests.emulator.models import write_model
@@ -88,8 +87,9 @@ def measured(command: list[str], cards: int) -> int:
             if "cpu_offload: true" in Path("job.yaml").read_text():  # or the process group lacks gloo
                 env |= {"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}
             context = Context(Job(resolve_program(command, env, False), env, {}), Options(out=Path("result")))
-            trials = TrialHistory(context, Launches(context, Budget(None, {})), context.folder.next_number())
-            (outcome,) = trials.run_as_given().outcomes
+            launches = Launches(context, Budget(None, {}))
+            launches.run_as_given()
+            (outcome,) = launches.trials[0].outcomes
         assert outcome.memory and outcome.memory.step_bytes, outcome
         Path("measured.json").write_text(json.dumps(outcome.memory.step_bytes))
     return int(Path("measured.json").read_text())

@@ -28,6 +28,7 @@ _COMMANDS = {
 }
 # For `api`, directly after the command. Unlike a pipe, a flag and stdout pass through srun, ssh and containers.
 ERRORS_AS_JSON = "--errors-as-json"
+_TUNINGS = ("launch", "tune")
 _GOES_ON = "; the same command goes on from the finished trials"
 
 
@@ -48,6 +49,17 @@ def _stop(number: int, _: object) -> None:
     raise SystemExit(128 + number)
 
 
+def _run(command: str, words: list[str]) -> int:
+    if command not in _TUNINGS:
+        return int(importlib.import_module(f"autofit.cli.{command}").run(words))
+    from autofit.cli import arguments
+
+    parsed = arguments.parse(command, words)
+    from autofit.cli.task import Task  # after --help has been answered
+
+    return Task(command, parsed).run()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     command = _parser().parse_args(words[:1]).command
@@ -57,9 +69,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             signal.signal(number, _stop)
-    goes_on = _GOES_ON if command in ("launch", "tune") else ""
+    goes_on = _GOES_ON if command in _TUNINGS else ""
     try:
-        return int(importlib.import_module(f"autofit.cli.{command}").run(words[1:]))
+        return _run(command, words[1:])
     except UsageError as error:
         return _end(error, error.exit, words)
     except OSError as error:

@@ -21,7 +21,6 @@ from autofit.core.result import Result, Status
 from autofit.hardware import slurm
 from autofit.job.job import Job, resolve_program
 from autofit.report.progress import say
-from autofit.report.summary import summary
 from autofit.run.processes import become
 from autofit.store.folder import RUNS, as_json
 from autofit.tuning import handover
@@ -133,13 +132,11 @@ class Task:
         for warning in warnings:
             say(f"warning: {warning}")
         context = Context(job, self._options, leader, self._srun)
-        tuned = tune(context)
-        text = summary(tuned.result, str(context.folder))
-        say(f"reusing the stored result, {text}" if tuned.reused else text)
-        self._print(tuned.result)
-        if self._verb == "launch" and (tuned.result.status is Status.VETTED or tuned.runs_as_given):
-            handover.train(context, tuned.result)
-        return tuned.result.status.exit
+        result = tune(context)
+        self._print(result)
+        if self._verb == "launch" and handover.may_train(context, result):
+            handover.train(context, result)
+        return result.status.exit
 
     def _unvetted(self, error: OutOfScopeError, leader: Leader) -> int:
         say(f"this job cannot be tuned: {error}")

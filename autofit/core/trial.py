@@ -68,6 +68,10 @@ class Request:
     candidates: tuple[Candidate, ...]  # of one layout, lightest first
     window: int  # the accumulation to launch with; a sweep shortens it and extrapolates
 
+    @classmethod
+    def alone(cls, purpose: Purpose, candidate: Candidate) -> Request:
+        return cls(purpose=purpose, candidates=(candidate,), window=candidate.accumulation)
+
     @property
     def launched(self) -> Candidate:
         """What the launch's files say."""

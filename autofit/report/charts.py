@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from autofit.core.units import GiB, MiB
+from autofit.probe import events
 
 WIDTH = 860
 HEIGHT = 280
@@ -100,25 +101,25 @@ def speed_against_memory(points: Sequence[Point], limit: float | None, headroom:
     return Chart(x=x, y=y, rules=rules, points=marks)
 
 
-@dataclass(frozen=True)
-class Span:
-    """One phase of a trial, in seconds since it began."""
-
-    phase: str
-    start: float
-    end: float
-    peak_bytes: float
-
-
-def memory_over_time(spans: Sequence[Span], curve: Sequence[tuple[float, float]], limit: float | None) -> Chart:
-    x = Axis("seconds", spans[-1].end, LEFT, RIGHT)
-    y = _memory_axis("memory", max([limit or 0, *(span.peak_bytes for span in spans)]), BOTTOM, TOP)
-    bars = [
-        Mark(x.at(span.start), y.at(span.peak_bytes), f"phase {span.phase}", span.phase, x.at(span.end), BOTTOM)
-        for span in spans
-    ]
+def memory_over_time(of_trial: Sequence[events.Event], limit: float | None) -> Chart | None:
+    """The first rank's memory, from when it had its device. A bar is the peak of one phase."""
+    rank = min((event.rank for event in of_trial if isinstance(event, events.Memory)), default=None)
+    own = [event for event in of_trial if isinstance(event, events.ProbeEvent) and event.rank == rank]
+    began = min((event.time for event in own if isinstance(event, events.Device)), default=None)
+    if not began:
+        return None
+    peaks = [event for event in own if isinstance(event, events.Memory)]
+    x = Axis("seconds", peaks[-1].time - began, LEFT, RIGHT)
+    y = _memory_axis("memory", max([limit or 0, *(peak.held_bytes for peak in peaks)]), BOTTOM, TOP)
+    bars: list[Mark] = []
+    for peak in peaks:
+        left = bars[-1].x2 if bars else x.at(0)
+        right = x.at(peak.time - began)
+        bars.append(Mark(left, y.at(peak.held_bytes), f"phase {peak.phase}", peak.phase, right, BOTTOM))
     rules = [Mark(LEFT, y.at(limit), "limit", "limit", RIGHT, y.at(limit))] if limit else []
-    line = " ".join(f"{x.at(second)},{y.at(size)}" for second, size in curve if 0 <= second <= spans[-1].end)
+    samples = (sample for event in own if isinstance(event, (events.Memory, events.Beat)) for sample in event.curve)
+    curve = sorted((time, held) for time, held in samples if began <= time <= peaks[-1].time)
+    line = " ".join(f"{x.at(time - began)},{y.at(held)}" for time, held in curve)
     return Chart(x=x, y=y, bars=bars, rules=rules, curve=line)
 
 

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from autofit.core.candidate import Candidate
-from autofit.core.trial import Purpose, Request, Speed, Trial
+from autofit.core.problem import Problem
+from autofit.core.trial import Purpose, Request, Trial
 from autofit.core.units import duration, size
 from autofit.hardware import slurm
 from autofit.report import phrases
+
+if TYPE_CHECKING:  # a reused result does not wait for the code that runs trials
+    from autofit.run.trial.events import TrialEvents
 
 _PURPOSES = {
     Purpose.AS_GIVEN: "the job as given",
@@ -21,18 +26,6 @@ _PURPOSES = {
     Purpose.REFERENCE: "comparing gradients",
     Purpose.SPLIT_CHECK: "watching the loop under another split",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Moment:
-    """A running trial, as of now."""
-
-    stage: str
-    candidate: Candidate | None
-    peak_bytes: int | None
-    speed: Speed | None
-    seconds: float
-    seconds_left: float | None
 
 
 def say(text: str) -> None:
@@ -48,34 +41,37 @@ def search_begins(folder: str, nodes: int, budget_seconds: float | None, stored_
     say(f"tuning in {where}{within}{going_on}")
 
 
-def _headline(number: int, request: Request | None, given: Candidate | None) -> str:
-    if request is None or given is None:
-        return f"trial {number}: {_PURPOSES[Purpose.AS_GIVEN]}"
-    count = f" {len(request.candidates)} settings" if request.purpose is Purpose.SWEEP else ""
-    layout = phrases.layout(request.candidates[0], given)
-    return phrases.joined(f"trial {number}: {_PURPOSES[request.purpose]}{count}", layout, by=" with ")
-
-
-def _live_line(number: int, moment: Moment) -> str:
-    split = phrases.split(moment.candidate) if moment.candidate else ""
-    stage = moment.stage.replace("_", " ")
-    peak = f"peak {size(moment.peak_bytes)}" if moment.peak_bytes else ""
-    clock = duration(moment.seconds) if moment.seconds_left is None else f"{duration(max(moment.seconds_left, 0))} left"
-    return phrases.joined(f"trial {number}", split, stage, peak, phrases.speed(moment.speed), clock, by=" · ")
+def _live_line(number: int, request: Request | None, seen: TrialEvents, started: float, end: float | None) -> str:
+    setting = seen.current.setting
+    candidate = request.candidates[setting] if request else None
+    split = phrases.split(candidate) if candidate else ""
+    memory = seen.memory(setting)
+    peak = f"peak {size(memory.device_bytes)}" if memory and memory.device_bytes else ""
+    speed = phrases.speed(seen.speed(setting, candidate.accumulation if candidate else None))
+    clock = duration(time.time() - started) if end is None else f"{duration(max(end - time.time(), 0))} left"
+    return phrases.joined(f"trial {number}", split, seen.current.phase.replace("_", " "), peak, speed, clock, by=" · ")
 
 
 @contextlib.contextmanager
-def running(number: int, request: Request | None, given: Candidate | None) -> Iterator[Callable[[Moment], None] | None]:
-    """Gives None where there is no live line."""
-    say(_headline(number, request, given))
+def running(
+    number: int, request: Request | None, problem: Problem | None, end: float | None
+) -> Iterator[Callable[[TrialEvents], None]]:
+    """Announces a trial, and gives what updates its live line. `end` is when the time budget ends."""
+    what = _PURPOSES[Purpose.AS_GIVEN]
+    if request and problem:
+        count = f" {len(request.candidates)} settings" if request.purpose is Purpose.SWEEP else ""
+        layout = phrases.layout(request.candidates[0], problem.given)
+        what = phrases.joined(_PURPOSES[request.purpose] + count, layout, by=" with ")
+    say(f"trial {number}: {what}")
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        yield None
+        yield lambda seen: None
         return
     from rich.console import Console  # slow to import, and a log has no use for it
     from rich.text import Text
 
+    line = functools.partial(_live_line, number, request, started=time.time(), end=end)
     with Console(stderr=True).status("", refresh_per_second=4) as status:
-        yield lambda moment: status.update(Text(_live_line(number, moment), no_wrap=True, overflow="ellipsis"))
+        yield lambda seen: status.update(Text(line(seen), no_wrap=True, overflow="ellipsis"))
 
 
 def finished(trial: Trial) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
@@ -10,24 +12,17 @@ from autofit.core.result import CHECKS, Result, Status
 from autofit.core.trial import Outcome, Purpose, Trial, Verdict, outcomes_of
 from autofit.core.units import size
 from autofit.predict.prior import Prior
-from autofit.probe import events
 from autofit.report import charts, phrases, summary
 from autofit.report.page import Other, Page
+from autofit.run.trial import RECORDS
+from autofit.run.trial.records import EventReader
 
 _TONES = {Status.VETTED: "good", Status.JOB_FAILED: "bad"}
 _TIE = 0.03
 _NOT_TRIED = "any other config was pinned out, or its predicted gain was not worth a launch in the time that there was"
 
 
-def shown_trial(result: Result, trials: Sequence[Trial]) -> Trial | None:
-    """The launch whose memory the page shows: the confirmation, or else the last."""
-    for trial in reversed(trials):
-        if result.config is None or trial.number == result.config.confirmed_in_trial:
-            return trial
-    return None
-
-
-def memory_parts(outcome: Outcome, problem: Problem) -> dict[str, float]:
+def _memory_parts(outcome: Outcome, problem: Problem) -> dict[str, float]:
     """A trial measures only the sum of the tensors, so the cost model splits it."""
     memory = outcome.memory
     assert memory
@@ -82,31 +77,16 @@ def _why_lost(outcome: Outcome, winner: Outcome | None, result: Result) -> str:
     return f"{behind:.0%} slower" if behind >= 0.005 else "a tie"
 
 
-def _timeline(of_trial: Sequence[events.Event], limit_bytes: int | None) -> charts.Chart | None:
-    """The first rank's memory, from when it had its device."""
-    rank = min((event.rank for event in of_trial if isinstance(event, events.Memory)), default=None)
-    own = [event for event in of_trial if isinstance(event, events.ProbeEvent) and event.rank == rank]
-    began = min((event.time for event in own if isinstance(event, events.Device)), default=None)
-    if not began:
-        return None
-    spans: list[charts.Span] = []
-    for peak in (event for event in own if isinstance(event, events.Memory)):
-        start = spans[-1].end if spans else 0.0
-        spans.append(charts.Span(peak.phase, start, peak.time - began, peak.held_bytes))
-    samples = (sample for event in own if isinstance(event, (events.Memory, events.Beat)) for sample in event.curve)
-    return charts.memory_over_time(spans, sorted((time - began, held) for time, held in samples), limit_bytes)
-
-
 def page(
     result: Result,
     trials: Sequence[Trial],
-    of_shown_trial: Sequence[events.Event],
-    *,
+    trial_folder: Callable[[int], Path],
+    problem: Problem | None,
     job: str,
     folder: str,
     changes: dict[str, list[str]],
-    parts: dict[str, float],
 ) -> Page:
+    """The memory that it shows is the confirmation's, or else the last trial's. Only a config has a `problem`."""
     given = result.as_given.candidate if result.as_given else Candidate()
     chosen = result.config.candidate if result.config else given
     outcomes = _outcomes(trials)
@@ -132,6 +112,12 @@ def page(
     uncut = (trial.facts.data for trial in trials if trial.facts.data and trial.request.launched.cutoff == given.cutoff)
     data = next(uncut, None)
     config = result.config or result
+    shown = next((trial for trial in reversed(trials) if config.confirmed_in_trial in (None, trial.number)), None)
+    timeline = None
+    if shown:
+        with contextlib.suppress(OSError):
+            seen = EventReader(str(trial_folder(shown.number) / RECORDS)).new()
+            timeline = charts.memory_over_time(seen, limit_bytes)
     return Page(
         tone=_TONES.get(result.status, "warn"),
         headline=summary.headline(result),
@@ -142,8 +128,8 @@ def page(
         error=result.error,
         changes=changes,
         trials=charts.speed_against_memory(points, limit_bytes, result.steering.get("headroom", 0)),
-        parts=parts,
-        timeline=_timeline(of_shown_trial, limit_bytes),
+        parts=_memory_parts(shown.outcomes[0], problem) if shown and shown.outcomes and problem else {},
+        timeline=timeline,
         lengths=charts.lengths(data.lengths, chosen.cutoff) if data and data.lengths else None,
         others=others,
         left_out=left_out,

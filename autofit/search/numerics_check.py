@@ -127,4 +127,4 @@ def next_reference(confirmed: Trial, state: SearchState, tier: Tier) -> Request 
         return is_risky, unlike_own, engine_of(c) is engine_of(winner), offloads, state.estimator.device_bytes(c)
 
     chosen = min((c for c in usable if c in state.evidence.fits or state.estimator.likely(c)), key=cost, default=None)
-    return Request(purpose=Purpose.REFERENCE, candidates=(chosen,), window=chosen.accumulation) if chosen else None
+    return Request.alone(Purpose.REFERENCE, chosen) if chosen else None

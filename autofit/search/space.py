@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.result import LeftOut
-from autofit.core.splits import splits
 from autofit.knobs import KNOBS
 from autofit.knobs.base import Knob
 from autofit.search import rules
@@ -82,7 +81,7 @@ class Space:
     @functools.cached_property
     def splits(self) -> list[tuple[int, int]]:
         """Each (micro-batch, accumulation) that suits the pins. The job may still bar it."""
-        return splits(self.problem.global_batch, self.problem.topology, self.problem.options)
+        return self.problem.topology.splits(self.problem.global_batch, self._pins)
 
     def bases(self, tier: Tier) -> list[Candidate]:
         """The job's own config, with its training changed as the tier says: one for each value that competes."""

@@ -113,5 +113,6 @@ class _Comparison:
         if any(trial.request.purpose is Purpose.SPLIT_CHECK for trial in self._decisive_at(micro_batch)):
             return None
         accumulation = self._winner.samples_per_rank // micro_batch
-        candidate = self._winner.replace(micro_batch=micro_batch, accumulation=accumulation)
-        return Request(purpose=Purpose.SPLIT_CHECK, candidates=(candidate,), window=accumulation)
+        return Request.alone(
+            Purpose.SPLIT_CHECK, self._winner.replace(micro_batch=micro_batch, accumulation=accumulation)
+        )

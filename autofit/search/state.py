@@ -112,5 +112,4 @@ class SearchState:
         expandable = candidate.replace(allocator="expandable")
         if self.may_fragment(candidate) and expandable in self.open(tier):
             candidate = expandable
-        candidate = self.evidence.with_eval_batch(candidate)
-        return Request(purpose=Purpose.CONFIRM, candidates=(candidate,), window=candidate.accumulation)
+        return Request.alone(Purpose.CONFIRM, self.evidence.with_eval_batch(candidate))

@@ -7,9 +7,8 @@ import json
 from pathlib import Path
 
 from autofit.core.result import Result, Status
-from autofit.store import older
 from autofit.store.contents import digest
-from autofit.store.folder import ResultFolder, as_json, read_json, write_whole
+from autofit.store.folder import ResultFolder, as_json, read_json, result_from, write_whole
 from autofit.store.reads import Reads
 
 _MOST_RESULTS = 8
@@ -54,7 +53,7 @@ class Archive:
         _keep(self._reads / f"{reads.name}.json", json.dumps(vars(reads)), _MOST_READS)
 
     def results(self) -> list[Result]:
-        return [result for path in _newest_first(self._results) if (result := read_json(path, older.result_from))]
+        return [result for path in _newest_first(self._results) if (result := read_json(path, result_from))]
 
     def keep(self, result: Result | None) -> None:
         """Sets a vetted result aside, since the job may be run again as it was then."""

@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +21,6 @@ from autofit.core.errors import UsageError
 from autofit.core.result import FORMAT, Result
 from autofit.core.serial import build
 from autofit.core.trial import Trial
-from autofit.store import older
 
 T = TypeVar("T")
 
@@ -48,6 +47,23 @@ def read_json(path: Path, convert: Callable[[Any], T]) -> T | None:
 
 def as_json(value: Any) -> str:
     return json.dumps(dataclasses.asdict(value), indent=1, ensure_ascii=False) + "\n"
+
+
+def result_from(stored: dict[str, Any]) -> Result:
+    """An older result or trial lacks some fields. For it alone, they come from the stored sentences."""
+    for fixed in stored.get("fixed_in_code", ()):
+        fixed.setdefault("has_gain", fixed["gain"] != "no gain")
+        fixed.setdefault("left_out", [key for key, reason in stored["left_out"].items() if fixed["change"] in reason])
+    return build(Result, stored)
+
+
+def _trial_from(stored: dict[str, Any]) -> Trial:
+    from autofit.diagnose.failures import may_lack_memory  # slow to import, and a reuse reads no trial
+
+    for outcome in stored["outcomes"]:
+        outcome.setdefault("is_projected", "(projected)" in outcome["reason"])
+        outcome.setdefault("may_lack_memory", may_lack_memory(outcome["reason"]))
+    return build(Trial, stored)
 
 
 @dataclasses.dataclass
@@ -109,7 +125,7 @@ class ResultFolder:
             data = json.loads(self.result_file.read_bytes())
             if data["format"] > FORMAT:
                 raise UsageError(f"{self.result_file} has format {data['format']}", "upgrade autofit to read it.")
-            return older.result_from(data)
+            return result_from(data)
         except _UNREADABLE as error:
             raise UsageError(f"{self.result_file} is damaged ({type(error).__name__}: {error})", hint) from None
 
@@ -128,7 +144,7 @@ class ResultFolder:
             path.unlink(missing_ok=True)
 
     def read_started(self, name: str) -> Result | None:
-        return read_json(self.path / "started" / f"{name}.json", older.result_from)
+        return read_json(self.path / "started" / f"{name}.json", result_from)
 
     def write_started(self, name: str, result: Result) -> None:
         (self.path / "started").mkdir(exist_ok=True)
@@ -148,6 +164,9 @@ class ResultFolder:
     def model_config(self, number: int) -> Path:
         return self.trial_folder(number) / "model.json"
 
+    def first_model_config(self, trials: Iterable[Trial]) -> Path | None:
+        return next(filter(Path.is_file, (self.model_config(trial.number) for trial in trials)), None)
+
     def _numbers(self) -> list[int]:
         return sorted(int(path.name) for path in self.path.glob("trials/*") if path.name.isdigit())
 
@@ -156,11 +175,11 @@ class ResultFolder:
         finished = [number for number in self._numbers() if (self.trial_folder(number) / "trial.json").exists()]
         return max(finished, default=0) + 1
 
-    def start_trial(self) -> tuple[int, Path]:
+    def start_trial(self) -> int:
         number = self.next_number()
         shutil.rmtree(self.trial_folder(number), ignore_errors=True)
         self.trial_folder(number).mkdir(parents=True)
-        return number, self.trial_folder(number)
+        return number
 
     def write_trial(self, trial: Trial) -> None:
         write_whole(self.trial_folder(trial.number) / "trial.json", json.dumps(dataclasses.asdict(trial)) + "\n")
@@ -168,7 +187,7 @@ class ResultFolder:
     def read_trials(self, first: int) -> list[Trial]:
         """One that was cut off or damaged is left out, and so run again."""
         paths = (self.trial_folder(number) / "trial.json" for number in self._numbers() if number >= first)
-        return [trial for path in paths if (trial := read_json(path, older.trial_from))]
+        return [trial for path in paths if (trial := read_json(path, _trial_from))]
 
     def scan_cache(self, fingerprint: str, cutoff: int | None) -> Path:
         (self.path / "cache").mkdir(exist_ok=True)

@@ -21,9 +21,9 @@ class Budget:
         self.seconds = seconds
         if not seconds and self._remaining is not None:
             self.seconds = self._remaining * ALLOCATION_SHARE
-        self._end = None if self.seconds is None else time.time() + self.seconds
+        self.end = None if self.seconds is None else time.time() + self.seconds
         # The user's own budget is firm. The default one stretches until something is confirmed.
-        self.deadline = self._end if seconds else None
+        self.deadline = self.end if seconds else None
 
     def cost(self, gpus: int) -> str | None:
         """What to expect, before anything has been measured."""
@@ -36,12 +36,9 @@ class Budget:
             text += f", {self.seconds / self._remaining:.0%} of the {duration(self._remaining)} left"
         return text if self.deadline else f"{text}; more only while nothing fits"
 
-    def left(self) -> float | None:
-        return None if self._end is None else self._end - time.time()
-
     def hurry_after(self, trials: Sequence[Trial]) -> float | None:
         """When exploring must stop, to leave time for one confirmation."""
-        return None if self._end is None else self._end - _MARGIN * _longest_seconds(trials)
+        return None if self.end is None else self.end - _MARGIN * _longest_seconds(trials)
 
     def is_short(self, trials: Sequence[Trial]) -> bool:
         """Whether there is no time for another launch besides the confirmation."""

@@ -10,6 +10,7 @@ from autofit.core.facts import Facts
 from autofit.core.options import Options
 from autofit.core.paths import portable
 from autofit.core.problem import Problem
+from autofit.core.result import Result
 from autofit.hardware import slurm
 from autofit.hardware.host import HostMemory
 from autofit.hardware.node import Node
@@ -77,6 +78,10 @@ class Context:
             host_bytes=min(node.host_bytes for node in self.nodes),
             resumed=self.resumed(facts, given),
         )
+
+    def problem_of(self, result: Result) -> Problem:
+        assert result.facts and result.as_given
+        return self.problem(result.facts, result.as_given.candidate)
 
     def outputs(self, facts: Facts) -> list[Path]:
         """A script may have its output folder in its code."""

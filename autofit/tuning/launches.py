@@ -1,4 +1,4 @@
-"""Runs one launch of a tuning and stores it as a trial, with what it read."""
+"""Runs the launches of a tuning, and stores each as a trial with what it read."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import os
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from autofit.core.problem import Problem
@@ -34,11 +34,10 @@ from autofit.tuning.context import Context
 
 MOST_ATTEMPTS = 5  # at one launch, where autofit's own doing or the machine made it fail
 Attempt = tuple[Observation, Interference | None]
-Guard = Callable[[TrialEvents], Fault | None]
 
 
 class Launches:
-    """Turns the search's requests into trials."""
+    """Turns requests into the `trials` of one search, or of one confirmation of a stored winner."""
 
     def __init__(self, context: Context, budget: Budget) -> None:
         self._context = context
@@ -48,38 +47,53 @@ class Launches:
             context.leader, lambda request: TrialLaunch(request, context.host, context.secrets, locks)
         )
         self.sandboxing = SandboxPolicy(context.job, context.nodes, context.scratch, context.folder.path)
-        self.reads = Reads()
+        self.trials: list[Trial] = []
+        self.reads = Reads()  # of those trials
         self._shrinks_check = True
 
-    def has_time(self) -> bool:
+    def _has_time(self) -> bool:
         return not (self._budget.deadline and time.time() > self._budget.deadline)
 
-    def variant(self) -> str:
+    def _variant(self) -> str:
         return fingerprint.digest([fingerprint.variant(self._context.job), self.reads.variant(self._context.job)])
 
-    def run_as_given(self) -> Trial:
+    def problem(self) -> Problem:
+        """The job as the trials of a search have shown it. The first of them is the job as given."""
+        own = self.trials[0]
+        given = own.request.candidates[0]
+        facts = own.facts
+        for later in self.trials[1:]:
+            facts = facts.completed_by(later.facts, same_data=later.request.launched.cutoff == given.cutoff)
+        if facts.trainer and own.length != fingerprint.length(self._context.job):
+            facts = dataclasses.replace(facts, length_is_stale=True)
+        return self._context.problem(facts, given)
+
+    def run_as_given(self) -> None:
         context = self._context
         self.reads = Reads()
         number, observation = self._attempts(self._attempt_as_given, is_as_given=True)
         facts = observation.seen.facts()
         given = context.job.given(facts)
         self.reads.stated = context.job.stated(facts)
-        request = Request(purpose=Purpose.AS_GIVEN, candidates=(given,), window=given.accumulation)
-        return self._keep(judge.judge(number, request, observation, context.problem(facts, given)), earlier=())
+        self._keep(
+            judge.judge(number, Request.alone(Purpose.AS_GIVEN, given), observation, context.problem(facts, given))
+        )
 
-    def run(self, request: Request, problem: Problem, earlier: Sequence[Trial]) -> Trial:
-        """`earlier` are the trials of the same search, if there is one."""
-        if not earlier:
-            self.reads = Reads(stated=self._context.job.stated(problem.facts))
-        attempt = functools.partial(self._attempt, request, problem, earlier)
-        number, observation = self._attempts(attempt, is_as_given=False)
-        return self._keep(judge.judge(number, request, observation, problem), earlier)
+    def run(self, request: Request, problem: Problem) -> bool:
+        """False if there is no time for it."""
+        if not self._has_time():
+            return False
+        if not self.trials:
+            self.reads.stated = self._context.job.stated(problem.facts)
+        number, observation = self._attempts(functools.partial(self._attempt, request, problem), is_as_given=False)
+        self._keep(judge.judge(number, request, observation, problem))
+        return True
 
     def _attempts(self, attempt: Callable[[int], Attempt], is_as_given: bool) -> tuple[int, Observation]:
         """Each has a trial's number of its own. Gives the last."""
         retries_machine = is_as_given  # the search repeats its own launches
         for left in reversed(range(MOST_ATTEMPTS)):
-            number, _ = self._context.folder.start_trial()
+            number = self._context.folder.start_trial()
             observation, interference = attempt(number)
             failure = observation.failure
             if interference and not (interference.retry and left):
@@ -97,7 +111,7 @@ class Launches:
                 retries_machine = False
             else:
                 break
-            if not (left and self.has_time()):
+            if not (left and self._has_time()):
                 break
             progress.say(f"  {reason}; trying again")
         return number, observation
@@ -105,11 +119,11 @@ class Launches:
     def _attempt_as_given(self, number: int) -> Attempt:
         job = self._context.job
         port = free_port()
-        config = self._probe_config(number, job.outputs(), job.stated_cutoff(), [])
+        config = self._probe_config(number, job.outputs(), job.stated_cutoff())
         config = dataclasses.replace(config, whole_job=True, checks_loop=True)
-        return self._launch(number, LaunchRequest(job=job.as_given(port), port=port), config, None, lambda seen: None)
+        return self._launch(number, LaunchRequest(job=job.as_given(port), port=port), config, None)
 
-    def _attempt(self, request: Request, problem: Problem, earlier: Sequence[Trial], number: int) -> Attempt:
+    def _attempt(self, request: Request, problem: Problem, number: int) -> Attempt:
         context = self._context
         launched = request.launched
         port = free_port()
@@ -120,23 +134,18 @@ class Launches:
         points = [SweepPoint(c.micro_batch, c.checkpointing != "off", c.accumulation) for c in request.candidates]
         outputs = [*context.job.outputs(rendered.folder), *context.outputs(problem.facts)]
         config = dataclasses.replace(
-            self._probe_config(number, outputs, launched.cutoff, earlier),
+            self._probe_config(number, outputs, launched.cutoff),
             settings=[] if request.purpose is Purpose.SPLIT_CHECK else points,
             timed=request.purpose not in (Purpose.REFERENCE, Purpose.SPLIT_CHECK),
             whole_job=request.purpose is Purpose.CONFIRM,
             checks_loop=problem.topology.global_batch(launched.samples_per_rank) == problem.global_batch,
         )
-        is_search = bool(earlier) and earlier[0].request.purpose is Purpose.AS_GIVEN
-        same_variant = is_search and self.variant() == earlier[0].variant
-        guard = functools.partial(judge.fault, request=request, problem=problem, same_variant=same_variant)
         launch = LaunchRequest(job=rendered, port=port, candidate=launched, problem=problem)
-        return self._launch(number, launch, config, request, guard)
+        return self._launch(number, launch, config, request)
 
-    def _probe_config(
-        self, number: int, outputs: list[Path], cutoff: int | None, earlier: Sequence[Trial]
-    ) -> ProbeConfig:
+    def _probe_config(self, number: int, outputs: list[Path], cutoff: int | None) -> ProbeConfig:
         context = self._context
-        own_cutoff = not earlier or cutoff == earlier[0].request.launched.cutoff
+        own_cutoff = not self.trials or cutoff == self.trials[0].request.launched.cutoff
         return ProbeConfig(
             records=str(context.folder.trial_folder(number) / RECORDS),
             scratch=str(context.scratch / f"autofit-{uuid.uuid4().hex[:12]}"),
@@ -144,17 +153,15 @@ class Launches:
             owner_pid=os.getpid(),
             outputs=[str(path) for path in outputs],
             shrinks_check=self._shrinks_check,
-            has_caches=bool(earlier),
+            has_caches=bool(self.trials),
             memory_limit_bytes=context.options.memory_limit_bytes,
             headroom=context.options.headroom,
             held_before_bytes=gpus.held_bytes(),
             cutoff=cutoff,
-            hurry_after=self._budget.hurry_after(earlier),
+            hurry_after=self._budget.hurry_after(self.trials),
         )
 
-    def _launch(
-        self, number: int, launch: LaunchRequest, config: ProbeConfig, request: Request | None, guard: Guard
-    ) -> Attempt:
+    def _launch(self, number: int, launch: LaunchRequest, config: ProbeConfig, request: Request | None) -> Attempt:
         context = self._context
         config = self.sandboxing.enclose(config)
         started = time.time()
@@ -163,12 +170,13 @@ class Launches:
         script = run_script.render(launch.job, context.job.environment, folder, context.secrets, title)
         write_whole(folder / "command.sh", script)
         gpus_before = gpus.visible(context.job.environment) or []
-        with progress.running(number, request, launch.problem.given if launch.problem else None) as show:
+        is_search = bool(self.trials) and self.trials[0].request.purpose is Purpose.AS_GIVEN
+        same_variant = is_search and self._variant() == self.trials[0].variant
+        with progress.running(number, request, launch.problem, self._budget.end) as show:
 
             def watch(seen: TrialEvents) -> Fault | None:
-                if show is not None:
-                    show(self._moment(seen, request, time.time() - started))
-                return guard(seen)
+                show(seen)
+                return judge.fault(seen, request, launch.problem, same_variant) if request and launch.problem else None
 
             launch = dataclasses.replace(launch, probe=config)
             observation = observe(self._runner, launch, context.nodes, watch, self._budget.deadline)
@@ -181,34 +189,21 @@ class Launches:
             progress.say("warning: more GPU memory is in use than before this trial; another process may have taken it")
         return observation, self.sandboxing.review(config, observation)
 
-    def _moment(self, seen: TrialEvents, request: Request | None, seconds: float) -> progress.Moment:
-        setting = seen.current.setting
-        candidate = request.candidates[setting] if request else None
-        memory = seen.memory(setting)
-        return progress.Moment(
-            stage=seen.current.phase,
-            candidate=candidate,
-            peak_bytes=memory.device_bytes if memory else None,
-            speed=seen.speed(setting, candidate.accumulation if candidate else None),
-            seconds=seconds,
-            seconds_left=self._budget.left(),
-        )
-
-    def _keep(self, trial: Trial, earlier: Sequence[Trial]) -> Trial:
+    def _keep(self, trial: Trial) -> None:
         context = self._context
         own = fingerprint.digest(context.fingerprint(trial.facts.sources))
         trial = dataclasses.replace(
             trial,
-            fingerprint=earlier[0].fingerprint if earlier else own,
+            fingerprint=self.trials[0].fingerprint if self.trials else own,
             reads=self.reads.name,
-            variant=self.variant(),
+            variant=self._variant(),
             schedule=fingerprint.schedule(context.job, trial.facts),
             length=fingerprint.length(context.job),
         )
         context.archive.write_reads(self.reads)
         context.folder.write_trial(trial)
+        self.trials.append(trial)
         progress.finished(trial)
-        return trial
 
 
 def _broke_in_check(observation: Observation) -> bool:

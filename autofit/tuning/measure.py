@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
+from autofit.core.errors import UsageError
+from autofit.core.problem import Problem
 from autofit.core.result import Result, Status
+from autofit.core.trial import Purpose, Trial, Verdict
 from autofit.hardware import slurm
 from autofit.report import notes, progress
 from autofit.search.search import search
 from autofit.store import fingerprint
-from autofit.tuning import check, conclusion, warm_start
+from autofit.tuning import conclusion, warm_start
 from autofit.tuning.budget import Budget
 from autofit.tuning.context import Context
-from autofit.tuning.history import TrialHistory
 from autofit.tuning.launches import Launches
 from autofit.tuning.prior import Priors
 from autofit.tuning.reconfirm import reconfirm
 from autofit.tuning.reuse import Match
+
+_SAY_NOTHING = (Verdict.CUT_SHORT, Verdict.OUTSIDE_FAULT)
 
 
 def measure(context: Context, match: Match | None, retunes: bool) -> Result:
@@ -53,27 +57,63 @@ def _search(context: Context, budget: Budget, launches: Launches, retunes: bool)
             state.first_trial = folder.next_number()
             state.retuning = True
     folder.write_state(state)
-    history = TrialHistory(context, launches, state.first_trial)
-    progress.search_begins(str(folder), context.node_count, budget.seconds, len(history.all))
+    launches.trials = _stored_trials(context, launches, state.first_trial)
+    trials = launches.trials  # it grows with each launch
+    progress.search_begins(str(folder), context.node_count, budget.seconds, len(trials))
     if cost := budget.cost(context.gpu_count):
         progress.say(cost)
-    own = history.all[0] if history.all else history.run_as_given()
-    result = conclusion.without_search(history.problem(), own)
+    if not trials:
+        launches.run_as_given()
+    result = conclusion.without_search(launches.problem(), trials[0])
     if result is None:
-        check.pins(history.problem())
+        _check_pins(launches.problem())
         with contextlib.ExitStack() as exits:
             priors = Priors(context, exits)
             answer = search(
-                lambda: (history.problem(), history.all),
-                history.run,
-                lambda: budget.is_short(history.all),
-                lambda problem, layouts: priors.prior(problem, history.model_config(), layouts),
-                lambda problem: [] if retunes else warm_start.find(folder, problem, history.all),
+                lambda: (launches.problem(), trials),
+                lambda request: launches.run(request, launches.problem()),
+                lambda: budget.is_short(trials),
+                lambda problem, layouts: priors.prior(problem, folder.first_model_config(trials), layouts),
+                lambda problem: [] if retunes else warm_start.find(folder, problem, trials),
             )
-        result = conclusion.conclude(answer, history.problem(), history.all)
+        result = conclusion.conclude(answer, launches.problem(), trials)
         if answer.not_worth_more:
             result = replace(result, too_short_at=fingerprint.length(context.job))
     state.retuning = False
     folder.write_state(state)
     assert result.facts
-    return replace(result, facts=replace(result.facts.without_lengths(), sources=own.facts.sources))
+    return replace(result, facts=replace(result.facts.without_lengths(), sources=trials[0].facts.sources))
+
+
+def _stored_trials(context: Context, launches: Launches, first: int) -> list[Trial]:
+    """Those of today's job. One that broke down is tried anew: the user may have mended what no fingerprint shows."""
+    stored = context.folder.read_trials(first)
+    for own in reversed([trial for trial in stored if trial.request.purpose is Purpose.AS_GIVEN]):
+        if not own.outcomes or own.outcomes[0].verdict.is_breakdown or own.outcomes[0].verdict in _SAY_NOTHING:
+            continue
+        if own.fingerprint != fingerprint.digest(context.fingerprint(own.facts.sources)):
+            continue
+        today = context.job.given(own.facts)
+        if any(value is not None and knob not in own.request.launched for knob, value in today.items()):
+            continue  # it was stored before that knob existed, so its value in these trials is not known
+        reads = context.archive.read_reads(own.reads)
+        if reads and not context.changes_in(reads):
+            launches.reads = reads
+            return [trial for trial in stored if trial.reads == own.reads and _still_holds(trial, own, context)]
+    return []
+
+
+def _still_holds(trial: Trial, own: Trial, context: Context) -> bool:
+    """A new split was confirmed for one length and warm-up. Its memory and speed hold for any."""
+    has_other_split = trial.request.launched.micro_batch != own.request.launched.micro_batch
+    if trial.request.purpose is not Purpose.CONFIRM or not has_other_split:
+        return True
+    return trial.schedule == fingerprint.schedule(context.job, trial.facts)
+
+
+def _check_pins(problem: Problem) -> None:
+    """Only the first trial shows which knobs the job has no setting for."""
+    for knob, values in problem.options.pins.items():
+        obstacle = problem.constraints.fixed.get(knob)
+        if obstacle and problem.given[knob] not in values:
+            raise UsageError(f"cannot set {knob}: {obstacle.cause}", f"{obstacle.next_step}.")

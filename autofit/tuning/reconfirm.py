@@ -53,15 +53,13 @@ class _Reconfirmation:
         self._given = match.result.as_given.candidate
         self._winner = match.result.candidate
         self._kinds = {change.kind for change in match.changes}
-        self._trials: list[Trial] = []
 
     def run(self) -> Result:
         self._follow_settings()
         problem = self._context.problem(self._facts, self._given)
         if problem.topology.global_batch(self._winner.samples_per_rank) != problem.global_batch:
             raise OutdatedError("the stored config does not keep the global batch")
-        request = Request(purpose=Purpose.CONFIRM, candidates=(self._winner,), window=self._winner.accumulation)
-        confirmed = self._launch(request, problem)
+        confirmed = self._launch(Request.alone(Purpose.CONFIRM, self._winner), problem)
         if not confirmed.outcomes:
             raise OutdatedError("the stored config is now not measurable")
         if confirmed.outcomes[0].verdict is not Verdict.FITS:
@@ -69,13 +67,13 @@ class _Reconfirmation:
         self._check_same_job(confirmed)
         problem = self._context.problem(self._todays_facts(confirmed.facts), self._given)
         answer = self._check_same_training(confirmed, problem)
-        return conclusion.confirmed_again(self._stored, answer, problem, self._trials, told(self._match.changes))
+        changed = told(self._match.changes)
+        return conclusion.confirmed_again(self._stored, answer, problem, self._launches.trials, changed)
 
     def _launch(self, request: Request, problem: Problem) -> Trial:
-        if not self._launches.has_time():
+        if not self._launches.run(request, problem):
             raise OutdatedError("there is no time for a confirmation")
-        self._trials.append(self._launches.run(request, problem, self._trials))
-        return self._trials[-1]
+        return self._launches.trials[-1]
 
     def _follow_settings(self) -> None:
         """The winner is written over the job's settings, and would hide a change to them."""
@@ -127,7 +125,7 @@ class _Reconfirmation:
             return Answer(confirmed=confirmed, gradients_agree="gradients" in self._stored.checked)
         if not split_check.applies(self._winner, self._given) or "micro_batch" in self._stored.changes_training:
             return Answer(confirmed=confirmed)
-        while (found := split_check.check(confirmed, self._trials, problem)).request:
+        while (found := split_check.check(confirmed, self._launches.trials, problem)).request:
             self._launch(found.request, problem)
         if found.objection:
             raise OutdatedError(found.objection.cause)

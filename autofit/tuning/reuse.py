@@ -1,4 +1,4 @@
-"""Whether a stored result still answers today's command."""
+"""Whether a stored result still answers today's command, or a job that SLURM has requeued."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from dataclasses import dataclass, fields, replace
 from autofit.core.errors import UsageError
 from autofit.core.result import Proposal, Result, Status, Vetted
 from autofit.engines import can_resume
+from autofit.hardware import slurm
 from autofit.report.progress import say
-from autofit.store import archive, fingerprint
+from autofit.store import archive, contents, fingerprint
 from autofit.store.archive import Archive
 from autofit.store.folder import ResultFolder
 from autofit.store.reads import Change, Kind, Reads
@@ -114,3 +115,33 @@ def _accepts(context: Context, stored: Result, proposal: Proposal) -> bool:
     unchanged = all(stored.steering[name] == options.steering()[name] for name in ("global_batch", "headroom"))
     pins_hold = all(proposal.candidate[knob] in values for knob, values in options.pins.items())
     return unchanged and pins_hold and all(map(options.permits, proposal.changes_training))
+
+
+def _start_name(context: Context) -> str | None:
+    """One batch script may launch several jobs into one folder."""
+    job_id = slurm.job_id(context.job.environment)
+    settings = [setting for setting in context.job.settings() if setting.is_input]
+    return f"{job_id}-{contents.of_settings(settings)}" if job_id else None
+
+
+def note_start(context: Context, result: Result) -> None:
+    if name := _start_name(context):
+        context.folder.write_started(name, result)
+
+
+def begun_with(context: Context) -> Result | None:
+    """A job that SLURM starts again keeps the config that it has begun to train with, on whatever nodes."""
+    name = _start_name(context) if slurm.is_requeued(context.job.environment) else None
+    result = context.folder.read_started(name) if name else None
+    if result and result.facts:
+        say("this job has been requeued after its training began, so it keeps its config")
+        if changes := fingerprint.differences(result.fingerprint, context.fingerprint(result.facts.sources)):
+            changed = ", ".join(change.what for change in changes[:5])
+            say(f"warning: that config was not vetted for what has changed since: {changed}")
+    return result
+
+
+def has_retuned(context: Context) -> bool:
+    """Whether an earlier start of this job has already obeyed its --retune."""
+    environment = context.job.environment
+    return slurm.is_requeued(environment) and context.folder.read_state().retuned_by == slurm.job_id(environment)

@@ -1,32 +1,30 @@
-"""The flow of a tuning: check the input, reuse a result or measure one, and write it out."""
+"""The flow of a tuning: check the input, reuse a result or measure one, write it out and sum it up."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
-from autofit.core.result import Result, Status
+from autofit.core.errors import UsageError
+from autofit.core.result import Result
+from autofit.core.topology import Topology
+from autofit.knobs import SPLIT
 from autofit.report.progress import say
+from autofit.report.summary import summary
 from autofit.store import archive
-from autofit.tuning import check, requeue, reuse, write_out
+from autofit.tuning import reuse, write_out
 from autofit.tuning.context import Context
 
 
-@dataclass(frozen=True)
-class Tuned:
-    """A tuning's result, and what `launch` may do with it."""
-
-    result: Result
-    reused: bool
-    runs_as_given: bool  # it is not vetted, and nothing is known against the job as it is
-
-
-def tune(context: Context) -> Tuned:
+def tune(context: Context) -> Result:
     """Leaves the folder locked, so that a hand-over can claim its files first."""
-    check.before_trials(context)
+    _check_input(context)
     folder = context.folder
     folder.lock(on_wait=lambda: say(f"waiting for another autofit that is using {folder}"))
-    retunes = context.options.retune and not requeue.has_retuned(context)
-    found = requeue.begun_with(context)
+    retunes = context.options.retune and not reuse.has_retuned(context)
+    found = reuse.begun_with(context)
     stored = match = None
     if found is None and not retunes:
         stored = folder.read_result()
@@ -52,14 +50,33 @@ def tune(context: Context) -> Tuned:
             write_out.report(context, result, rendered)
         except Exception as error:  # no page is worth losing the training for
             say(f"warning: report.html could not be written: {type(error).__name__}: {error}")
-    return Tuned(result, is_reused, _runs_as_given(context, result))
+    text = summary(result, str(folder))
+    say(f"reusing the stored result, {text}" if is_reused else text)
+    return result
 
 
-def _runs_as_given(context: Context, result: Result) -> bool:
-    if result.status not in (Status.UNVETTED, Status.OUT_OF_TIME):
-        return False
-    if result.as_given is None or result.facts is None:
-        return True
-    given = result.as_given.candidate
-    resumed = context.resumed(result.facts, given)
-    return not result.as_given.verdict.lacks_memory and (resumed is None or resumed.sharding == given.sharding)
+def _check_input(context: Context) -> None:
+    """Refuses what is known to be wrong before any trial."""
+    for path in context.job.files:
+        if path.is_relative_to(context.folder.path / "config"):
+            hint = "give it your own config, or another --out."
+            raise UsageError(f"{path} is one of the files that autofit writes", hint)
+    for setting in context.job.settings():
+        if setting.is_output_folder:
+            _check_writable(Path(os.path.expanduser(setting.value)), f"change {setting.label}.")
+    _check_writable(context.scratch, "name another folder with --scratch.")
+    options = context.options
+    if context.world_size and (options.global_batch or options.pins.keys() & set(SPLIT)):
+        topology = Topology(ranks=context.world_size)
+        if global_batch := options.global_batch or topology.global_batch(context.job.stated_update() or 0):
+            topology.splits(global_batch, options.pins)  # raises if there is none
+
+
+def _check_writable(folder: Path, hint: str) -> None:
+    """Checks without creating the folder, or anything that has a name."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        cause = error.strerror if existing.is_dir() else f"{existing} is a file"
+        raise UsageError(f"cannot write to {folder}: {cause}", hint) from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 
 from autofit.config.editor import RenderedJob
@@ -18,10 +17,9 @@ def config_and_script(context: Context, result: Result) -> tuple[Result, Rendere
     config = result.config
     if config is None:
         return result, None
-    assert result.facts and result.as_given
     job = context.job
     folder = context.folder
-    problem = context.problem(result.facts, result.as_given.candidate)
+    problem = context.problem_of(result)
     local_ranks = {member.hello.local_rank for member in context.leader.members}
     anywhere = job.rendezvous.anywhere(bool(local_ranks - {job.rendezvous.local_rank}))
     rendered = folder.place_config(
@@ -33,7 +31,7 @@ def config_and_script(context: Context, result: Result) -> tuple[Result, Rendere
         title = "The job with the settings that autofit vetted. It does not need autofit."
         folder.proposal_script.unlink(missing_ok=True)
         state = folder.read_state()
-        state.written_for |= {str(output): dict(config.candidate) for output in context.outputs(result.facts)}
+        state.written_for |= {str(output): dict(config.candidate) for output in context.outputs(problem.facts)}
         folder.write_state(state)
         result = replace(result, command=command, env=env)
     else:
@@ -46,23 +44,13 @@ def config_and_script(context: Context, result: Result) -> tuple[Result, Rendere
 
 
 def report(context: Context, result: Result, rendered: RenderedJob | None) -> None:
-    # These take as long to import as a whole reuse takes.
-    from autofit.report import page, result_page
-    from autofit.run.trial import RECORDS
-    from autofit.run.trial.records import EventReader
+    from autofit.report import page, result_page  # these take as long to import as a whole reuse takes
 
     folder = context.folder
     stored = folder.read_trials(folder.read_state().first_trial)
     trials = [trial for trial in stored if trial.reads == result.reads]  # none, if it is another folder's result
-    events = []
-    parts = {}
-    if shown := result_page.shown_trial(result, trials):
-        with contextlib.suppress(OSError):
-            events = EventReader(str(folder.trial_folder(shown.number) / RECORDS)).new()
-        if result.config and result.facts and result.as_given and shown.outcomes:
-            problem = context.problem(result.facts, result.as_given.candidate)
-            parts = result_page.memory_parts(shown.outcomes[0], problem)
+    problem = context.problem_of(result) if result.config else None
     command = " ".join(page.by_option(context.job.command, context.secrets))
     changes = page.changes(context.job.as_given(), rendered, context.secrets) if rendered else {}
-    made = result_page.page(result, trials, events, job=command, folder=str(folder), changes=changes, parts=parts)
+    made = result_page.page(result, trials, folder.trial_folder, problem, command, str(folder), changes)
     write_whole(folder.report, page.render(made))

@@ -14,7 +14,6 @@ from autofit.search.space import Space
 from autofit.store.folder import put_on_disk
 from autofit.tuning.budget import Budget
 from autofit.tuning.context import Context
-from autofit.tuning.history import TrialHistory
 from autofit.tuning.launches import Launches
 from benchmarks.peers import runs
 from benchmarks.peers.jobs import Job
@@ -30,9 +29,9 @@ def _configs(job: Job) -> list[dict[str, Any]]:
     with runs.machine(job, 1000 * GiB) as env, contextlib.chdir(job.folder):
         command = Command(resolve_program([*runs.launcher(job), *job.words()], env, False), env, {})
         context = Context(command, Options(out=job.folder / "facts", pins=pins))
-        trials = TrialHistory(context, Launches(context, Budget(None, {})), context.folder.next_number())
-        trials.run_as_given()
-        problem, configs = trials.problem(), []
+        launches = Launches(context, Budget(None, {}))
+        launches.run_as_given()
+        problem, configs = launches.problem(), []
         space = Space(problem)
         for number, candidate in enumerate(space.candidates(space.tiers[0])):
             written = command.write(candidate, problem, job.folder / "configs" / str(number))

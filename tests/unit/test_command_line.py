@@ -90,6 +90,6 @@ def test_any_text_is_a_positive_amount_or_refused(text, parse):
 
 
 def test_help_and_reuse_import_nothing_heavy():
-    modules = "import sys, autofit.cli.main, autofit.cli.launch, autofit.tuning.tune; print(*sys.modules)"
+    modules = "import sys, autofit.cli.main, autofit.cli.task, autofit.tuning.tune; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", modules], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "optuna", "rich", "numpy", "accelerate"} & set(loaded)

@@ -12,7 +12,6 @@ from autofit.core.facts import Facts
 from autofit.core.options import Options
 from autofit.core.problem import Problem
 from autofit.core.serial import build
-from autofit.core.splits import splits
 from autofit.core.topology import Topology
 from autofit.core.trial import Outcome, Verdict
 from autofit.knobs import KNOBS, layout_of
@@ -68,6 +67,6 @@ def test_a_candidate_is_a_value_and_keeps_a_knob_that_it_has_no_attribute_for():
 def test_ranks_that_share_a_sequence_count_once_in_the_global_batch():
     topology = Topology(ranks=8, nodes=2, sequence_ranks=4)
     assert (topology.ranks_per_node, topology.global_batch(3), topology.samples_per_rank(8)) == (4, 6, 4)
-    assert splits(8, topology, Options()) == [(1, 4), (2, 2), (4, 1)]
+    assert topology.splits(8, {}) == [(1, 4), (2, 2), (4, 1)]
     with pytest.raises(ValueError, match="groups of 3"):
         Topology(ranks=8, sequence_ranks=3)
