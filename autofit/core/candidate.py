@@ -8,22 +8,6 @@ from typing import NoReturn
 Value = int | str | None
 Values = dict[str, Value]
 
-# Every stored result has these knobs, in this order.
-_ALWAYS_STORED: Values = {
-    "micro_batch": 1,
-    "accumulation": 1,
-    "checkpointing": "off",
-    "sharding": "none",
-    "offload": "none",
-    "attention": None,
-    "fused_loss": "off",
-    "allocator": "default",
-    "eval_batch": None,
-    "quantization": "none",
-    "cutoff": None,
-    "optimizer": "own",
-}
-
 
 class Candidate(dict[str, Value]):
     """A read-only mapping from each knob's name to its value.
@@ -32,19 +16,20 @@ class Candidate(dict[str, Value]):
     line here: `candidate["its_name"]` reads it. The attributes are for the knobs that other code reasons about.
     """
 
-    micro_batch: int
-    accumulation: int
-    checkpointing: str
-    sharding: str
-    offload: str
-    attention: str | None
-    fused_loss: str
-    allocator: str
-    eval_batch: int | None
-    quantization: str
-    cutoff: int | None
-    optimizer: str
-    _hash: int
+    # Every stored result has these, in this order.
+    micro_batch: int = 1
+    accumulation: int = 1
+    checkpointing: str = "off"
+    sharding: str = "none"
+    offload: str = "none"
+    attention: str | None = None
+    fused_loss: str = "off"
+    allocator: str = "default"
+    eval_batch: int | None = None
+    quantization: str = "none"
+    cutoff: int | None = None
+    optimizer: str = "own"
+    _hash = 0
 
     def __init__(self, values: Mapping[str, Value] | Iterable[tuple[str, Value]] = (), /, **more: Value) -> None:
         super().__init__(_ALWAYS_STORED | dict(values, **more))
@@ -74,3 +59,6 @@ class Candidate(dict[str, Value]):
     def samples_per_rank(self) -> int:
         """In one update."""
         return self.micro_batch * self.accumulation
+
+
+_ALWAYS_STORED: Values = {knob: vars(Candidate)[knob] for knob in Candidate.__annotations__}

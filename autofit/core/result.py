@@ -43,10 +43,6 @@ class LeftOut(NamedTuple):
     knob: str
     value: str = ""
 
-    @classmethod
-    def from_key(cls, key: str) -> LeftOut:
-        return cls(*key.split("=", 1))
-
     def __str__(self) -> str:
         return f"{self.knob}={self.value}" if self.value else self.knob
 

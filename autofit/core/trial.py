@@ -148,6 +148,15 @@ class Trial:
     schedule: str = ""  # digest of those, and of the warm-up, that a loop may count in batches
     variant: str = ""  # digest of what the fingerprint leaves out, such as the seed and the learning rate
 
+    @property
+    def distinct_gradient(self) -> Gradient | None:
+        """On distinct samples, unless it is zero."""
+        return self.loop.gradient if self.loop and self.loop.gradient and self.loop.gradient.norm else None
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self.gradient or self.distinct_gradient)
+
 
 def outcomes_of(trials: Iterable[Trial]) -> list[Outcome]:
     return [outcome for trial in trials for outcome in trial.outcomes]

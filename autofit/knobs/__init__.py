@@ -56,6 +56,11 @@ def numerics_of(candidate: Candidate) -> tuple[Value, ...]:
     return tuple(candidate[knob.name] for knob in KNOBS.values() if knob.effect is Effect.NUMERICS)
 
 
+def computes_otherwise(candidate: Candidate, other: Candidate) -> bool:
+    """Whether other code computes its gradients."""
+    return numerics_of(candidate) != numerics_of(other) or candidate.checkpointing != other.checkpointing
+
+
 def packages_for(candidate: Candidate) -> set[str]:
     """The optional packages that it needs."""
     return {name for knob in KNOBS.values() for value, name in knob.packages.items() if candidate[knob.name] == value}

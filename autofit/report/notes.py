@@ -10,7 +10,7 @@ from autofit.core.problem import Gain, Problem
 from autofit.core.trial import Memory, NewShapes, Outcome, Purpose, Speed, Trial, outcomes_of
 from autofit.core.units import duration, size
 from autofit.engines import master_bits
-from autofit.knobs import KNOBS, SPLIT, training_of
+from autofit.knobs import KNOBS, SPLIT, computes_otherwise, training_of
 from autofit.knobs.base import Effect
 from autofit.report import phrases
 
@@ -53,9 +53,7 @@ def unstored_variables(names: Sequence[str]) -> str:
     return f"the script reads {', '.join(names)} from its environment; set the same for run.sh"
 
 
-def why_no_gradients(
-    answer: Answer, problem: Problem, trials: Sequence[Trial], with_gradient: Sequence[Trial], has_other_numerics: bool
-) -> str:
+def why_no_gradients(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> str:
     """Why the winner's gradients were not held against another config's."""
     assert answer.confirmed
     winner = answer.confirmed.request.launched
@@ -70,11 +68,11 @@ def why_no_gradients(
         return "the model gave only zeros and got no gradient, so there is nothing to compare"
     if winner.samples_per_rank != problem.given.samples_per_rank:
         return "--global-batch makes another update than the job's own, so there is nothing to compare with"
-    if training_of(winner) != training_of(problem.given) and not has_other_numerics:
+    if training_of(winner) != training_of(problem.given) and not computes_otherwise(winner, problem.given):
         return "the training was allowed to change, so there is nothing to compare with"
-    if answer.confirmed not in with_gradient:
+    if not answer.confirmed.has_gradient:
         return "the first update is random even without dropout, or its gradient is zero or not finite"
-    if len(with_gradient) > 1:
+    if sum(trial.has_gradient for trial in trials) > 1:
         return "no other layout that fits could be compared; it must start from the same weights"
     return "no other layout fits, so there is nothing to compare with"
 

@@ -53,10 +53,6 @@ def _rate(outcome: Outcome) -> float:
     return outcome.speed.samples_per_second if outcome.speed and outcome.verdict is Verdict.FITS else 0.0
 
 
-def _name(candidate: Candidate, given: Candidate) -> str:
-    return phrases.with_remarks(phrases.config(candidate, given), {"as given": candidate == given})
-
-
 def _why_lost(outcome: Outcome, winner: Outcome | None, result: Result) -> str:
     if outcome.verdict is not Verdict.FITS:
         return phrases.verdict(outcome)
@@ -96,7 +92,7 @@ def page(
     points = []
     others = []
     for outcome in outcomes:
-        name = _name(outcome.candidate, given)
+        name = phrases.with_remarks(phrases.config(outcome.candidate, given), {"as given": outcome.candidate == given})
         ran_out = outcome.verdict is Verdict.DEVICE_OOM
         peak_bytes = outcome.memory.device_bytes if outcome.memory else None
         if at_bytes := limit_bytes if ran_out else peak_bytes:

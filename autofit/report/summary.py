@@ -70,7 +70,7 @@ def left_out(result: Result, in_full: bool) -> Iterator[Row]:
     for key, reason in result.left_out.items():
         is_shown = in_full or result.notable_left_out is None or key in result.notable_left_out
         if is_shown and not any(key in fixed.left_out for fixed in result.fixed_in_code):
-            knob, value = LeftOut.from_key(key)
+            knob, _, value = key.partition("=")
             by_reason.setdefault(reason, {}).setdefault(knob, []).append(value)
     for reason, by_knob in by_reason.items():
         named = ", ".join(str(LeftOut(knob, "|".join(values))) for knob, values in by_knob.items())

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from autofit.core.candidate import Candidate
 from autofit.knobs import KNOBS, layout_of
 from autofit.search.estimator import as_run
-from autofit.search.failures import is_no_leaner
+from autofit.search.evidence import is_no_leaner
 from autofit.search.space import Tier
 from autofit.search.state import SearchState
 

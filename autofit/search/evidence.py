@@ -1,21 +1,21 @@
-"""What the trials so far have shown to fit, and what they rule out."""
+"""What the trials so far have shown to fit, and what they rule out: only what is sure to fail too."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Speed, Trial, Verdict
 from autofit.engines import engine_of, value_of
-from autofit.knobs import layout_of
-from autofit.search import failures
-from autofit.search.failures import is_no_leaner, is_shortened
+from autofit.knobs import KNOBS, layout_of
 from autofit.search.space import searched_knobs
 
 Setting = tuple[str, Value]  # a knob, or "engine", with its value
+# Under one engine, these are known to leave the host's memory about as it is. Any other knob may change it.
+_DEVICE_ONLY = ("sharding", "attention", "fused_loss", "allocator")
 
 
 class Evidence:
@@ -27,7 +27,7 @@ class Evidence:
         self._found = [(trial, judged) for trial in trials for o in trial.outcomes if (judged := self._judge(o))]
         self.may_shorten = self._accepts_shortened_updates()
         if not self.may_shorten:  # then their crashes say nothing about the candidates
-            self._found = [(t, o) for t, o in self._found if not (is_shortened(t) and o.verdict.is_breakdown)]
+            self._found = [(t, o) for t, o in self._found if not (_is_shortened(t) and o.verdict.is_breakdown)]
         self.outcomes = [outcome for _, outcome in self._found] + list(rejected)
         self._failures = [outcome for outcome in self.outcomes if outcome.verdict is not Verdict.FITS]
         self._breakdowns = [o for o in self._failures if o.verdict.is_breakdown and not o.may_lack_memory]
@@ -51,9 +51,9 @@ class Evidence:
 
     def _accepts_shortened_updates(self) -> bool:
         """A script may check its own global batch. That shows as a crash in loading that only sweeps have."""
-        if any(is_shortened(trial) and outcome.phase != "load" for trial, outcome in self._found):
+        if any(_is_shortened(trial) and outcome.phase != "load" for trial, outcome in self._found):
             return True
-        crashes = [(is_shortened(trial), o.reason) for trial, o in self._found if o.verdict is Verdict.CRASHED]
+        crashes = [(_is_shortened(trial), o.reason) for trial, o in self._found if o.verdict is Verdict.CRASHED]
         return all((False, reason) in crashes for shortened, reason in crashes if shortened)
 
     def _blame_breakdowns(self) -> tuple[set[Setting], set[Setting]]:
@@ -110,7 +110,7 @@ class Evidence:
     def fails_accumulating(self, candidate: Candidate) -> bool:
         accumulating = candidate.replace(accumulation=2)
         in_steps = (o for o in self._failures if o.verdict.lacks_device_memory and o.phase == "step")
-        return any(failures.lacks_device_memory_too(accumulating, failure) for failure in in_steps)
+        return any(lacks_device_memory_too(accumulating, failure) for failure in in_steps)
 
     def _eval_batches(self) -> list[int]:
         """The evaluation batches that may be used, largest first."""
@@ -144,7 +144,7 @@ class Evidence:
             return self._eval_batch != given.eval_batch
         if failure.blame:
             is_the_one = self.key(failed) == self.key(candidate) != self.key(given)
-            return is_the_one or failures.shares_the_blame(candidate, failure, given)
+            return is_the_one or _shares_the_blame(candidate, failure, given)
         if failure.phase == "eval" and failure.verdict.lacks_memory:
             if (failed.eval_batch or 1) > self._eval_batches()[-1] or not is_no_leaner(candidate, failed, ["cutoff"]):
                 return False
@@ -153,9 +153,70 @@ class Evidence:
             freed_bytes = resident_bytes(failed) - resident_bytes(candidate)
             return freed_bytes <= max(lacking_bytes, 0.02 * resident_bytes(failed))
         if failure.verdict.lacks_device_memory:
-            return failures.lacks_device_memory_too(candidate, failure)
+            return lacks_device_memory_too(candidate, failure)
         if failure.verdict is Verdict.HOST_OOM:
-            return failures.lacks_host_memory_too(candidate, failure, self._problem)
+            return _lacks_host_memory_too(candidate, failure, self._problem)
         if failure.verdict is Verdict.CRASHED and given.cutoff and failed.cutoff == given.cutoff:
             candidate = candidate.replace(cutoff=given.cutoff)  # a shorter cutoff does not mend a crash
         return self.key(failed) == self.key(candidate)
+
+
+def is_no_leaner(candidate: Candidate, other: Candidate, knobs: Iterable[str]) -> bool:
+    """Whether, in each of these knobs, it has the other's value or one that is known to take more device memory."""
+    changed = (knob for knob in knobs if candidate[knob] != other[knob])
+    return all(KNOBS[knob].domain.takes_more_memory(candidate[knob], other[knob]) for knob in changed)
+
+
+def lacks_device_memory_too(candidate: Candidate, failure: Outcome) -> bool:
+    failed = failure.candidate
+    if failure.phase == "save" and candidate.optimizer != failed.optimizer:
+        return False
+    if failure.phase in ("load", "save"):
+        return is_no_leaner(candidate, failed, (knob.name for knob in KNOBS.values() if knob.cost.acts_at_load))
+    if candidate.accumulation == 1 < failure.window:
+        return False  # without accumulation, no gradients are alive during the forward pass
+    return is_no_leaner(candidate, failed, ["micro_batch", *searched_knobs()])
+
+
+def _lacks_host_memory_too(candidate: Candidate, failure: Outcome, problem: Problem) -> bool:
+    failed = failure.candidate
+    known = (*_DEVICE_ONLY, "offload", "checkpointing", "cutoff")
+    others = ["engine", *(knob for knob in searched_knobs() if knob not in known)]
+    if any(value_of(candidate, knob) != value_of(failed, knob) for knob in others):
+        return False
+    if not is_no_leaner(failed, candidate, ["offload"]):  # what is leaner on the device is heavier on the host
+        return False
+    if failure.phase != "step" or (failed.offload != "none" and failed.checkpointing != "offload"):
+        return True  # the activations were not the cause
+    keeps_all_on_host = not problem.on_cuda and candidate.checkpointing == "off"
+    keeps_as_much = keeps_all_on_host or candidate.checkpointing == failed.checkpointing
+    return keeps_as_much and is_no_leaner(candidate, failed, ["micro_batch", "cutoff"])
+
+
+def _shares_the_blame(candidate: Candidate, failure: Outcome, given: Candidate) -> bool:
+    """Whether it has the values that a guard has blamed."""
+    first = failure.blame[0]
+    if first in KNOBS and KNOBS[first].is_blamed_whole:
+        return candidate[first] != given[first]
+    if all(candidate[knob] == given[knob] for knob in searched_knobs()):
+        return False  # the job's own settings train as the job does, by definition
+    return all(value_of(candidate, knob) == value_of(failure.candidate, knob) for knob in failure.blame)
+
+
+def _is_shortened(trial: Trial) -> bool:
+    """Whether it ran with less accumulation than its candidate has, as a sweep does to save time."""
+    return trial.request.window != trial.request.candidates[0].accumulation
+
+
+def outside_fault(trials: Sequence[Trial]) -> Outcome | None:
+    """The failure that ended the last trial, if it was the machine's or the launcher's. Its config is tried again."""
+    launched = trials[-1].request.launched
+    # The first trial ran from the job's own files, and not from written ones.
+    fitted = (o.candidate for trial in trials[1:-1] for o in trial.outcomes if o.verdict is Verdict.FITS)
+    has_loaded = any(candidate.replace(accumulation=launched.accumulation) == launched for candidate in fitted)
+    should_load = has_loaded and not _is_shortened(trials[-1])  # a script may refuse a shortened update
+    for outcome in trials[-1].outcomes:
+        breaks_in_load = outcome.verdict.is_breakdown and outcome.phase == "load"
+        if outcome.verdict is Verdict.OUTSIDE_FAULT or (should_load and breaks_in_load):
+            return outcome
+    return None

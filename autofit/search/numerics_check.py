@@ -14,7 +14,7 @@ from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
 from autofit.engines import engine_of
 from autofit.guards.gradients import disagreement, same_start
 from autofit.guards.loop import uneven_slack
-from autofit.knobs import KNOBS, numerics_of, training_of
+from autofit.knobs import KNOBS, computes_otherwise, numerics_of, training_of
 from autofit.knobs.base import Effect
 from autofit.report import left_out
 from autofit.search.space import Tier
@@ -33,24 +33,12 @@ class Finding:
     is_settled: bool = False  # another reference would not change it
 
 
-def applies(winner: Candidate, given: Candidate) -> bool:
-    return numerics_of(winner) != numerics_of(given) or winner.checkpointing != given.checkpointing
-
-
-def has_gradient(trial: Trial) -> bool:
-    return bool(trial.gradient or _on_distinct_samples(trial))
-
-
-def _on_distinct_samples(trial: Trial) -> Gradient | None:
-    return trial.loop.gradient if trial.loop and trial.loop.gradient and trial.loop.gradient.norm else None
-
-
 def _is_reference(other: Candidate, winner: Candidate, given: Candidate) -> bool:
     """Whether agreement with `other` would say anything about what the winner changed."""
     if training_of(other) != training_of(winner):
         return False
     only_checkpointing_is_new = numerics_of(winner) == numerics_of(given)
-    return applies(other, winner) if only_checkpointing_is_new else numerics_of(other) != numerics_of(winner)
+    return computes_otherwise(other, winner) if only_checkpointing_is_new else numerics_of(other) != numerics_of(winner)
 
 
 def _comparable_gradients(confirmed: Trial, other: Trial) -> tuple[Gradient, Gradient] | None:
@@ -58,7 +46,7 @@ def _comparable_gradients(confirmed: Trial, other: Trial) -> tuple[Gradient, Gra
     mine, theirs = confirmed.gradient, other.gradient
     same_split = confirmed.request.launched.micro_batch == other.request.launched.micro_batch
     same_samples = confirmed.loop and other.loop and confirmed.loop.samples == other.loop.samples
-    distinct = (_on_distinct_samples(confirmed), _on_distinct_samples(other))
+    distinct = (confirmed.distinct_gradient, other.distinct_gradient)
     if same_samples and all(distinct) and (same_split or not (mine and theirs)):
         mine, theirs = distinct
     return (mine, theirs) if mine and theirs and same_start(mine, theirs) else None
@@ -67,7 +55,7 @@ def _comparable_gradients(confirmed: Trial, other: Trial) -> tuple[Gradient, Gra
 def check(confirmed: Trial, state: SearchState) -> Finding:
     winner = confirmed.request.launched
     given = state.problem.given
-    if not has_gradient(confirmed) or not applies(winner, given):
+    if not confirmed.has_gradient or not computes_otherwise(winner, given):
         return Finding(is_settled=True)
     agrees = False
     differences = []
@@ -102,7 +90,7 @@ def check(confirmed: Trial, state: SearchState) -> Finding:
 
 def needs_reference(winner: Candidate, state: SearchState) -> bool:
     """Whether it would take a launch in another layout to check this one's gradients."""
-    launched = (trial.request.launched for trial in state.trials if has_gradient(trial))
+    launched = (trial.request.launched for trial in state.trials if trial.has_gradient)
     seen = {numerics_of(other) for other in launched if training_of(other) == training_of(winner)}
     return numerics_of(winner) != numerics_of(state.problem.given) and seen == {numerics_of(winner)}
 
@@ -113,8 +101,8 @@ def next_reference(confirmed: Trial, state: SearchState, tier: Tier) -> Request 
     given = state.problem.given
     earlier = [t for t in state.trials if t.request.purpose is Purpose.REFERENCE and t.number > confirmed.number]
     fitted = [trial for trial in earlier if trial.outcomes and trial.outcomes[0].verdict is Verdict.FITS]
-    if len(earlier) >= MOST_REFERENCES or not all(map(has_gradient, fitted)):  # if one gave none, so would the next
-        return None
+    if len(earlier) >= MOST_REFERENCES or not all(trial.has_gradient for trial in fitted):
+        return None  # if one gave no gradient, neither would the next
     used = [trial.request.launched for trial in earlier]
     usable = [c for c in state.open(tier) if _is_reference(c, winner, given) and c not in used]
     if numerics_of(winner) != numerics_of(given):  # skip engines and kernels that have been a reference

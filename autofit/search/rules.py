@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.engines import ENGINES, can_resume, engine_of, rules, value_of
@@ -21,23 +19,19 @@ def mention(knob: str) -> bool:
 
 
 def dead_end(candidate: Candidate, problem: Problem) -> str | None:
-    """What the machine, a knob or an engine has against it. It holds for every split of the batch."""
-    return next(_dead_ends(candidate, problem), None)
-
-
-def _dead_ends(candidate: Candidate, problem: Problem) -> Iterator[str]:
-    """What the user can least change comes first."""
+    """What the machine, a knob or an engine has against it, under any split. What is hardest to change comes first."""
     changed = [KNOBS[name] for name in KNOBS if candidate[name] != problem.given[name]]
     if not problem.on_cuda and any(candidate[knob.name] in knob.needs_gpu for knob in changed):
-        yield "it needs a GPU"
+        return "it needs a GPU"
     for knob in changed:
         package = knob.packages.get(str(candidate[knob.name]))
         if package and package not in problem.packages:
-            yield f"install {package} to bring it in"
+            return f"install {package} to bring it in"
     of_knobs = (rule for knob in KNOBS.values() for rule in knob.rules)
     for rule in (*of_knobs, *engine_of(candidate).rules, *rules.RULES):
         if rule.applies(candidate, problem):
-            yield rule.reason.format(constraints=problem.constraints)
+            return rule.reason.format(constraints=problem.constraints)
+    return None
 
 
 def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
@@ -51,14 +45,10 @@ def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
             return constraint.reason
     if problem.resumed:
         # The user answers for what they have pinned.
-        as_written = {knob: problem.resumed[knob] for knob in _chosen_by_user(problem)}
+        chosen = set(problem.options.pins)
+        if chosen & set(SPLIT) or problem.options.global_batch is not None:
+            chosen |= set(SPLIT)
+        as_written = {knob: problem.resumed[knob] for knob in chosen}
         if not can_resume(problem.resumed, candidate.replace(**as_written)):
             return "the output folder holds checkpoints, which must still load; move them away to tune this"
     return None
-
-
-def _chosen_by_user(problem: Problem) -> set[str]:
-    chosen = set(problem.options.pins)
-    if chosen & set(SPLIT) or problem.options.global_batch is not None:
-        chosen |= set(SPLIT)
-    return chosen

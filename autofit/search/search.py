@@ -11,12 +11,12 @@ from optuna.samplers import BaseSampler
 from autofit.core.answer import Answer
 from autofit.core.problem import Problem
 from autofit.core.trial import Request, Trial
-from autofit.knobs import layout_of, numerics_of
+from autofit.knobs import computes_otherwise, layout_of, numerics_of
 from autofit.predict.prior import Prior
 from autofit.report import left_out
 from autofit.search import escalation, numerics_check, split_check, study, sweeps
 from autofit.search.estimator import Estimator, WarmStart
-from autofit.search.failures import outside_fault
+from autofit.search.evidence import outside_fault
 from autofit.search.policy import PolicySampler
 from autofit.search.ranking import Ranking
 from autofit.search.space import Space, Tier
@@ -49,14 +49,14 @@ def search(
             estimate = functools.partial(Estimator, problem, prior, warm_starts=warm_starts(problem))
         make_state = functools.partial(SearchState, space, trials, estimate)
         if len(asked) > 1 and outside_fault(trials[:-1]) and (fault := outside_fault(trials)):
-            return dataclasses.replace(best_confirmed(make_state()), stopped_by=fault)
+            return dataclasses.replace(_best_confirmed(make_state()), stopped_by=fault)
         step = next_step(make_state(), make_sampler, hurried() or len(asked) >= MOST_LAUNCHES)
         if isinstance(step, Answer):
             return step
         # A launch that has twice taught nothing will not teach anything a third time.
         is_stuck = asked.count(step) > 1 or len(asked) >= MOST_LAUNCHES + MOST_TO_CONFIRM
         if is_stuck or not run(step):
-            return dataclasses.replace(best_confirmed(make_state()), unfinished=not is_stuck)
+            return dataclasses.replace(_best_confirmed(make_state()), unfinished=not is_stuck)
         asked.append(step)
 
 
@@ -65,7 +65,7 @@ def next_step(state: SearchState, make_sampler: MakeSampler, hurried: bool) -> R
     if state.evidence.written_files_fail():
         return _without_winner(state)
     # Prune: is there a tier that may fit, and harms the training less than what fits already?
-    tier = state.best_tier()
+    tier = next(filter(state.fits_in, state.space.tiers), None)
     hopeful = None if hurried and tier else escalation.tier_to_try(state, tier)
     if hopeful and (request := _measure_next(state, hopeful, make_sampler(state, hopeful))):
         return request
@@ -116,7 +116,7 @@ def _holds_numerics(state: SearchState, tier: Tier, confirmed: Trial, numerics: 
     return state.holds_numerics
 
 
-def best_confirmed(state: SearchState) -> Answer:
+def _best_confirmed(state: SearchState) -> Answer:
     """The answer when there will be no more launches."""
     for tier in state.space.tiers:
         ranking = Ranking(state, tier)
@@ -150,7 +150,7 @@ def _with_winner(
     ranking = Ranking(state, tier)
     winner = state.evidence.key(confirmed.request.launched)
     agreements = []  # one for each part that was changed
-    if numerics_check.applies(winner, state.problem.given):
+    if computes_otherwise(winner, state.problem.given):
         agreements.append(numerics.agrees)
     if winner.micro_batch != state.problem.given.micro_batch:
         agreements.append(split.gradients_agree)

@@ -11,8 +11,7 @@ from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
 from autofit.knobs import SPLIT, numerics_of
 from autofit.search import split_check
 from autofit.search.estimator import Estimator
-from autofit.search.evidence import Evidence
-from autofit.search.failures import outside_fault
+from autofit.search.evidence import Evidence, outside_fault
 from autofit.search.space import Space, Tier
 
 FRAGMENT_SHARE = 0.5  # of the activations: what batches of changing size may strand in the default allocator's blocks
@@ -87,10 +86,6 @@ class SearchState:
         held = [candidate for candidate in self.evidence.fits if tier.holds(candidate) and self.is_open(candidate)]
         offered = set(self.space.candidates(tier)) if held else set()
         return {candidate: self.evidence.fits[candidate] for candidate in held if candidate in offered}
-
-    def best_tier(self) -> Tier | None:
-        """The least harmful in which something fits."""
-        return next(filter(self.fits_in, self.space.tiers), None)
 
     def may_fragment(self, candidate: Candidate) -> bool:
         """A trial's worst batch meets an empty cache. In an epoch it meets blocks that smaller ones have split."""

@@ -14,7 +14,7 @@ from autofit.core.trial import Outcome, Trial, Verdict, outcomes_of
 from autofit.core.units import MiB
 from autofit.knobs import KNOBS
 from autofit.report import notes, reasons
-from autofit.search import freed_knobs, numerics_check
+from autofit.search import freed_knobs
 
 V = TypeVar("V", bound=Vetted)
 
@@ -160,14 +160,12 @@ def _with_config(target: V, answer: Answer, problem: Problem, trials: Sequence[T
     earlier = (other.speed for other in outcomes_of(trials) if other.candidate == candidate and other.speed)
     speed = outcome.speed or next(earlier, None)
     updates = problem.total_steps
-    if not updates:
-        updates = confirmed.loop.stop if confirmed.loop else None
+    if not updates and confirmed.loop:
+        updates = confirmed.loop.stop
     training_seconds = updates * problem.global_batch / speed.samples_per_second if speed and updates else None
     unchecked = dict(confirmed.unchecked)
     if not answer.gradients_agree:
-        has_other_numerics = numerics_check.applies(confirmed.request.launched, problem.given)
-        comparable = list(filter(numerics_check.has_gradient, trials))
-        unchecked["gradients"] = notes.why_no_gradients(answer, problem, trials, comparable, has_other_numerics)
+        unchecked["gradients"] = notes.why_no_gradients(answer, problem, trials)
     changed = candidate.changes_from(problem.given)
     changes_training = [knob for knob in changed if KNOBS[knob].changes_training]
     if answer.split_matters and "micro_batch" in changed:

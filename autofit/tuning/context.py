@@ -37,6 +37,8 @@ class Context:
         self.host = HostMemory(job.environment)
         self.scratch = scratch.choose(options.scratch, options.out or RUNS)
         self.nodes = [Node.here(job.environment), *(member.hello.node for member in self.leader.members)]
+        self.node_count = len({node.name for node in self.nodes})
+        self.gpu_count = len({(node.name, gpu.uuid) for node in self.nodes for gpu in node.gpus or ()})
         self.tasks = Tasks(count=len(self.nodes), srun=self._srun_options() if srun is None else srun)
         shared = options.out or fingerprint.default_folder(job)
         task = slurm.array_task(job.environment)
@@ -47,14 +49,6 @@ class Context:
         gpu_counts = {None if node.gpus is None else len(node.gpus) for node in self.nodes}
         self.world_size = job.world_size(gpu_counts.pop() if len(gpu_counts) == 1 else None)
         self._parts = fingerprint.take(job, self.nodes, options.memory_limit_bytes, self.secrets)
-
-    @property
-    def node_count(self) -> int:
-        return len({node.name for node in self.nodes})
-
-    @property
-    def gpu_count(self) -> int:
-        return len({(node.name, gpu.uuid) for node in self.nodes for gpu in node.gpus or ()})
 
     def _srun_options(self) -> list[str]:
         if len(self.nodes) == 1:

@@ -78,7 +78,8 @@ def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bo
         if changes:
             refuse(f"the stored result no longer holds. Changed: {told(changes)}")
         return None
-    if not changes and stored.too_short_at and _may_be_worth_more(context, stored):
+    has_budget = context.options.time_budget_seconds is not None
+    if not changes and stored.too_short_at and (has_budget or stored.too_short_at != fingerprint.length(context.job)):
         refuse("the search was cut short for a short job, and goes on")
         return None
     resumed = context.resumed(stored.facts, stored.as_given.candidate)
@@ -104,10 +105,6 @@ def _under_todays_options(context: Context, stored: Result) -> Result | None:
         return None
     vetted = {field.name: getattr(proposal, field.name) for field in fields(Vetted)}
     return replace(stored, **vetted, status=Status.VETTED, reason="", proposals=[], advice=[], steering=steering)
-
-
-def _may_be_worth_more(context: Context, stored: Result) -> bool:
-    return stored.too_short_at != fingerprint.length(context.job) or context.options.time_budget_seconds is not None
 
 
 def _accepts(context: Context, stored: Result, proposal: Proposal) -> bool:

@@ -23,7 +23,7 @@ from autofit.predict.prior import Prior
 from autofit.probe.measure import close_calls
 from autofit.report import phrases, summary
 from autofit.search.estimator import WarmStart
-from autofit.search.failures import lacks_device_memory_too
+from autofit.search.evidence import lacks_device_memory_too
 from autofit.search.regression import BayesianLinearModel
 from autofit.search.search import search
 from autofit.search.space import Space
