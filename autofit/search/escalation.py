@@ -30,7 +30,8 @@ def tier_to_try(state: SearchState, reached: Tier | None) -> Tier | None:
     own_misses = sum(map(tiers[0].holds, missed))
     last = None  # the most harmful that is left, for when the estimate has no hope for any
     if lean := leanest(state, tiers[0]):
-        last = tiers[0] if own_misses <= MOST_MISSES else None
+        if own_misses <= MOST_MISSES:
+            last = tiers[0]
         if (last and state.estimator.possible(lean)) or not _leanest_has_failed(state, tiers[0]):
             return tiers[0]
     # After each miss it aims further down, so that a poor estimate does not make it crawl.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
@@ -44,7 +44,7 @@ class Evidence:
         """A stored trial may have been judged with another --headroom. None if it now says nothing."""
         is_over = outcome.memory is not None and outcome.memory.exceeds(self._problem.options.headroom)
         if outcome.verdict is Verdict.FITS and is_over:
-            return dataclasses.replace(outcome, verdict=Verdict.OVER_LIMIT, reason="it leaves too little headroom")
+            return replace(outcome, verdict=Verdict.OVER_LIMIT, reason="it leaves too little headroom")
         if outcome.verdict is Verdict.CUT_SHORT or (outcome.verdict is Verdict.OVER_LIMIT and not is_over):
             return None
         return outcome

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Gain, Problem
@@ -25,7 +25,7 @@ def expected(
         return None if winner else Gain()
     together = SPLIT if knob in SPLIT else (knob,)
     fixed = {name: why for name, why in problem.constraints.fixed.items() if name not in together}
-    freed = dataclasses.replace(problem, constraints=dataclasses.replace(problem.constraints, fixed=fixed))
+    freed = replace(problem, constraints=replace(problem.constraints, fixed=fixed))
     space = Space(freed)
     estimator = Estimator(freed, Prior(freed), Evidence(freed, trials).outcomes)
     candidates = list(filter(estimator.conceivable, space.candidates(space.tiers[0])))

@@ -5,8 +5,7 @@ A reference is another launch that computes the same gradient by other code.
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autofit.core.candidate import Candidate
 from autofit.core.facts import Gradient
@@ -84,7 +83,7 @@ def check(confirmed: Trial, state: SearchState) -> Finding:
     if numerics_of(other) != numerics_of(winner):
         blame = tuple(knob.name for knob in KNOBS.values() if knob.effect is Effect.NUMERICS)
         reason = left_out.under_sharding(reason, other)
-    outcome = dataclasses.replace(confirmed.outcomes[0], verdict=Verdict.TRAINS_DIFFERENTLY, reason=reason, blame=blame)
+    outcome = replace(confirmed.outcomes[0], verdict=Verdict.TRAINS_DIFFERENTLY, reason=reason, blame=blame)
     return Finding(objection=outcome, is_settled=bool(from_own) or len(differences) > 1)
 
 

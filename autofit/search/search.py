@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from optuna.samplers import BaseSampler
 
@@ -49,14 +49,14 @@ def search(
             estimate = functools.partial(Estimator, problem, prior, warm_starts=warm_starts(problem))
         make_state = functools.partial(SearchState, space, trials, estimate)
         if len(asked) > 1 and outside_fault(trials[:-1]) and (fault := outside_fault(trials)):
-            return dataclasses.replace(_best_confirmed(make_state()), stopped_by=fault)
+            return replace(_best_confirmed(make_state()), stopped_by=fault)
         step = next_step(make_state(), make_sampler, hurried() or len(asked) >= MOST_LAUNCHES)
         if isinstance(step, Answer):
             return step
         # A launch that has twice taught nothing will not teach anything a third time.
         is_stuck = asked.count(step) > 1 or len(asked) >= MOST_LAUNCHES + MOST_TO_CONFIRM
         if is_stuck or not run(step):
-            return dataclasses.replace(_best_confirmed(make_state()), unfinished=not is_stuck)
+            return replace(_best_confirmed(make_state()), unfinished=not is_stuck)
         asked.append(step)
 
 
@@ -94,7 +94,7 @@ def next_step(state: SearchState, make_sampler: MakeSampler, hurried: bool) -> R
         return next_step(state, make_sampler, hurried)
     answer = _with_winner(state, tier, confirmed, numerics, split)
     not_worth_more = isinstance(sampler, PolicySampler) and sampler.not_worth_more
-    return dataclasses.replace(answer, unfinished=bool(faster), not_worth_more=not_worth_more)
+    return replace(answer, unfinished=bool(faster), not_worth_more=not_worth_more)
 
 
 def _measure_next(state: SearchState, tier: Tier, sampler: BaseSampler) -> Request | None:
@@ -154,7 +154,7 @@ def _with_winner(
         agreements.append(numerics.agrees)
     if winner.micro_batch != state.problem.given.micro_batch:
         agreements.append(split.gradients_agree)
-    return dataclasses.replace(
+    return replace(
         _without_winner(state),
         confirmed=confirmed,
         permitted=tier.permitted,

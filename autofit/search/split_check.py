@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autofit.core.answer import Objection
 from autofit.core.candidate import Candidate
@@ -40,7 +39,7 @@ def check(confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> Findin
         return Finding(left_out.LOOP_NOT_SEEN)
     comparison = _Comparison(confirmed, confirmed.loop, trials, problem)
     course = comparison.of_course()
-    return course if course.objection else dataclasses.replace(comparison.of_gradient(), own_stop=course.own_stop)
+    return course if course.objection else replace(comparison.of_gradient(), own_stop=course.own_stop)
 
 
 class _Comparison:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from autofit.core.problem import Problem
@@ -65,7 +65,7 @@ class Launches:
         for later in self.trials[1:]:
             facts = facts.completed_by(later.facts, same_data=later.request.launched.cutoff == given.cutoff)
         if facts.trainer and own.length != fingerprint.length(self._context.job):
-            facts = dataclasses.replace(facts, length_is_stale=True)
+            facts = replace(facts, length_is_stale=True)
         return self._context.problem(facts, given)
 
     def run_as_given(self) -> None:
@@ -75,9 +75,8 @@ class Launches:
         facts = observation.seen.facts()
         given = context.job.given(facts)
         self.reads.stated = context.job.stated(facts)
-        self._keep(
-            judge.judge(number, Request.alone(Purpose.AS_GIVEN, given), observation, context.problem(facts, given))
-        )
+        request = Request.alone(Purpose.AS_GIVEN, given)
+        self._keep(judge.judge(number, request, observation, context.problem(facts, given)))
 
     def run(self, request: Request, problem: Problem) -> bool:
         """False if there is no time for it."""
@@ -98,9 +97,9 @@ class Launches:
             failure = observation.failure
             if interference and not (interference.retry and left):
                 if is_as_given:
-                    return number, dataclasses.replace(observation, failure=None, out_of_scope=interference.reason)
+                    return number, replace(observation, failure=None, out_of_scope=interference.reason)
                 fault = Failure(Verdict.OUTSIDE_FAULT, interference.reason)
-                return number, dataclasses.replace(observation, failure=fault, out_of_scope="")
+                return number, replace(observation, failure=fault, out_of_scope="")
             if interference:
                 reason = interference.reason
             elif self._shrinks_check and _broke_in_check(observation):
@@ -120,7 +119,7 @@ class Launches:
         job = self._context.job
         port = free_port()
         config = self._probe_config(number, job.outputs(), job.stated_cutoff())
-        config = dataclasses.replace(config, whole_job=True, checks_loop=True)
+        config = replace(config, whole_job=True, checks_loop=True)
         return self._launch(number, LaunchRequest(job=job.as_given(port), port=port), config, None)
 
     def _attempt(self, request: Request, problem: Problem, number: int) -> Attempt:
@@ -133,7 +132,7 @@ class Launches:
             rendered = context.folder.place_config(lambda home: context.job.write(launched, problem, home, port))
         points = [SweepPoint(c.micro_batch, c.checkpointing != "off", c.accumulation) for c in request.candidates]
         outputs = [*context.job.outputs(rendered.folder), *context.outputs(problem.facts)]
-        config = dataclasses.replace(
+        config = replace(
             self._probe_config(number, outputs, launched.cutoff),
             settings=[] if request.purpose is Purpose.SPLIT_CHECK else points,
             timed=request.purpose not in (Purpose.REFERENCE, Purpose.SPLIT_CHECK),
@@ -176,9 +175,11 @@ class Launches:
 
             def watch(seen: TrialEvents) -> Fault | None:
                 show(seen)
-                return judge.fault(seen, request, launch.problem, same_variant) if request and launch.problem else None
+                if request and launch.problem:
+                    return judge.fault(seen, request, launch.problem, same_variant)
+                return None
 
-            launch = dataclasses.replace(launch, probe=config)
+            launch = replace(launch, probe=config)
             observation = observe(self._runner, launch, context.nodes, watch, self._budget.deadline)
         seen = observation.seen
         recorder = Recorder(context.job, context.folder.path, self.reads, started)
@@ -192,7 +193,7 @@ class Launches:
     def _keep(self, trial: Trial) -> None:
         context = self._context
         own = fingerprint.digest(context.fingerprint(trial.facts.sources))
-        trial = dataclasses.replace(
+        trial = replace(
             trial,
             fingerprint=self.trials[0].fingerprint if self.trials else own,
             reads=self.reads.name,

@@ -161,6 +161,8 @@ def _with_stated_clipping(facts: Facts, context: Context) -> Facts:
     stated = [setting.clipping for setting in context.job.settings() if setting.clipping is not None]
     if not stated or isinstance(facts.engine_clipping, (int, float)):
         return facts
-    trainer = replace(facts.trainer, max_grad_norm=stated[0]) if facts.trainer else None
-    training = replace(facts.training, clipping=stated[0]) if facts.training else None
-    return replace(facts, trainer=trainer, training=training)
+    if facts.trainer:
+        facts = replace(facts, trainer=replace(facts.trainer, max_grad_norm=stated[0]))
+    if facts.training:
+        facts = replace(facts, training=replace(facts.training, clipping=stated[0]))
+    return facts

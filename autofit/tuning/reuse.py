@@ -128,8 +128,9 @@ def note_start(context: Context, result: Result) -> None:
 
 def begun_with(context: Context) -> Result | None:
     """A job that SLURM starts again keeps the config that it has begun to train with, on whatever nodes."""
-    name = _start_name(context) if slurm.is_requeued(context.job.environment) else None
-    result = context.folder.read_started(name) if name else None
+    if not slurm.is_requeued(context.job.environment) or not (name := _start_name(context)):
+        return None
+    result = context.folder.read_started(name)
     if result and result.facts:
         say("this job has been requeued after its training began, so it keeps its config")
         if changes := fingerprint.differences(result.fingerprint, context.fingerprint(result.facts.sources)):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from autofit.core.facts import Facts
 from autofit.core.problem import Problem
@@ -27,13 +27,6 @@ def _kind(facts: Facts) -> tuple[object, ...] | None:
     return model.name, model.parameters, model.trainable, facts.compute_bits, facts.data.sequences, *hardware
 
 
-def _folders(own: ResultFolder) -> list[ResultFolder]:
-    """The latest first."""
-    beside = [path for path in own.path.parent.glob("*/state.json") if os.path.isfile(path.with_name(".lock"))]
-    beside.sort(key=lambda path: os.path.getmtime(path.parent), reverse=True)
-    return [ResultFolder(path.parent) for path in beside[:_MOST_FOLDERS]]
-
-
 def _in_folder(folder: ResultFolder, problem: Problem, used: set[int]) -> Iterator[WarmStart]:
     kind = _kind(problem.facts)
     data = problem.facts.data
@@ -44,7 +37,7 @@ def _in_folder(folder: ResultFolder, problem: Problem, used: set[int]) -> Iterat
             jobs[trial.fingerprint, trial.facts.data.longest] += trial.outcomes
     for (_, longest), outcomes in jobs.items():
         ours = (
-            dataclasses.replace(outcome, candidate=outcome.candidate.replace(**own_sizes))
+            replace(outcome, candidate=outcome.candidate.replace(**own_sizes))
             for outcome in outcomes
             if outcome.verdict in (Verdict.FITS, Verdict.OVER_LIMIT)
         )
@@ -55,7 +48,10 @@ def find(own: ResultFolder, problem: Problem, current: Sequence[Trial]) -> list[
     """They only correct the prediction: nothing is vetted or ruled out by them."""
     found: list[WarmStart] = []
     with contextlib.suppress(OSError):
-        for folder in _folders(own):
+        beside = [path.parent for path in own.path.parent.glob("*/state.json")]
+        beside = [path for path in beside if os.path.isfile(path / ".lock")]
+        beside.sort(key=os.path.getmtime, reverse=True)
+        for folder in map(ResultFolder, beside[:_MOST_FOLDERS]):
             with contextlib.suppress(Exception):  # another job's folder may be in any state
                 found += _in_folder(folder, problem, {trial.number for trial in current if folder.path == own.path})
     return found[:_MOST_JOBS]
