@@ -55,12 +55,13 @@ class Argv:
         taken = {index for use in self.uses() for index in range(use.index, use.span.stop)}
         return [index for index in range(len(self.words)) if index not in taken]
 
-    def find(self, name: str) -> Use | None:
-        """The last use, which is the one that counts."""
-        return next((use for use in reversed(list(self.uses())) if canonical(use.name) == canonical(name)), None)
+    def find(self, *names: str) -> Use | None:
+        """The last use of a flag with any of these names, which is the one that counts."""
+        wanted = set(map(canonical, names))
+        return next((use for use in reversed(list(self.uses())) if canonical(use.name) in wanted), None)
 
-    def get(self, name: str) -> str | None:
-        use = self.find(name)
+    def get(self, *names: str) -> str | None:
+        use = self.find(*names)
         return use.value if use else None
 
     def set(self, name: str, value: str | None) -> None:
@@ -81,9 +82,8 @@ class Argv:
                 self.set(f"--{name}", value)
 
     def remove(self, *names: str) -> None:
-        for name in names:
-            while use := self.find(name):
-                del self.words[use.span]
+        while use := self.find(*names):
+            del self.words[use.span]
 
     def take_out(self, names: Collection[str]) -> list[str]:
         """Removes these flags with their values, and gives them."""

@@ -48,8 +48,8 @@ class JobEditor:
     def __post_init__(self) -> None:
         self.diagnostics: list[Diagnostic] = []
         self.variables: list[str] = []  # that run.sh must set
-        self._documents: dict[Path, Document] = {}
-        self._unreadable: list[Document] = []
+        self.documents: dict[Path, Document] = {}  # by absolute path
+        self.unreadable: list[Document] = []  # the empty ones that stand in for such files
         self._names: dict[str, Document] = {}
         self._links: dict[str, Path] = {}
         self._added: dict[str, str] = {}
@@ -59,10 +59,6 @@ class JobEditor:
         stated = {name: value for name, value in values.items() if value is not None}
         self.environment.update(stated)
         self.variables += stated
-
-    @property
-    def documents(self) -> list[Document]:
-        return list(self._documents.values())
 
     def _parse(self, shown: Path) -> tuple[Document | None, list[Diagnostic]]:
         absolute = Path(os.path.abspath(shown))
@@ -80,16 +76,13 @@ class JobEditor:
         """An empty document stands in for a file that cannot be read, so that the job's other faults are found too."""
         shown = Path(os.path.expanduser(path))
         absolute = Path(os.path.abspath(shown))
-        if absolute not in self._documents:
+        if absolute not in self.documents:
             document, faults = self._parse(shown)
             self.diagnostics += faults
-            self._documents[absolute] = document or Document(shown, "{}")
+            self.documents[absolute] = document or Document(shown, "{}")
             if document is None:
-                self._unreadable.append(self._documents[absolute])
-        return self._documents[absolute]
-
-    def was_read(self, document: Document) -> bool:
-        return document not in self._unreadable
+                self.unreadable.append(self.documents[absolute])
+        return self.documents[absolute]
 
     def follow(self, ref: SettingRef) -> Document:
         """The file that `ref` names. From here on the ref names the written copy."""
@@ -144,7 +137,7 @@ class JobEditor:
     def _access(self, names: dict[str, Document]) -> dict[str, Access]:
         if self.folder is None:
             return {}
-        copies = {document: access.of_copy(path, self.folder) for path, document in self._documents.items()}
+        copies = {document: access.of_copy(path, self.folder) for path, document in self.documents.items()}
         generated = access.of_generated(copies.values())  # its values may come from any of the job's files
         own = {name: copies.get(document, generated) for name, document in names.items()}
         return own | dict.fromkeys(self._added, generated)

@@ -26,11 +26,8 @@ def _named_in(value: object, homes: Sequence[Path]) -> Iterator[Path]:
     return (home / os.path.expanduser(name) for name in names if _CONFIG.search(name) for home in homes)
 
 
-def _of_hydra(command: Sequence[str], script: Path | None) -> Iterator[Path]:
+def _of_hydra(command: Sequence[str], script: Path | None, code: str) -> Iterator[Path]:
     """Every file of its config folder, since which of them are composed shows only in a launch."""
-    code = ""
-    with contextlib.suppress(UsageError):
-        code = read_text(script) if script else ""
     if script and "hydra" in code:
         for name in _HYDRA_FOLDER.findall(" ".join([*command, code])):
             for folder in (script.parent / name, Path(name)):
@@ -40,7 +37,7 @@ def _of_hydra(command: Sequence[str], script: Path | None) -> Iterator[Path]:
                     yield from sorted(itertools.islice(paths, _MOST_IN_FOLDER))
 
 
-def contents(command: Sequence[str], script: Path | None, documents: Iterable[Document]) -> Iterator[object]:
+def contents(command: Sequence[str], script: Path | None, code: str, documents: Iterable[Document]) -> Iterator[object]:
     """Of the job's own configs, and then of the others that can be read."""
     seen: set[str] = set()
     pending = list(_named_in(list(command), [Path()]))
@@ -48,7 +45,7 @@ def contents(command: Sequence[str], script: Path | None, documents: Iterable[Do
         yield document.data
         seen.add(os.path.abspath(document.path))
         pending += _named_in(document.data, [Path(), document.path.parent])
-    pending += _of_hydra(command, script)
+    pending += _of_hydra(command, script, code)
     bytes_left = _MOST_BYTES
     for path in pending:
         with contextlib.suppress(OSError, UsageError):

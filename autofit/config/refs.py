@@ -78,7 +78,7 @@ class FlagRef(SettingRef):
     parsed_as: Sequence[Flag] = ()  # the parser's options that set the same thing, this one first
 
     def present(self) -> bool:
-        return any(map(self.argv.find, (self.name, *self._names())))
+        return self.argv.find(self.name, *self._names()) is not None
 
     def _names(self) -> list[str]:
         return [name for flag in self.parsed_as for name in flag.names]
@@ -205,11 +205,6 @@ class JsonTextRef(SettingRef):
     def set(self, value: object) -> None:
         document = self._document()
         document.set(self.keys, value)
-        self.outer.set(json.dumps(document.data))
-
-    def clear(self) -> None:
-        document = self._document()
-        document.remove(self.keys)
         self.outer.set(json.dumps(document.data))
 
 

@@ -39,9 +39,10 @@ _VARIABLE = re.compile(r"""(?:environ\.get\(|getenv\(|environ\[)\s*["']([A-Z][A-
 class ScriptSettings:
     """Finds a script's settings by name."""
 
-    def __init__(self, editor: JobEditor, facts: Facts, code: str = "") -> None:
+    def __init__(self, editor: JobEditor, facts: Facts, code: str, schemas: tuple[str, ...]) -> None:
         self.editor = editor
         self.facts = facts
+        self.fields = editor.installed.fields(*schemas)  # that the program's source declares; empty if it is not known
         self._variables = {name.lower(): whole_number(default) for name, default in _VARIABLE.findall(code)}
         self._argv = editor.arguments
         self._argv.valueless |= {canonical(name) for flag in facts.flags if not flag.takes_value for name in flag.names}
@@ -170,7 +171,7 @@ class ScriptSettings:
             hint = f"give a flag ({knob}=--name), a key ({knob}=x.yaml:a.name) or an override ({knob}=a.name=)."
             raise UsageError(f"--map {knob}={text} does not name a place", hint)
         document = self.editor.read(file)
-        if document not in self.configs and self.editor.was_read(document):
+        if document not in self.configs and document not in self.editor.unreadable:
             path = os.path.abspath(document.path)
             naming = [ref for ref in self._arguments() if os.path.abspath(str(ref.get())) == path]
             if not naming:
@@ -189,10 +190,6 @@ class ScriptSettings:
                 yield Setting(match[1], word[match.end() :], OverrideRef(self._argv, f"{match[1]}="))
             else:
                 yield Setting(f"argument {count}", word)
-
-    def implied(self) -> list[Setting]:
-        """Paths that the program uses although the job does not name them."""
-        return []
 
 
 def _leaf(path: str) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import json
 import re
@@ -57,8 +56,10 @@ def _close(node: Node) -> Node:
     return node
 
 
-def _check_depth(depth: int) -> None:
-    if depth > DEEPEST:
+def _open(stack: list[Node], node: Node, is_mapping: bool) -> None:
+    node.entries = [] if is_mapping else None
+    stack.append(node)
+    if len(stack) > DEEPEST:
         raise TooLargeError(f"it is nested more than {DEEPEST} deep")
 
 
@@ -72,9 +73,8 @@ def yaml_tree(text: str) -> Node | None:
         start = event.start_mark.index
         end = event.end_mark.index
         if isinstance(event, yaml.CollectionStartEvent):
-            entries: list[Entry] | None = [] if isinstance(event, yaml.MappingStartEvent) else None
-            stack.append(Node(start, end, entries, flow=bool(event.flow_style), anchor=event.anchor))
-            _check_depth(len(stack))
+            node = Node(start, end, flow=bool(event.flow_style), anchor=event.anchor)
+            _open(stack, node, isinstance(event, yaml.MappingStartEvent))
             continue
         if isinstance(event, yaml.CollectionEndEvent):
             node = _close(stack.pop())
@@ -102,9 +102,7 @@ def json_tree(text: str) -> Node | None:
     stack = [Node(0, 0)]
     for token in _JSON_TOKEN.finditer(text):
         if token[0] in "{[":
-            entries: list[Entry] | None = [] if token[0] == "{" else None
-            stack.append(Node(token.start(), token.end(), entries, flow=True))
-            _check_depth(len(stack))
+            _open(stack, Node(token.start(), token.end(), flow=True), token[0] == "{")
             continue
         if token[0] in "}]":
             node = _close(stack.pop())
@@ -129,9 +127,6 @@ _Loader.add_multi_constructor("", _untagged)
 
 
 @functools.lru_cache(_CACHED_TEXTS)
-def _loaded(text: str) -> Any:
-    return yaml.load(text, Loader=_Loader)
-
-
 def load_yaml(text: str) -> Any:
-    return copy.deepcopy(_loaded(text))
+    """Not to be changed."""
+    return yaml.load(text, Loader=_Loader)

@@ -91,7 +91,3 @@ class ByLauncher(ByVariables):
             if precision.get() and not launcher.options.find("--mixed_precision"):
                 launcher.options.set("--mixed_precision", str(precision.get()))
             precision.clear()
-
-
-def settings_under(launcher: Launcher) -> ByVariables:
-    return ByLauncher(launcher) if isinstance(launcher, Accelerate) else ByVariables(launcher)

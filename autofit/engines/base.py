@@ -6,26 +6,26 @@ that stays with its engine is edited where it stands. One that moves has the old
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from autofit.config.diagnostics import Diagnostic
 from autofit.config.refs import NOWHERE, SettingRef
 from autofit.config.script_settings import ScriptSettings
 from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import Constraint, Problem
 from autofit.core.topology import Topology
 from autofit.core.workload import ZeroBuffers
-from autofit.engines.accelerate import settings_under
+from autofit.engines.accelerate import ByLauncher, ByVariables
 from autofit.engines.cost import EngineCost
 from autofit.knobs.base import Rule
+from autofit.launchers.accelerate import Accelerate
 from autofit.launchers.base import Launcher
 
 SHARDING = ("sharding",)
 SHARDING_OR_OFFLOAD = ("sharding", "offload")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class EngineConfig:
     """What a job's settings for the engines say."""
 
@@ -39,7 +39,6 @@ class EngineConfig:
     zero: ZeroBuffers | None = None
     fsdp_version: int | None = None
     forbidden: tuple[Constraint, ...] = ()
-    diagnostics: tuple[Diagnostic, ...] = ()
 
 
 class EngineSettings:
@@ -50,15 +49,15 @@ class EngineSettings:
         self.script = script
         self.editor = script.editor
         self.launcher = launcher
-        self.accelerate = settings_under(launcher)
+        self.accelerate = ByLauncher(launcher) if isinstance(launcher, Accelerate) else ByVariables(launcher)
         self.by_script = by_script
 
     def in_use(self) -> bool:
         return True
 
-    def read(self, found: EngineConfig) -> EngineConfig:
+    def read(self, found: EngineConfig) -> None:
         """Adds what its settings say to what the engines before it found, and opens the files that hold them."""
-        return replace(found, mixed_precision=self.accelerate.mixed_precision() or found.mixed_precision)
+        found.mixed_precision = self.accelerate.mixed_precision() or found.mixed_precision
 
     def own_checkpointing(self) -> SettingRef:
         """The engine's own switch, if it is on. Trainer refuses to have its checkpointing on as well."""

@@ -14,7 +14,6 @@ from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef, where, whole_number
 from autofit.config.script_settings import ScriptSettings
-from autofit.config.settings import Setting
 from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError, UsageError, choices_hint
 from autofit.core.problem import Constraint, JobConstraints, Obstacle, Problem
@@ -46,13 +45,13 @@ class _Command(FrameworkCommand):
     """`axolotl train CONFIG [--launcher NAME] [OVERRIDES] [-- LAUNCHER'S OPTIONS]`."""
 
     names = ("axolotl",)
-    module = "axolotl.cli.main"
+    modules = ("axolotl.cli.main",)
 
     @classmethod
     def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
         end = words.index("--") if "--" in words else len(words)
         own = Argv(words[1:end])
-        if words[:1] != ["train"] or own.find("--cloud") or own.find("--sweep"):
+        if words[:1] != ["train"] or own.find("--cloud", "--sweep"):
             raise OutOfScopeError("of Axolotl's commands, only train can be tuned, and without --cloud or --sweep")
         name = own.get("--launcher") or "accelerate"
         if name not in _LAUNCHERS:
@@ -81,12 +80,11 @@ class _Overridden(KeyRef):
         return [negation + separator.join(self.keys) for negation in ("", "no_") for separator in (".", "__")]
 
     def present(self) -> bool:
-        return any(map(self.argv.find, self._flags()))
+        return self.argv.find(*self._flags()) is not None
 
     def get(self) -> Any:
-        for flag in self._flags()[:2]:  # without the negations
-            if use := self.argv.find(flag):
-                return True if use.value is None else use.value
+        if use := self.argv.find(*self._flags()[:2]):  # without the negations
+            return True if use.value is None else use.value
         return False
 
     def set(self, value: object) -> None:
@@ -106,15 +104,11 @@ class _Settings(ScriptSettings):
             yield from [ref for ref in refs if ref.present()][:1]
 
     def offer(self, name: str) -> SettingRef:
-        known = self.editor.installed.fields(_SCHEMA)
-        is_taken = name in known or name == _FUSED or not known
+        is_taken = name in self.fields or name == _FUSED or not self.fields
         return KeyRef(self.configs[0], (name,)) if self.configs and is_taken else NOWHERE
 
     def default(self, name: str) -> int | None:
         return None
-
-    def implied(self) -> list[Setting]:
-        return [] if self.get("output_dir") else [Setting("output_dir", "model-out")]
 
 
 class _Fsdp(FsdpSettings):
@@ -187,6 +181,7 @@ class Axolotl(Framework):
     }
     schemas = (_SCHEMA,)
     default_knobs = {"cutoff": 512}  # noqa: RUF012
+    default_paths = {"output_dir": "model-out"}  # noqa: RUF012
     offload_key = "activation_offloading"
     trainer_shows = ()
     loads_for_engine = True

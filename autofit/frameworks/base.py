@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -20,24 +19,13 @@ from autofit.core.problem import JobConstraints, Problem
 from autofit.core.workload import Workload
 from autofit.engines.base import EngineSettings
 from autofit.frameworks.describing import Describer
-from autofit.frameworks.knob_settings import KnobSettings
-from autofit.knobs.spelling import Spelling
-from autofit.launchers.base import Command, is_python
+from autofit.frameworks.knob_settings import KnobSettings, Spellings
+from autofit.launchers.base import Command, Program
 from autofit.launchers.python import Python
 
 
-class FrameworkCommand(Command):
+class FrameworkCommand(Command, Program):
     """A framework's own command. As it stands, that is `PROGRAM train ARGUMENTS`, which trains in its own process."""
-
-    names: ClassVar[tuple[str, ...]]
-    module: ClassVar[str | None] = None  # by which `python -m` starts it
-
-    @classmethod
-    def name_length(cls, words: list[str]) -> int:
-        """How many of the first words name its program; 0 if they do not."""
-        if os.path.basename(words[0]) in cls.names:
-            return 1
-        return 3 if is_python(words[0]) and words[1:3] == ["-m", cls.module] else 0
 
     @classmethod
     def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
@@ -53,9 +41,10 @@ class Framework:
     package: str | None = None  # whose modules it is started as
     command: type[FrameworkCommand] | None = None
     # Its own names for knobs. Any other knob keeps those of its usual names that the schemas declare.
-    spellings: ClassVar[Mapping[str, tuple[Spelling, ...]]] = {}
+    spellings: ClassVar[Spellings] = {}
     schemas: tuple[str, ...] = ()  # patterns for the installed source files whose classes declare its settings
     default_knobs: ClassVar[Values] = {}  # for a prediction, which has no launch to learn them from
+    default_paths: ClassVar[Mapping[str, str | None]] = {}  # by setting, where it reads or writes unless it is told
     offload_key: str | None = None  # the switch that keeps checkpoints on the host, if it is not the usual one
     variables_key: str | None = None  # the section of its config that it exports to the environment
     uses_trainer = True
@@ -71,8 +60,8 @@ class Framework:
     def __init__(self, editor: JobEditor, code: Code, facts: Facts, mapped: Mapping[str, str]) -> None:
         self.code = code
         self.installed = editor.installed
-        self.script = self.script_class(editor, facts, code.text)
-        self.knobs = self.knobs_class(self.script, self.spellings, self.schemas, self.offload_key, mapped)
+        self.script = self.script_class(editor, facts, code.text, self.schemas)
+        self.knobs = self.knobs_class(self.script, self.spellings, self.offload_key, mapped)
 
     @classmethod
     def detect(cls, code: Code) -> bool:
@@ -85,7 +74,7 @@ class Framework:
 
     def review(self) -> Iterator[Diagnostic]:
         """What is wrong with the settings, as far as it shows without a launch."""
-        for document in self.script.editor.documents:
+        for document in self.script.editor.documents.values():
             is_fault = self.refuses_repeated_keys and document in self.script.configs and not document.is_json
             hint = "remove one of them." if is_fault else "remove one of them; the last one counts."
             for key, first, again in document.repeated_keys():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from autofit.config.refs import SettingRef, VariableRef, inside, truth, whole_number
@@ -18,15 +18,13 @@ from autofit.knobs.domains import Numbers
 from autofit.knobs.optimizer import EIGHT_BIT, FULL_WIDTH
 from autofit.knobs.spelling import NOT_TRAINING, Spelling
 
+Spellings = Mapping[str, tuple[Spelling, ...]]  # by knob
 SPELLINGS = {knob.name: knob.spellings for knob in KNOBS.values() if knob.spellings}
 LIKELY = {knob.name: re.compile(knob.likely_names) for knob in KNOBS.values() if knob.likely_names}
 # The samples of an update, from which a script may work out its accumulation.
 UPDATE = re.compile(NOT_TRAINING + r".*batch(_size)?$")
-_TRAINERS_NUMBERS = {
-    "micro_batch": "per_device_train_batch_size",
-    "accumulation": "gradient_accumulation_steps",
-    "eval_batch": "per_device_eval_batch_size",
-}
+# The fields of TrainingArguments that hold a knob's number.
+TRAINER_NUMBERS = {knob: SPELLINGS[knob][0].names[0] for knob in (*SPLIT, "eval_batch")}
 
 
 class KnobSettings:
@@ -35,17 +33,11 @@ class KnobSettings:
     offload_value: object = True  # what turns on the offload of checkpoints
 
     def __init__(
-        self,
-        script: ScriptSettings,
-        own_spellings: Mapping[str, tuple[Spelling, ...]],
-        schemas: tuple[str, ...],
-        offload_key: str | None,
-        mapped: Mapping[str, str],
+        self, script: ScriptSettings, own_spellings: Spellings, offload_key: str | None, mapped: Mapping[str, str]
     ) -> None:
         self.script = script
         self.facts = script.facts
         self._own_spellings = own_spellings
-        self._schemas = schemas
         self._offload_key = offload_key
         self._mapped: dict[str, tuple[Spelling, SettingRef]] = {}
         for knob, text in mapped.items():
@@ -55,13 +47,16 @@ class KnobSettings:
             self._mapped[knob] = for_mapped(knob, name), ref
 
     def spellings(self, knob: str) -> tuple[Spelling, ...]:
-        if knob in self._own_spellings:
-            return self._own_spellings[knob]
-        return among(KNOBS[knob].spellings, self.script.editor.installed.fields(*self._schemas))
+        """The framework's own, or the usual ones with only the names that it declares, if any are known."""
+        usual = KNOBS[knob].spellings
+        if knob in self._own_spellings or not self.script.fields:
+            return self._own_spellings.get(knob, usual)
+        declared = ((one, tuple(name for name in one.names if name in self.script.fields)) for one in usual)
+        return tuple(replace(spelling, names=names) for spelling, names in declared if names)
 
     def _in_force(self, knob: str) -> Value:
-        if self.facts.trainer and knob in _TRAINERS_NUMBERS:
-            return vars(self.facts.trainer)[_TRAINERS_NUMBERS[knob]] or self.facts.knobs.get(knob)
+        if self.facts.trainer and knob in TRAINER_NUMBERS:
+            return vars(self.facts.trainer)[TRAINER_NUMBERS[knob]] or self.facts.knobs.get(knob)
         return self.facts.knobs.get(knob)
 
     def _may_hold(self, knob: str, spelling: Spelling, name: str, number: int | None) -> bool:
@@ -204,14 +199,6 @@ def decode(knob: str, spelling: Spelling, raw: object) -> Value:
         if matches:
             return value
     return None
-
-
-def among(spellings: tuple[Spelling, ...], known: Collection[str]) -> tuple[Spelling, ...]:
-    """The spellings with only the names that a framework knows. If nothing is known of it, they stay whole."""
-    if not known:
-        return spellings
-    narrowed = (replace(usual, names=tuple(name for name in usual.names if name in known)) for usual in spellings)
-    return tuple(spelling for spelling in narrowed if spelling.names)
 
 
 def names_split(name: str) -> bool:

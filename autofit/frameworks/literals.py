@@ -12,14 +12,10 @@ from collections.abc import Iterator
 from autofit.analysis.code import Code, Source, nodes_in, text_of
 from autofit.core.candidate import Value
 from autofit.core.problem import FixedKnob
-from autofit.frameworks.knob_settings import LIKELY, SPELLINGS
-from autofit.knobs import KNOBS
+from autofit.frameworks.knob_settings import LIKELY, SPELLINGS, TRAINER_NUMBERS
+from autofit.knobs import KNOBS, SPLIT
 
-_TRAINERS = {
-    "micro_batch": "per_device_train_batch_size",
-    "accumulation": "gradient_accumulation_steps",
-    "checkpointing": "gradient_checkpointing",
-}
+_TRAINERS = {knob: TRAINER_NUMBERS[knob] for knob in SPLIT} | {"checkpointing": "gradient_checkpointing"}
 _ARGUMENTS = re.compile(r"(TrainingArguments|(SFT|DPO|KTO|Reward)Config)$")
 _ENABLE = ("gradient_checkpointing_enable", "activation_checkpointing_enable")
 

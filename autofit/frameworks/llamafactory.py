@@ -13,7 +13,6 @@ from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed
 from autofit.config.refs import NOWHERE, FlagRef, KeyRef, SettingRef, whole_number
 from autofit.config.script_settings import ScriptSettings
-from autofit.config.settings import Setting
 from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.problem import Constraint, JobConstraints, Obstacle, Problem
@@ -80,7 +79,7 @@ class _ByVariables(Launcher):
 
 class _Command(FrameworkCommand):
     names = ("llamafactory-cli", "lmf")
-    module = "llamafactory.cli"
+    modules = ("llamafactory.cli",)
 
     @classmethod
     def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
@@ -126,12 +125,6 @@ class _Settings(ScriptSettings):
         for ref in super().find_all(name):
             yield _Interpolated(ref.document, ref.keys, self) if isinstance(ref, KeyRef) else ref
 
-    def implied(self) -> list[Setting]:
-        return [
-            Setting("dataset_dir", self.get("dataset_dir") or "data"),
-            Setting("output_dir", self.get("output_dir")),
-        ]
-
 
 class LlamaFactory(Framework):
     name = "LLaMA-Factory"
@@ -154,6 +147,7 @@ class LlamaFactory(Framework):
     }
     schemas = ("llamafactory/hparams/*_args.py", *TRAINER_SOURCES)
     default_knobs = {"cutoff": 2048}  # noqa: RUF012
+    default_paths = {"dataset_dir": "data", "output_dir": None}  # noqa: RUF012
     offload_key = "use_unsloth_gc"
     trainer_shows = ("on", "offload")
     loads_for_engine = True
@@ -180,7 +174,7 @@ class LlamaFactory(Framework):
         constants = self.installed.source("llamafactory/extras/constants.py")
         if kinds := re.search(r"class AttentionFunction.*\n((    .*\n|\n)+)", constants):
             yield from unknown_value("flash_attn", self.script.find("flash_attn"), re.findall(r'= "(\w+)"', kinds[1]))
-        known = self.installed.fields(*self.schemas)
+        known = set(self.script.fields)
         refs = self.script.top_level()
         if self.script.configs:
             for name in [name for name, ref in refs.items() if isinstance(ref, FlagRef)]:

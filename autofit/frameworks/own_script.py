@@ -98,8 +98,8 @@ class OwnScript(Framework):
 
     def review(self) -> Iterator[Diagnostic]:
         yield from super().review()
-        if self.code.sources and (known := self.installed.fields(*self.schemas)):
-            known |= set(re.findall(r"^[ \t]+(\w+) ?:", self.code.text, re.M))  # its own dataclasses' fields
+        if self.code.sources and self.script.fields:
+            known = self.script.fields | set(re.findall(r"^[ \t]+(\w+) ?:", self.code.text, re.M))  # its own fields too
             renamed = {name: ref for name, ref in self.script.top_level().items() if name_here(name, known)}
             fate = None if self.is_only_reader else "the script may not either"
             yield from unknown_keys(renamed, known, self._libraries[-1], fate)

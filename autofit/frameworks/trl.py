@@ -98,7 +98,7 @@ class _Command(FrameworkCommand):
     """`trl sft` and its siblings. What their parser does not know goes to torchrun, or else to `accelerate launch`."""
 
     names = ("trl",)
-    module = "trl.cli"
+    modules = ("trl.cli",)
 
     @classmethod
     def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
@@ -157,9 +157,9 @@ class Trl(OwnScript):
 
     def review(self) -> Iterator[Diagnostic]:
         yield from super().review()
-        if not self.code.sources and (known := self.installed.fields(*self.schemas)):
+        if not self.code.sources and self.script.fields:
             # The command hands what is unknown to its launcher, which refuses it unless it is one of its own options.
-            known |= {"config", "env"}
+            known = self.script.fields | {"config", "env"}
             refs = self.script.top_level()
             renamed = {name: refs.pop(name) for name in list(refs) if name_here(name, known)}
             yield from unknown_keys(renamed, known, self.name)

@@ -19,7 +19,6 @@ from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts
 from autofit.core.problem import JobConstraints, Problem
-from autofit.frameworks import plugins
 from autofit.frameworks.base import FrameworkCommand
 from autofit.hardware import slurm
 from autofit.job.opened import OpenJob
@@ -48,19 +47,18 @@ class Job:
         self._parts = frameworks.read_command(command, self._installed)
         self.arguments = self._parts.arguments
         self.target = self._parts.target
-        options = Argv(self._parts.options)
         is_subcommand = isinstance(self._parts, FrameworkCommand)
-        is_module = any(map(options.find, ("-m", "--module", "--no_python")))
+        is_module = Argv(self._parts.options).find("-m", "--module", "--no_python")
         self.script = None if is_subcommand or is_module else Path(self.target)
         self.code = Code([self.target]) if self.script else Code([])
         self._framework = frameworks.recognise(self._parts, self.code)
         if is_subcommand:
             self.target = f"{self._framework.package}-{self.target}"
         self._own = self.opened(Facts())
-        documents = self._own.editor.documents
         self.config_paths = [document.path for document in self._own.script.configs]
-        self.files = [Path(os.path.abspath(document.path)) for document in documents]  # the launcher's and engine's too
-        self.secrets = Secrets(command, self.environment, included.contents(command, self.script, documents))
+        self.files = list(self._own.editor.documents)  # the launcher's and engine's too
+        configs = included.contents(command, self.script, self.code.text, self._own.editor.documents.values())
+        self.secrets = Secrets(command, self.environment, configs)
         self.warnings = self._check()
         self.rendezvous = self._own.launcher.rendezvous()
         # Then no node's name, port or job id may stay in what is written.
@@ -78,8 +76,8 @@ class Job:
         if self.script and not os.path.exists(self.script):
             hint = f"check the path; it is taken from {Path.cwd()}."
             found.append(Diagnostic(f"there is no script {self.target}", hint))
-        found += [*own.launcher.review(), *own.engine_config.diagnostics, *own.framework.review()]
-        found = self.secrets.hide_within([*found, *plugins.load().warnings])  # they quote the job's values
+        found += [*own.launcher.review(), *own.framework.review()]
+        found = self.secrets.hide_within([*found, *frameworks.load_plugins().warnings])  # they quote the job's values
         refuse_faults(found)
         return list(dict.fromkeys(found))
 
@@ -120,8 +118,9 @@ class Job:
         own = self._own
         found = [Setting("launcher", self._parts.launcher.__name__), Setting("script name", self.target)]
         found += [Setting(f"launcher --{canonical(use.name)}", use.value) for use in own.editor.options.uses()]
-        found += [*own.script.settings(), *in_files(own.editor.documents)]
-        found += [*own.script.implied(), *own.framework.knobs.in_variables()]
+        found += [*own.script.settings(), *in_files(own.editor.documents.values())]
+        found += [Setting(name, own.script.get(name) or path) for name, path in own.framework.default_paths.items()]
+        found += own.framework.knobs.in_variables()
         if self.rendezvous.launchers == 1:
             return found
         lasting = [setting for setting in found if not self._names_nodes(setting)]

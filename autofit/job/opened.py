@@ -13,6 +13,7 @@ from autofit.core.problem import JobConstraints, Problem
 from autofit.engines import ENGINES, engine_of
 from autofit.engines.base import Engine, EngineConfig, EngineSettings
 from autofit.frameworks.base import Framework
+from autofit.frameworks.knob_settings import TRAINER_NUMBERS
 from autofit.knobs import allocator
 from autofit.launchers.base import Command, Launcher, Placement
 
@@ -31,7 +32,7 @@ class OpenJob:
         for engine in ENGINES:
             kind = next((own for own in framework.engine_classes if engine.settings in own.__bases__), engine.settings)
             self._engines[engine] = kind(self.script, launcher, by_script=framework.loads_for_engine)
-            self.engine_config = self._engines[engine].read(self.engine_config)
+            self._engines[engine].read(self.engine_config)
 
     def given(self) -> Candidate:
         facts = self.script.facts
@@ -40,9 +41,7 @@ class OpenJob:
         values: Values = {"micro_batch": 8 if facts.trainer or not facts.model else 1}
         values.update(self.framework.read(), allocator=allocator.read(self.editor.environment))
         if trainer := facts.trainer:
-            values["micro_batch"] = trainer.per_device_train_batch_size
-            values["accumulation"] = trainer.gradient_accumulation_steps
-            values["eval_batch"] = trainer.per_device_eval_batch_size
+            values |= {knob: vars(trainer)[name] for knob, name in TRAINER_NUMBERS.items()}
             switched_on = "offload" if values.get("checkpointing") == "offload" else "on"
             switches = {
                 "fused_loss": "on" if trainer.use_liger_kernel else "off",
@@ -112,7 +111,7 @@ class OpenJob:
 
     def _anchor_outputs(self) -> None:
         """The script takes a relative path from its config's folder, and the written copy is in another."""
-        for setting in in_files(self.editor.documents):
+        for setting in in_files(self.editor.documents.values()):
             if setting.is_output and isinstance(setting.ref, KeyRef) and setting.value[0] not in "/~$":
                 home = setting.ref.document.path.absolute().parent
                 setting.ref.set(os.path.normpath(home / setting.value))

@@ -27,7 +27,7 @@ def _parser_facts(job: Job, declared: Declared) -> Facts:
     """A parser that is made from dataclasses takes their fields as flags, and as keys of a config."""
     opened = job.opened(Facts())
     framework = opened.framework
-    names = framework.installed.fields(*framework.schemas)
+    names = set(opened.script.fields)
     if not names:
         names = {name for spellings in framework.spellings.values() for name in spellings[0].names}
     if framework.uses_trainer:

@@ -33,7 +33,7 @@ class _TextFlagRef(FlagRef):
 
 
 class Accelerate(Launcher):
-    names = (("accelerate", "launch"), ("accelerate-launch",))
+    names = ("accelerate launch", "accelerate-launch")
     modules = ("accelerate.commands.launch",)
     valueless = (
         *("-h", "--help", "-q", "--quiet", "--cpu", "--multi_gpu", "--tpu", "--enable_cpu_affinity", "--debug"),
@@ -60,7 +60,7 @@ class Accelerate(Launcher):
             editor.attach(self.config, self.config_flag)  # so that run.sh does not depend on a file in someone's home
         if self.distributed_type() == "MEGATRON_LM" or self.options.find("--use_megatron_lm"):
             raise OutOfScopeError("Megatron is not only data-parallel, which cannot be vetted")
-        if self.config and editor.was_read(self.config) and "distributed_type" not in self.config.data:
+        if self.config and self.config not in editor.unreadable and "distributed_type" not in self.config.data:
             message = f"{self.config.path} has no distributed_type, so it is not one of accelerate's configs"
             editor.diagnostics.append(Diagnostic(message, "the script's own config goes after the script's name."))
         count = self.setting("num_processes")

@@ -67,11 +67,26 @@ class Placement:
     port: int | None = None  # of its own, for one trial on one node
 
 
-class Launcher(ABC):
+class Program:
+    """What a command line can begin with: a launcher, or a framework's own command."""
+
+    names: tuple[str, ...] = ()  # as they are typed, each of one word or more
+    modules: tuple[str, ...] = ()  # by which `python -m` starts it
+
+    @classmethod
+    def name_length(cls, words: list[str]) -> int:
+        """How many of a command's first words name this program; 0 if they do not."""
+        for name in map(str.split, cls.names):
+            if [os.path.basename(words[0]), *words[1 : len(name)]] == name:
+                return len(name)
+        end = python_options_end(words)
+        is_module = any(words[end : end + 2] == ["-m", module] for module in cls.modules)
+        return end + 2 if is_python(words[0]) and is_module else 0
+
+
+class Launcher(Program, ABC):
     """The launcher of one job. Its class's name is part of the job's fingerprint."""
 
-    names: tuple[tuple[str, ...], ...] = ()
-    modules: tuple[str, ...] = ()  # by which `python -m` starts it
     valueless: tuple[str, ...] = ()  # every other option takes one value
     telltale: tuple[str, ...] = ()  # options that a script hardly ever has too
     naming_nodes: tuple[str, ...] = ()  # options that, on several nodes, differ between allocations of one shape
@@ -80,16 +95,6 @@ class Launcher(ABC):
         self.editor = editor
         self.options = editor.options
         self.environment = editor.environment
-
-    @classmethod
-    def name_length(cls, words: list[str]) -> int:
-        """How many of a command's first words name this launcher; 0 if they do not."""
-        for name in cls.names:
-            if (os.path.basename(words[0]), *words[1 : len(name)]) == name:
-                return len(name)
-        end = python_options_end(words)
-        is_module = any(words[end : end + 2] == ["-m", module] for module in cls.modules)
-        return end + 2 if is_python(words[0]) and is_module else 0
 
     @classmethod
     def script_index(cls, words: list[str]) -> int:

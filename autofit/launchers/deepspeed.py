@@ -15,7 +15,7 @@ _CHOOSERS = (*_GPU_COUNT, "--num_nodes", "--include", "--exclude", "-i", "-e")
 
 
 class DeepSpeed(Launcher):
-    names = (("deepspeed",), ("ds",))
+    names = ("deepspeed", "ds")
     modules = ("deepspeed.launcher.runner",)
     valueless = (
         *("-h", "--help", "--module", "--no_python", "--no_local_rank", "--no_ssh", "--no_ssh_check", "--force_multi"),
@@ -24,17 +24,14 @@ class DeepSpeed(Launcher):
     telltale = ("num_gpus", "num_nodes", "hostfile", "no_ssh")
     naming_nodes = ("hostfile", "H", "include", "i", "exclude", "e")
 
-    def _option(self, *names: str) -> str:
-        return next((value for value in map(self.options.get, names) if value), "")
-
     def _gpus_by_host(self) -> dict[str, list[int]]:
         """Empty for a job on one host."""
-        slots = hostfile.read(self._option("--hostfile", "-H") or hostfile.DEFAULT)
+        slots = hostfile.read(self.options.get("--hostfile", "-H") or hostfile.DEFAULT)
         if len(slots) < 2:
             return {}
-        chosen = hostfile.chosen(slots, self._option("--include", "-i"), self._option("--exclude", "-e"))
-        hosts = list(chosen)[: whole_number(self._option("--num_nodes")) or None]
-        counted = list(range(whole_number(self._option(*_GPU_COUNT)) or 0))
+        chosen = hostfile.chosen(slots, self.options.get("--include", "-i"), self.options.get("--exclude", "-e"))
+        hosts = list(chosen)[: whole_number(self.options.get("--num_nodes")) or None]
+        counted = list(range(whole_number(self.options.get(*_GPU_COUNT)) or 0))
         return {host: counted or chosen[host] for host in hosts if len(hosts) > 1}
 
     def _lacks_no_ssh(self) -> bool:
@@ -54,12 +51,12 @@ class DeepSpeed(Launcher):
     def world_size(self, gpus: int | None) -> int | None:
         if by_host := self._gpus_by_host():
             return sum(map(len, by_host.values()))
-        if included := self._option("--include", "-i"):
+        if included := self.options.get("--include", "-i"):
             slots = included.partition(":")[2]
             return len(slots.split(",")) if slots else gpus
-        if self._option("--exclude", "-e"):
+        if self.options.get("--exclude", "-e"):
             return None
-        return whole_number(self._option(*_GPU_COUNT)) or gpus or None
+        return whole_number(self.options.get(*_GPU_COUNT)) or gpus or None
 
     def rendezvous(self) -> Rendezvous:
         hosts = tuple(self._gpus_by_host())

@@ -33,11 +33,11 @@ def read(path: str) -> dict[str, int]:
     return slots
 
 
-def chosen(slots: dict[str, int], include: str, exclude: str) -> dict[str, list[int]]:
+def chosen(slots: dict[str, int], include: str | None, exclude: str | None) -> dict[str, list[int]]:
     """The GPUs that --include or --exclude leave, each spelled as "host@host:0,2"."""
     gpus = {host: list(range(count)) for host, count in slots.items()}
     named = {}
-    for item in filter(None, (include or exclude).split("@")):
+    for item in filter(None, (include or exclude or "").split("@")):
         host, colon, listed = item.partition(":")
         if host not in gpus or (colon and not re.fullmatch(r"\d+(,\d+)*", listed)):
             hint = "name hosts as the hostfile does, as host or host:0,1."

@@ -20,7 +20,7 @@ def node_count(stated: str) -> int:
 
 
 class Torchrun(Launcher):
-    names = (("torchrun",),)
+    names = ("torchrun",)
     modules = ("torch.distributed.run", "torch.distributed.launch")
     valueless = (
         *("-h", "--help", "--standalone", "-m", "--module", "--no_python", "--run_path", "--virtual_local_rank"),

@@ -12,8 +12,6 @@ from autofit.config.script_settings import ScriptSettings
 from autofit.frameworks.base import Framework, FrameworkCommand
 from autofit.knobs.spelling import Spelling
 
-SCHEMA = "sprout/config.py"
-
 
 class SproutCommand(FrameworkCommand):
     """`sprout train CONFIG`. Under a launcher it is `torchrun -m sprout train CONFIG`, which needs nothing here."""
@@ -24,7 +22,7 @@ class SproutCommand(FrameworkCommand):
 class SproutSettings(ScriptSettings):
     def offer(self, name: str) -> SettingRef:
         """A key that the job leaves at its default can be added to its config."""
-        if self.configs and name in self.editor.installed.fields(SCHEMA):
+        if self.configs and name in self.fields:
             return KeyRef(self.configs[0], (name,))
         return NOWHERE
 
@@ -37,7 +35,7 @@ class Sprout(Framework):
         "micro_batch": (Spelling(("rows_per_pass",)),),
         "accumulation": (Spelling(("passes_per_update",)),),
     }
-    schemas = (SCHEMA,)
+    schemas = ("sprout/config.py",)
     uses_trainer = False
     script_class = SproutSettings
 
@@ -48,5 +46,5 @@ class Sprout(Framework):
 
     def review(self) -> Iterator[Diagnostic]:
         yield from super().review()
-        if known := self.installed.fields(SCHEMA):
-            yield from unknown_keys(self.script.top_level(), known, self.name, "ignores it")
+        if self.script.fields:
+            yield from unknown_keys(self.script.top_level(), self.script.fields, self.name, "ignores it")

@@ -12,7 +12,7 @@ from autofit.launchers.accelerate import Accelerate
 from autofit.launchers.torchrun import Torchrun
 
 # Each way in which a launcher says that it is started, with no options.
-PLAIN = [" ".join(name) + " t.py" for launcher in LAUNCHERS for name in launcher.names]
+PLAIN = [f"{name} t.py" for launcher in LAUNCHERS for name in launcher.names]
 PLAIN += [f"python -m {module} t.py" for launcher in LAUNCHERS for module in launcher.modules]
 # Command, and its ranks on a machine of four GPUs.
 LAUNCHES = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 
 from autofit.config.diagnostics import Diagnostic, unknown_value
 from autofit.config.document import Document
@@ -56,33 +55,28 @@ class DeepSpeedSettings(EngineSettings):
             return self.accelerate.setting(_SHORTHAND[keys])
         return inside(self._json, *keys)
 
-    def read(self, found: EngineConfig) -> EngineConfig:
+    def read(self, found: EngineConfig) -> None:
         if reason := self._why_not_zero3():
-            found = replace(found, forbidden=(*found.forbidden, Constraint({"sharding": ("zero3",)}, reason)))
+            found.forbidden += (Constraint({"sharding": ("zero3",)}, reason),)
         if not self.in_use():
-            return found
+            return
         stage = whole_number(self._setting(_ZERO, "stage").get())
-        buffers = ZeroBuffers(
+        found.knobs = self._knobs(stage)
+        found.zero = ZeroBuffers(
             reduce_bucket=self._size("reduce_bucket_size", _DEFAULT_BUCKET),
             prefetch=self._size("stage3_prefetch_bucket_size", 5e7),
             reuse_distance=self._size("stage3_max_reuse_distance", 1e9),
             sub_group=self._size("sub_group_size", 1e9),
             overlaps=self._setting(_ZERO, "overlap_comm").is_on(),
         )
-        buckets = 2 if buffers.overlaps and stage != 3 else 1  # before stage 3, overlap_comm keeps a second one
+        buckets = 2 if found.zero.overlaps and stage != 3 else 1  # before stage 3, overlap_comm keeps a second one
+        found.bucket_elements = (found.zero.reduce_bucket or 0) * buckets
+        found.accumulation = whole_number(self._setting("gradient_accumulation_steps").get())
         precisions = (name for name in ("bf16", "fp16") if self._setting(name, "enabled").get() is True)
-        has_optimizer = bool(self._setting("optimizer").get())
-        return replace(
-            found,
-            knobs=self._knobs(stage),
-            accumulation=whole_number(self._setting("gradient_accumulation_steps").get()),
-            mixed_precision=next(precisions, None),
-            optimizer="adamw_torch_fused" if has_optimizer else None,
-            owns_optimizer=has_optimizer or bool(self._setting("scheduler").get()),
-            bucket_elements=(buffers.reduce_bucket or 0) * buckets,
-            zero=buffers,
-            diagnostics=(*found.diagnostics, *self._review()),
-        )
+        found.mixed_precision = next(precisions, None)
+        found.optimizer = "adamw_torch_fused" if self._setting("optimizer").get() else None
+        found.owns_optimizer = bool(found.optimizer or self._setting("scheduler").get())
+        self.editor.diagnostics.extend(self._review())
 
     def _size(self, key: str, default: float) -> int | None:
         """None for "auto"."""

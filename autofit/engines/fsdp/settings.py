@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from autofit import engines
 from autofit.config.installed import at_least
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef, inside, truth, whole_number
@@ -43,9 +41,9 @@ class FsdpSettings(EngineSettings):
         ref = self._setting("activation_checkpointing")
         return ref if self.in_use() and ref.is_on() else NOWHERE
 
-    def read(self, found: EngineConfig) -> EngineConfig:
+    def read(self, found: EngineConfig) -> None:
         if not self.in_use():
-            return found
+            return
         words = f"{self.script.get('fsdp')} {self._value('sharding_strategy', 'reshard_after_forward')}".upper()
         named = (sharding for sharding, word in {**STRATEGIES, "none": "NO_SHARD"}.items() if word in words)
         sharding = next(named, _SHARDING_BY_VALUE.get(words.split()[-1], "fsdp_full"))
@@ -53,12 +51,9 @@ class FsdpSettings(EngineSettings):
         # Trainer's own setting has come to mean FSDP2, while accelerate's still means FSDP1.
         is_newer = 'fsdp_config.get("version", 2)' in self.editor.installed.source("transformers/training_args.py")
         default_version = 2 if is_newer and self._in_script() else 1
-        return replace(
-            found,
-            knobs=found.knobs or {"sharding": sharding, "offload": offload},
-            checkpoints=bool(self.own_checkpointing()),
-            fsdp_version=whole_number(self._value("version") or self.script.get("fsdp_version")) or default_version,
-        )
+        found.fsdp_version = whole_number(self._value("version") or self.script.get("fsdp_version")) or default_version
+        found.knobs = found.knobs or {"sharding": sharding, "offload": offload}
+        found.checkpoints = bool(self.own_checkpointing())
 
     def clear(self) -> None:
         while ref := self._in_script():  # an override may have hidden the file's own
