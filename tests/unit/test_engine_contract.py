@@ -1,5 +1,7 @@
 """The contract that every registered engine keeps, on files alone. tests/cuda/test_knobs.py runs each for real."""
 
+import re
+
 import pytest
 
 from autofit.core.candidate import Candidate
@@ -11,6 +13,13 @@ from autofit.knobs import KNOBS
 LINES = ["torchrun t.py", "accelerate launch --num_processes 2 t.py", "axolotl train x.yaml"]
 CONFIGS = [{"sharding": sharding, "offload": "none"} for engine in ENGINES for sharding in engine.shardings]
 CONFIGS += [{"sharding": sharding, "offload": "full"} for engine in ENGINES for sharding in engine.weight_shardings]
+# A file of a real checkpoint, by the sharding that it tells.
+CHECKPOINT_FILES = {
+    "none": "optimizer.pt",
+    "zero2": "global_step2/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt",
+    "zero3": "global_step2/zero_pp_rank_0_mp_rank_00_model_states.pt",
+    "fsdp_full": "pytorch_model_fsdp.bin",
+}
 
 
 def test_each_sharding_belongs_to_one_engine():
@@ -23,6 +32,29 @@ def test_it_resumes_from_itself_alone_and_claims_no_empty_checkpoint(engine, tmp
     resuming = {engine_of(Candidate(config)) for config in CONFIGS if can_resume(own, Candidate(config))}
     assert resuming == {engine}
     assert engine.sharding_in(tmp_path) is None
+
+
+@pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.name)
+def test_it_tells_its_own_checkpoints_and_no_others(engine, desk):
+    assert set(engine.checkpoint_files) <= set(engine.shardings) & set(CHECKPOINT_FILES)
+    for sharding, name in CHECKPOINT_FILES.items():
+        desk.file(f"{sharding}/{name}", "")
+        assert engine.sharding_in(desk.path / sharding) == (sharding if sharding in engine.shardings else None)
+
+
+@pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.name)
+def test_its_rules_name_knobs_and_its_weight_shardings_are_its_own(engine):
+    assert {knob for rule in engine.rules for knob in rule.knobs} <= set(KNOBS)
+    assert set(engine.weight_shardings) <= set(engine.shardings)
+
+
+@pytest.mark.parametrize("sharding", [engine.shardings[-1] for engine in ENGINES])
+def test_a_job_that_moves_to_it_can_still_be_split_otherwise(desk, sharding):
+    job = desk.job("torchrun t.py --micro_batch_size 8 --grad_accum 1")
+    job = desk.reread(desk.write(job, out="start", trainer=False, sharding=sharding))
+    written = desk.write(job, own={"sharding": sharding}, trainer=False, micro_batch=2, accumulation=4)
+    assert written.command[-4:] == ["--micro_batch_size", "2", "--grad_accum", "4"]
+    assert not [text for text in written.files.values() if re.search(r"batch\w*\W+8\b", text)]
 
 
 @pytest.mark.parametrize("line", LINES)

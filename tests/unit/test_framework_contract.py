@@ -3,6 +3,8 @@
 import pytest
 
 from autofit import frameworks
+from autofit.analysis.code import Code
+from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts
 from autofit.frameworks.knob_settings import SPELLINGS
 from autofit.frameworks.own_script import OwnScript
@@ -15,6 +17,12 @@ from autofit.search.rules import barred_by_job
 from tests.unit.frameworks import COMMANDS, CONFIGS, install, write
 
 EVERY_FRAMEWORK = pytest.mark.parametrize("framework", [*frameworks.registered(), OwnScript])
+# The lines by which a copy of each one's entry point is told.
+SCRIPTS = {
+    "llamafactory": "from llamafactory.train.tuner import run_exp\nrun_exp()",
+    "axolotl": "from axolotl.train import train\nfire.Fire(do_cli)",
+    "trl": "parser = TrlParser(SFTConfig)",
+}
 CHANGES = [
     {"micro_batch": 2, "accumulation": 4},
     {"checkpointing": "off"},
@@ -31,10 +39,46 @@ CHANGES = [
 ]
 
 
-def module_job(desk, framework):
+def module_job(desk, framework, config="seed: 1  # as typed\n"):
     """The least job that any framework has: one of its modules, and a config."""
-    desk.file("x.yaml", "seed: 1  # as typed\n")
+    desk.file("x.yaml", config)
     return desk.job(f"torchrun --nproc_per_node 2 -m {framework.package or 'mine'}.train x.yaml")
+
+
+def test_each_built_in_one_has_its_commands_and_a_script_here():
+    assert set(COMMANDS.values()) == set(SCRIPTS) == {framework.package for framework in frameworks.BUILT_IN}
+
+
+@pytest.mark.parametrize(("package", "code"), [*SCRIPTS.items(), (None, "import axolotl, llamafactory, trl")])
+def test_it_detects_its_own_script_and_no_other(desk, package, code):
+    desk.file("t.py", code)
+    detecting = {framework.package for framework in frameworks.registered() if framework.detect(Code(["t.py"]))}
+    assert detecting == {package} - {None}
+
+
+@pytest.mark.parametrize("framework", [framework for framework in frameworks.registered() if framework.command])
+def test_its_command_is_known_by_each_name_and_refused_where_it_does_not_train(desk, framework):
+    for program in [*framework.command.names, *(f"python -u -m {module}" for module in framework.command.modules)]:
+        assert frameworks.begins_command(program.split())
+        with pytest.raises(OutOfScopeError, match="tuned"):
+            desk.job(f"{program} chat x.yaml")
+
+
+@EVERY_FRAMEWORK
+def test_its_review_keeps_the_checks_that_all_share(desk, framework):
+    try:
+        told = module_job(desk, framework, "seed: 1\nseed: 2\n").warnings[0].message
+    except UsageError as error:
+        told = str(error)
+    assert told == "x.yaml, line 2: seed is already set on line 1"
+
+
+@EVERY_FRAMEWORK
+@pytest.mark.parametrize("changes", CHANGES, ids=str)
+def test_its_constraints_allow_no_value_that_it_fails_to_write(desk, framework, changes):
+    written = desk.write(module_job(install(desk), framework, "learning_rate: 1\n"), trainer=False, **changes)
+    if barred_by_job(desk.problem.given.replace(**changes), desk.problem) is None:
+        assert changes.items() <= desk.reread(written).given(Facts()).items()
 
 
 @EVERY_FRAMEWORK

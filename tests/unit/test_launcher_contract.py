@@ -1,6 +1,7 @@
 """The contract that every registered launcher keeps. tests/cuda/test_knobs.py runs each for real."""
 
 import argparse
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from autofit.engines import ENGINES
 from autofit.job import unlaunched
 from autofit.launchers import LAUNCHERS, named_by
 from autofit.launchers.accelerate import Accelerate
+from autofit.launchers.base import Rendezvous
 from autofit.launchers.torchrun import Torchrun
 
 # Each way in which a launcher says that it is started, with no options.
@@ -27,6 +29,14 @@ LAUNCHES = {
     "deepspeed --include localhost:0,2,3 --module package.module": 3,
     "python -u t.py": 1,
 }
+# The second of two launchers, which meet at first:23456. A bare interpreter has that from its variables.
+ON_TWO_NODES = [
+    "accelerate launch --num_machines 2 --num_processes 2 --machine_rank 1 --main_process_ip first "
+    "--main_process_port 23456 t.py",
+    "torchrun --nnodes 2 --node_rank 1 --master_addr first --master_port 23456 t.py",
+    "deepspeed --hostfile hosts --no_ssh --node_rank 1 --master_port 23456 t.py",
+    "python t.py",
+]
 ARGUMENTS = ["--per_device_train_batch_size", "8", "--gradient_accumulation_steps", "1", "--num_processes", "9"]
 
 
@@ -38,6 +48,7 @@ def job(request, desk):
 
 def test_each_has_a_command_here_and_the_name_that_fingerprints_hold():
     assert {named_by(line.split()) for line in LAUNCHES} == set(LAUNCHERS)
+    assert {named_by(line.split()) for line in ON_TWO_NODES} == set(LAUNCHERS)
     assert {"Accelerate", "Torchrun", "DeepSpeed", "Python"} <= {launcher.__name__ for launcher in LAUNCHERS}
 
 
@@ -51,6 +62,24 @@ def test_it_finds_the_script(job):
     assert job.target in ("t.py", "package.module")
     assert job.arguments == ARGUMENTS
     assert job.rendezvous.launchers == 1
+
+
+def test_it_warns_of_its_own_option_after_the_script(job, desk):
+    for option in named_by(job.command).telltale:
+        warnings = desk.job(f"{' '.join(job.command)} --{option} 2").warnings
+        assert any(warning.message.startswith(f"--{option} comes after") for warning in warnings)
+
+
+@pytest.mark.parametrize("line", ON_TWO_NODES)
+def test_it_reads_its_rendezvous_and_takes_another(desk, line):
+    desk.file("hosts", "first slots=1\nsecond slots=1\n")
+    if line.startswith("python"):
+        desk.env.update(WORLD_SIZE="2", RANK="1", MASTER_ADDR="first", MASTER_PORT="23456")
+    job = desk.job(line)
+    assert job.rendezvous == Rendezvous(launchers=2, rank="1", address="first", port="23456")
+    assert job.world_size(1) == 2
+    other = replace(job.rendezvous, rank="0", address="elsewhere", port="45678")
+    assert desk.reread(job.as_given(rendezvous=other)).rendezvous == other
 
 
 def test_unchanged_it_is_the_same_command(job):
