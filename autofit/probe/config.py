@@ -6,6 +6,8 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 
+from .facts import Record
+
 FORMAT = 1  # of the config and of the events
 CONFIG_VARIABLE = "AUTOFIT_PROBE_PLAN"
 WHITEOUT = ".wh."  # before a name in a layer of the Python redirection: the user's file of that name is deleted
@@ -21,8 +23,7 @@ class SweepPoint:
     accumulation: int | None = None  # that it stands for, where the launch has a shorter one
 
 
-@dataclass(frozen=True, kw_only=True)
-class Confinement:
+class Confinement(Record):
     """Where a trial's writes go. All paths are real ones, and the nearest writable or protected one decides."""
 
     tier: str = "python"
@@ -43,8 +44,7 @@ class Confinement:
         return os.path.join(self.layers, str(layer), "upper")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProbeConfig:
+class ProbeConfig(Record):
     """What one trial is to measure, and where its files go."""
 
     records: str  # folder for the record files
