@@ -56,8 +56,9 @@ class LeaderDiscovery:
         self._folder = folder
         self._environment = environment
         self._path = folder / f".meeting-{identity.job}"
-        usual = _SRUN_SECONDS if identity.by_srun else _BY_HAND_SECONDS
-        self._seconds = parse_duration(environment[WAIT_VARIABLE]) if environment.get(WAIT_VARIABLE) else usual
+        self._seconds: float = _SRUN_SECONDS if identity.by_srun else _BY_HAND_SECONDS
+        if wait := environment.get(WAIT_VARIABLE):
+            self._seconds = parse_duration(wait)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as own:  # NFS may store another owner than this process's

@@ -54,7 +54,9 @@ def by_srun(job: Job, own: list[str]) -> tuple[list[str], dict[str, str]] | None
     if not set(hosts) <= set(slurm.node_names(environment)):
         return None
     address = job.rendezvous.address
-    line = _on_each_node(job, own, slurm.address_of(hosts[0], environment) if address == hosts[0] else address)
+    if address == hosts[0]:
+        address = slurm.address_of(hosts[0], environment)
+    line = _on_each_node(job, own, address)
     placement = [f"--nodelist={','.join(hosts)}", f"--ntasks={len(hosts)}", "--distribution=arbitrary"]
     command = ["srun", *placement, "--cpu-bind=none", "--kill-on-bad-exit", "sh", "-c"]
     # The batch script's shares for each task would clash with this step's one task for each node.

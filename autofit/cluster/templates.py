@@ -21,7 +21,9 @@ def _directive(name: str, value: str) -> str:
     """sbatch reads these lines itself: it knows quotes and #, and no escapes that hold in all versions."""
     if not value or re.search(r"""["\\\x00-\x1f\x7f\x85\u2028\u2029]""", value):
         raise UsageError(f"--{name} cannot be {value!r}", "leave out double quotes, backslashes and line breaks.")
-    return f"#SBATCH --{name}={value}" if re.fullmatch(r"[\w@%+=:,./-]+", value) else f'#SBATCH --{name}="{value}"'
+    if re.fullmatch(r"[\w@%+=:,./-]+", value):
+        return f"#SBATCH --{name}={value}"
+    return f'#SBATCH --{name}="{value}"'
 
 
 def _word(text: str) -> str:

@@ -114,10 +114,11 @@ def _offset_in(script: str) -> int | None:
     found = []
     for command in filter(None, _commands(script)):
         words = [word for _, word in command]
-        own = inner(words) if is_wrapped(words) and not frameworks.begins_command(words) else words
-        if frameworks.begins_command(own):
-            offset, _ = command[-len(own)]
-            found.append((offset, launchers.is_bare_python(own)))
+        if is_wrapped(words) and not frameworks.begins_command(words):
+            words = inner(words)
+        if frameworks.begins_command(words):
+            offset, _ = command[-len(words)]
+            found.append((offset, launchers.is_bare_python(words)))
     # A bare interpreter beside a launcher prepares data or the like.
     chosen = [offset for offset, bare in found if not bare] or [offset for offset, _ in found]
     return chosen[0] if len(chosen) == 1 else None

@@ -28,7 +28,9 @@ def trains_differently(launched: Candidate, seen: Facts, problem: Problem, same_
     same_split = changed.isdisjoint(SPLIT)
     same_job = same_variant and same_split
     stored = (own.optimizer or problem.facts.own_optimizer) if same_variant else None
-    wanted = stored if stored and same_split else seen.own_optimizer or stored
+    wanted = seen.own_optimizer or stored
+    if stored and same_split:
+        wanted = stored
     may_be_replaced = same_split or engine is not own_engine or not changed.isdisjoint(("offload", "optimizer"))
     if may_be_replaced and wanted and live.optimizer and _rule_of(wanted) != _rule_of(live.optimizer):
         reason = f"the optimizer became {_in_words(live.optimizer)}; the job's own is {_in_words(wanted)}"

@@ -153,7 +153,7 @@ class TrialEvents:
         flags = {flag.names: flag for event in self.all(events.Flags) for flag in event.flags}
         hydra = self.last(events.HydraKeys)
         own = self.last(events.OwnOptimizer)
-        output = trainer.output_dir if trainer else None
+        output = trainer and trainer.output_dir
         folder = self._config_folder
         return core.Facts(
             knobs=self.knobs(),

@@ -80,9 +80,11 @@ def _outcome(index: int, request: Request, observation: Observation, problem: Pr
         return dataclasses.replace(fits, verdict=verdict, reason=reason, phase=phase)
 
     if observation.fault or observation.out_of_scope:
+        if index:
+            return None
         found = observation.fault or Fault(Verdict.CRASHED, observation.out_of_scope, ())
-        outcome = dataclasses.replace(failed(found.verdict, found.reason, "load"), memory=None, speed=None)
-        return None if index else dataclasses.replace(outcome, blame=found.blame)
+        outcome = failed(found.verdict, found.reason, "load")
+        return dataclasses.replace(outcome, memory=None, speed=None, blame=found.blame)
     failure = observation.failure
     if failure and index == seen.current.setting and not _only_eval_or_save_broke(observation, request, problem):
         outcome = failed(failure.verdict, failure.reason, seen.phase)

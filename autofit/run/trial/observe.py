@@ -50,7 +50,8 @@ def observe(
         while not (seen.finished or stopped or fault or _is_over(seen)):
             seen.add(runner.poll())
             fault = guard(seen)
-            stopped = None if seen.all(events.Exit) else watchdog.check(seen)
+            if not seen.all(events.Exit):
+                stopped = watchdog.check(seen)
             if deadline and time.time() > deadline:
                 stopped = Failure(Verdict.CUT_SHORT, "the time budget ended")
             if not seen.all(events.Hello) and time.monotonic() > hello_deadline:

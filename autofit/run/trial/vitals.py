@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +68,7 @@ class Vitals:
         self._host = host
         self._files = files
         self._looked_at = 0.0
-        self._last_file_bytes: int | None = None
+        self._last_file_bytes = math.inf  # so that the first look sees no growth
         self._usage = _Usage()
 
     def _taken_bytes(self, seen: TrialEvents) -> int:
@@ -95,7 +96,7 @@ class Vitals:
 
     def is_crowded_by_files(self, seen: TrialEvents) -> bool:
         """Or will be by the next look: a tmpfs takes gigabytes a second, which may be more than the reserve."""
-        growth = 0 if self._last_file_bytes is None else max(self._files.total_bytes - self._last_file_bytes, 0)
+        growth = max(self._files.total_bytes - self._last_file_bytes, 0)
         self._last_file_bytes = self._files.total_bytes
         return self.has_large_files() and self.room_bytes(seen) < growth
 
