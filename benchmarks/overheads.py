@@ -50,7 +50,7 @@ json.dump(ends, open("ends.json", "w"))
 # So one process takes steps in turns, with the probe's timed step around them and with the same batches passed bare.
 PAIRED = """
 import json, time, transformers
-from _autofit_probe.measure import speed, timing
+from _autofit_probe.measure import speed
 def in_turns(stepper, setting):
     feed = stepper.feed
     batches, seconds = feed.typical(setting.micro_batch, stepper.window, 8)[0], {True: [], False: []}
@@ -62,7 +62,7 @@ def in_turns(stepper, setting):
         session.heartbeat.progress += 1
         start = time.perf_counter()
         if probed:
-            yield from timing.TimedStep(stepper).run(batches)
+            yield from speed.TimedStep(stepper).run(batches)
         else:
             for _ in range(stepper.window):
                 yield feed.loader.to_device(next(batches))

@@ -61,8 +61,8 @@ def watch(session: Session) -> None:
         # `parse_args([])` and the like only fetch defaults: a flag added to the command would not reach them.
         # TRL's parser has nothing left once it has taken out --config.
         if args is None or args or not sys.argv[1:] or hasattr(parser, "parse_args_and_config"):
-            long = [action for action in parser._actions if any(name[:2] == "--" for name in action.option_strings)]
-            session.emit_once(events.Flags(flags=[_flag(action, parsed) for action in long]))
+            flags = [_flag(action, parsed) for action in parser._actions if _is_long(action)]
+            session.emit_once(events.Flags(flags=flags))
         return result
 
     @around("transformers.hf_argparser", "HfArgumentParser.parse_dict")
@@ -96,6 +96,10 @@ def _configs_in(home: str, config: Any) -> list[str]:
     chosen = [f"{group}/{option}" for group, option in config.hydra.runtime.choices.items()]
     names = (str(name).removesuffix(".yaml") + ".yaml" for name in (config.hydra.job.config_name, *chosen))
     return [path for path in (os.path.join(home, name) for name in names) if os.path.isfile(path)]
+
+
+def _is_long(action: Action) -> bool:
+    return any(name.startswith("--") for name in action.option_strings)
 
 
 def _plain(value: object) -> int | None:

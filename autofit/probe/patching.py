@@ -79,11 +79,12 @@ def lookup(owner: object, path: str) -> Any:
     return owner
 
 
-def require(module: ModuleType, path: str) -> None:
-    # A project may have a `tokenizers.py` or a `wandb.py` of its own, which is not the library.
-    name = module.__name__
-    is_library = "." in name or name in sys.stdlib_module_names or "-packages" in str(lookup(module, "__file__"))
-    if is_library and lookup(module, path) is None:
+def require(owner: object, path: str) -> None:
+    """A missing function is an error, unless the module is a project's namesake of a library, such as `wandb.py`."""
+    root_class = type(owner).__mro__[-2]  # of an object: the library's class, which the job's may extend
+    name = getattr(owner, "__name__", f"{root_class.__module__}.{root_class.__name__}")
+    is_library = "." in name or name in sys.stdlib_module_names or "-packages" in str(lookup(owner, "__file__"))
+    if is_library and lookup(owner, path) is None:
         library = name.partition(".")[0]
         version = getattr(sys.modules.get(library), "__version__", "as installed")
         error = MissingHookError(f"autofit's probe needs {name}.{path}, which {library} {version} does not have")

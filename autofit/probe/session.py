@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from .loops.base import Batch, Loader, TrainingLoop
     from .measure.meters import Meter
+    from .same_training.update_watch import UpdateWatch
 
 
 class Session:
@@ -57,9 +58,8 @@ class Session:
 
         # What the measurements listen to.
         self.before_step: Callable[[], None] | None = None
-        self.after_backward: Callable[[torch.Tensor, Mapping[str, object]], None] | None = None
-        self.before_update: Callable[[], None] | None = None
-        self.on_clip: Callable[[float, torch.Tensor], None] | None = None
+        self.after_backward: Callable[[], None] | None = None
+        self.watch: UpdateWatch | None = None
         self.on_failure: Callable[[BaseException], None] | None = None
 
     @property
@@ -91,28 +91,30 @@ class Session:
         if self.is_rank and os.getpid() == pid:
             self.meter.close()  # an interpreter that exits with torch's profiler on dies of SIGSEGV
 
-    def backward_begins(self) -> None:
+    @contextlib.contextmanager
+    def backward(self, loss: torch.Tensor, options: Mapping[str, object]) -> Iterator[None]:
+        """A loop makes each backward pass within this. `options` are the keyword arguments of that pass."""
         if self.has_generated and self.is_feeding:
             self.give_up("it generates while it trains, which cannot be vetted")
         self.in_backward = True
-
-    def backward_ended(self, loss: torch.Tensor, options: Mapping[str, object]) -> None:
-        """`options` are the keyword arguments of the backward pass."""
+        yield
         self.in_backward = False
         self.has_trained = self.is_feeding
         self.heartbeat.progress += 1
         if self.after_backward:
-            self.after_backward(loss, options)
+            self.after_backward()
+        if self.watch:
+            self.watch.after_backward(loss, options)
 
     def clipped(self, max_norm: float, norm: torch.Tensor) -> torch.Tensor:
-        if self.on_clip:
-            self.on_clip(max_norm, norm)
+        if self.watch:
+            self.watch.on_clip(max_norm, norm)
         return norm
 
     def update_begins(self) -> None:
         """A loop calls this when the gradients of an update are complete, before its optimizer steps."""
-        if self.before_update:
-            self.before_update()
+        if self.watch:
+            self.watch.before_update()
         self.script_steps += 1
 
     def give_up(self, reason: str) -> NoReturn:

@@ -62,6 +62,5 @@ class PlainTorchLoop(TrainingLoop):
 
         @around(torch, "Tensor.backward")
         def backward(original, loss, **kwargs):
-            session.backward_begins()
-            original(loss, **kwargs)
-            session.backward_ended(loss, kwargs)
+            with session.backward(loss, kwargs):
+                original(loss, **kwargs)

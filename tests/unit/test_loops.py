@@ -1,5 +1,6 @@
 """The contract of a TrainingLoop: one real launch of the same small job under each kind of loop."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from autofit import probe
-from autofit.probe import events, loops
+from autofit.probe import events, loops, patching
 from autofit.probe.config import CONFIG_VARIABLE, Confinement, ProbeConfig, SweepPoint
 from autofit.run.trial.records import EventReader
 from tests.project import cpu_environment
@@ -140,6 +141,13 @@ def test_a_hook_without_a_target_is_named_and_the_job_cannot_hide_it(tmp_path):
     (unsupported,) = seen[events.Unsupported]
     assert unsupported.reason == "autofit's probe needs hydra.core.utils.run_job, which hydra 9.0 does not have"
     assert (printed, seen.get(events.Failure)) == ("", None)
+
+
+def test_a_hook_on_an_object_that_lacks_its_target_is_named_too():
+    class OwnEncoder(json.JSONEncoder): ...
+
+    with pytest.raises(patching.MissingHookError, match=r"needs json\.encoder\.JSONEncoder\.train, which json "):
+        patching.around(OwnEncoder(), "train")(print)
 
 
 @pytest.mark.usefixtures("probe_copy")

@@ -82,8 +82,7 @@ class AccelerateLoop(TrainingLoop):
 
     @property
     def engine(self) -> DeepSpeedEngine | None:
-        wrapper = getattr(self.accelerator, "deepspeed_engine_wrapped", None)  # it exists only under DeepSpeed
-        return getattr(wrapper, "engine", None)
+        return lookup(self.accelerator, "deepspeed_engine_wrapped.engine")
 
     def measure_gradient(self) -> None:
         if self.accelerator._models:
@@ -132,9 +131,8 @@ class AccelerateLoop(TrainingLoop):
 
         @around("accelerate.accelerator", "Accelerator.backward")
         def backward(original: Original, accelerator: Accelerator, loss: torch.Tensor, **kwargs: Any) -> None:
-            session.backward_begins()
-            original(accelerator, loss, **kwargs)
-            session.backward_ended(loss, kwargs)
+            with session.backward(loss, kwargs):
+                original(accelerator, loss, **kwargs)
 
         @around("accelerate.accelerator", "Accelerator.clip_grad_norm_")
         def clip(

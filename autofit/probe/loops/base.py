@@ -7,10 +7,10 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .. import events
+from ..facts import Record
 from ..patching import unhooked
 from ..session import Session
 
@@ -54,8 +54,7 @@ class Loader:
         """Tells it that the epoch is over."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Course:
+class Course(Record):
     """The length and the schedule that a library's loop declares. It must step its scheduler once for each update."""
 
     max_updates: int  # 0 or less where the epochs decide
@@ -64,8 +63,7 @@ class Course:
     settings: dict[str, float]  # that must not follow the split of the batch
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoopState:
+class LoopState(Record):
     """How a loop stands, once it has begun to fetch batches."""
 
     models: Sequence[torch.nn.Module]  # as their engine has wrapped them; the first one trains
@@ -87,10 +85,10 @@ class TrainingLoop(abc.ABC):
 
     @abc.abstractmethod
     def install(self) -> None:
-        """Hooks the loop's library with `patching.after_import`, and imports none.
+        """Hooks the loop's library with `patching.around`, and imports none.
 
-        The hooks call the session's `start_rank`, `backward_begins`, `backward_ended` and `update_begins`, show the
-        model to `self.before_wrapping`, and give the job `self.batches(...)` when it iterates a loader.
+        The hooks call the session's `start_rank`, `backward` and `update_begins`, show the model to
+        `self.before_wrapping`, and give the job `self.batches(...)` when it iterates a loader.
         """
 
     @abc.abstractmethod
@@ -117,7 +115,7 @@ class TrainingLoop(abc.ABC):
         return None
 
     def measure_gradient(self) -> None:
-        """Clips the gradient to no limit, so that `session.on_clip` hears its norm."""
+        """Clips the gradient to no limit, so that `session.clipped` hears its norm."""
         sys.modules["torch"].nn.utils.clip_grad_norm_(self.model.parameters(), math.inf)
 
     # What follows is the same for every loop.

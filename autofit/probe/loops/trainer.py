@@ -6,11 +6,10 @@ import dataclasses
 import inspect
 import math
 import os
-import sys
 from typing import TYPE_CHECKING, Any
 
 from .. import events, facts
-from ..patching import Original, around, lookup, require
+from ..patching import Original, around, lookup
 from ..sandbox import trackers
 from .accelerate import LOADER_CLASSES, AccelerateLoop
 from .base import Course, Loader, LoopState
@@ -148,8 +147,6 @@ class TrainerLoop(AccelerateLoop):
 
         @around("transformers.trainer", "Trainer.train")
         def train(original: Original, trainer: Trainer, *_: object, **__: object) -> object:
-            require(sys.modules["transformers.trainer"], "Trainer._maybe_log_save_evaluate")
-            require(sys.modules["transformers.trainer"], "Trainer.get_train_dataloader")
             self._take_over(trainer)
             return original(trainer)  # without resuming: checkpoints are not a trial's to touch
 

@@ -46,7 +46,10 @@ class TrialDriver:
         session = self._session
         loaded = memory.measure(self._stepper, "load", is_final=True)
         if loaded.fits and self._config.checks_loop:
-            yield from self._check_loop()
+            self._stepper.enter("loop_check")
+            yield from LoopCheck(self._stepper).run()
+            self._meter.start_afresh()
+            self._stepper.shapes_met.clear()  # torch.compile has not seen those
         if loaded.fits and self._config.settings:
             yield from self._first_update()
             yield from self._climb()
@@ -60,12 +63,6 @@ class TrialDriver:
         session.emit(events.Done(host_bytes=session.heartbeat.peak_host_bytes()))
         ranks.barrier(session)  # the launcher ends every rank as soon as one has left
         session.leave()
-
-    def _check_loop(self) -> Steps:
-        self._stepper.enter("loop_check")
-        self._stepper.updates_left = yield from LoopCheck(self._stepper).run()
-        self._meter.start_afresh()
-        self._stepper.shapes_met.clear()  # torch.compile has not seen those
 
     def _first_update(self) -> Steps:
         """Allocates the optimizer's state, and shows how the job trains."""

@@ -7,17 +7,16 @@ cache that goes over the budget is held under a cap, and the training gets the s
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from .. import events, ranks
+from .. import events, facts, ranks
 from .stepper import Stepper
 
 ROOMY_SHARE = 0.93  # of the budget: tensors that need no more than this leave the allocator room to work in
 CONTEXT_GROWTH = 0.005  # of the capacity, for kernels that evaluation and saving will load
 
 
-@dataclass(frozen=True, kw_only=True)
-class Peak:
+class Peak(facts.Record):
     """One reading of memory. The shares are of the budget, on the tightest rank."""
 
     event: events.Memory  # of this rank

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..events import StepTiming
+from ..facts import Record
 
 FEW_SHAPES = 3  # for each rank: each must be met once before it is timed, which may take a second
 NEAR = 0.02  # of the mean load
 Loads = tuple[float, float]  # of a lighter and a heavier update that take turns
 
 
-@dataclass(frozen=True, kw_only=True)
-class Update:
+class Update(Record):
     """The rows of one update, as the job's sampler would draw them."""
 
     batches: list[list[int]]  # of all ranks, in turn

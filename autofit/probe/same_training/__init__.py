@@ -1,4 +1,5 @@
 """What shows that two configs train alike: the gradient, the optimizer, the schedule and the number of updates.
 
-`loop_check` runs a few updates under an `UpdateWatch`. `exits` tells from a script's source when its loop would stop.
+`loop_check` runs a few updates under an `update_watch`, on `samples` and with `fixed_randomness`. `optimizer` reads the
+rule and the schedule. `exits` tells when a script's loop would stop, from the `conditions` and `expressions` in it.
 """

@@ -33,6 +33,7 @@ class Part:
 class Way:
     """One way out of a loop."""
 
+    where: str  # file and line
     parts: list[Part]
     is_unread: bool = False  # it asks a function of the script's, in which no number could be read
 
@@ -77,8 +78,8 @@ def _comparisons(tree: ast.AST, names: Names, depth: int = 0) -> Iterator[tuple[
             yield from _comparisons(*asked, depth + 1)
 
 
-def read(tests: list[ast.expr], names: Names, index: str | None) -> Way:
-    way = Way([])
+def read(tests: list[ast.expr], names: Names, index: str | None, where: str) -> Way:
+    way = Way(where, [])
     conjuncts = [conjunct for test in tests for conjunct in expressions.conjuncts(test)]
     for conjunct in conjuncts:
         part = Part()

@@ -14,6 +14,7 @@ import linecache
 import math
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -43,7 +44,7 @@ class Snapshot:
     """The loops around the fetch of a batch, as they stand after one update."""
 
     levels: list[Level] = field(default_factory=list)  # outermost first
-    ways: dict[int, tuple[conditions.Way, str]] = field(default_factory=dict)  # out of them, with file and line
+    ways: dict[int, conditions.Way] = field(default_factory=dict)  # out of them
 
 
 @functools.cache
@@ -71,21 +72,18 @@ def _spans(node: ast.AST, line: int) -> bool:
     return getattr(node, "lineno", math.inf) <= line <= (getattr(node, "end_lineno", None) or 0)
 
 
-def _leaves(statement: ast.AST, flags: set[str]) -> bool:
-    """Whether it ends a loop, or sets one of the flags that do."""
+def _ends_loop(statement: ast.AST) -> bool:
     if isinstance(statement, ast.Raise):
         return any(name in ast.unparse(statement) for name in ("SystemExit", "Stop"))
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         return expressions.called(statement.value) in _EXIT_CALLS
-    if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant):
-        return any(ast.unparse(target) in flags for target in statement.targets)
     return isinstance(statement, (ast.Break, ast.Return))
 
 
 def _paths_out(body: list[ast.stmt], loops: list[Loop], flags: set[str]) -> Iterator[list[ast.expr]]:
-    """For each way out, the conditions that must all hold."""
+    """For each way out, the conditions that must all hold. Setting one of the flags that end a loop is one."""
     for statement in body:
-        if _leaves(statement, flags):
+        if _ends_loop(statement):
             yield []
         elif isinstance(statement, ast.Assign) and any(ast.unparse(target) in flags for target in statement.targets):
             compares = any(isinstance(node, ast.Compare) for node in ast.walk(statement.value))
@@ -101,8 +99,6 @@ def _paths_out(body: list[ast.stmt], loops: list[Loop], flags: set[str]) -> Iter
 @functools.cache
 def _ways_out(code: CodeType, line: int) -> list[list[ast.expr]]:
     loops = _loops_around(code, line)
-    if not loops:
-        return []
     whiles = [[loop.test] for loop in loops if isinstance(loop, ast.While)]
     tests = [test for way in (*whiles, *_paths_out(loops[0].body, loops, set())) for test in way[-1:]]
     flags = {ast.unparse(flag) for test in tests for flag in expressions.flags_in(test)}
@@ -137,18 +133,15 @@ def _where(frame: FrameType, node: ast.stmt | ast.expr) -> str:
 
 def look() -> Snapshot:
     """Called while the loop is fetching a batch."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if not conditions.is_library(frame.f_globals):
-            frames.insert(0, frame)
-        frame = frame.f_back
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if not conditions.is_library(frame.f_globals)]
     snapshot = Snapshot()
-    for frame in frames:
+    for frame in reversed(frames):
         if loops := _loops_around(frame.f_code, frame.f_lineno):
             names = {**frame.f_globals, **frame.f_locals}
             snapshot.levels += [_level(loop, frame, names) for loop in loops]
-            _read_ways(snapshot, frame, names)
+            index = expressions.index_name(loops[-1]) if snapshot.levels[-1].fetches else None
+            for tests in _ways_out(frame.f_code, frame.f_lineno):
+                snapshot.ways[id(tests)] = conditions.read(tests, names, index, _where(frame, tests[-1]))
             _release_locals(frame)
     return snapshot
 
@@ -159,14 +152,6 @@ def _release_locals(frame: FrameType) -> None:
         copy = frame.f_locals
         if sys.getrefcount(copy) <= 3:  # the frame, this name and the call; more after `config = locals()`
             copy.clear()
-
-
-def _read_ways(snapshot: Snapshot, frame: FrameType, names: Names) -> None:
-    loops = _loops_around(frame.f_code, frame.f_lineno)
-    index = expressions.index_name(loops[-1]) if _fetches(loops[-1], frame) else None
-    for tests in _ways_out(frame.f_code, frame.f_lineno):
-        way = conditions.read(tests, names, index)
-        snapshot.ways[id(tests)] = (way, _where(frame, tests[-1]))
 
 
 @dataclass(frozen=True)
@@ -212,18 +197,18 @@ def stop(own: list[Snapshot], lifted: list[Snapshot], done: int, window: int, ep
     # The index of a batch starts again with each epoch.
     fetching = next((at for at, level in enumerate(levels) if level.fetches), len(levels))
     epoch = None if any(level.endless for level in levels[fetching:]) else epoch_updates
-    for key, (way, where) in own[-1].ways.items():
+    for key, way in own[-1].ways.items():
         if way.is_unread:
-            return Stop(None, where, understood=False)
+            return Stop(None, way.where, understood=False)
         updates, with_lifted = (conditions.when(_history(key, seen), done, epoch) for seen in (own, lifted))
         if updates is not None and (with_lifted or 0) >= done:
-            stops.append(Stop(updates, where))
+            stops.append(Stop(updates, way.where))
     if stops:
         return min(stops, key=lambda found: found.updates or 0)
     # A limit on epochs or on time is the same under any split. So is the end of a stream.
-    has_limit = any(part.gaps for way, _ in own[-1].ways.values() for part in way.parts)
+    has_limit = any(part.gaps for way in own[-1].ways.values() for part in way.parts)
     return Stop(None, understood=has_limit or (bool(levels) and not any(level.endless for level in levels)))
 
 
 def _history(key: int, snapshots: list[Snapshot]) -> list[conditions.Way]:
-    return [snapshot.ways[key][0] for snapshot in snapshots if key in snapshot.ways]
+    return [snapshot.ways[key] for snapshot in snapshots if key in snapshot.ways]

@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -82,14 +83,8 @@ def _same_for_each_sample(name: str, original: Original) -> Original:
 
 @contextlib.contextmanager
 def alike() -> Iterator[None]:
-    originals = {name: getattr(torch, name) for name in _FROM_UNIFORM}
-    dropout = torch.nn.functional.dropout
-    for name, original in originals.items():
-        setattr(torch, name, _same_for_each_sample(name, original))
-    torch.nn.functional.dropout = lambda input, *_, **__: input
-    try:
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.object(torch.nn.functional, "dropout", lambda input, *_, **__: input))
+        for name in _FROM_UNIFORM:
+            undo.enter_context(mock.patch.object(torch, name, _same_for_each_sample(name, getattr(torch, name))))
         yield
-    finally:
-        torch.nn.functional.dropout = dropout
-        for name, original in originals.items():
-            setattr(torch, name, original)

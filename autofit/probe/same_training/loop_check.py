@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import events, ranks
 from ..loops.base import Batch, Course
-from ..measure.stepper import Stepper
+from ..measure.stepper import Stepper, Steps
 from . import exits, fixed_randomness
-from .optimizer import preview, rate_of, settings_of, weights_of
+from .optimizer import preview, weights_of
 from .samples import Samples
 from .update_watch import UpdateWatch
 
@@ -34,23 +34,19 @@ class LoopCheck:
         self._loop = stepper.loop
         self._session = stepper.session
         self._course = self._loop.state().course
-        self._rate: float | None = None  # of the update that is being made
         self._rates: dict[int, float] = {}  # by the number of updates before
         self._settings: dict[str, float] = {}
         self._stop = exits.Stop(None)
-        self._updates_left = math.inf
         # Of a script's own loop, after each update:
         self._with_own_limits: list[exits.Snapshot] = []
         self._with_lifted_limits: list[exits.Snapshot] = []
         self._scheduler_steps: list[dict[int, int]] = []
 
-    def run(self) -> Generator[Batch, None, float]:
-        """Gives the number of updates that are left before the loop ends by itself."""
-        feed = self._stepper.feed
-        size = feed.micro_batch or 1
+    def run(self) -> Steps:
+        size = self._stepper.current.micro_batch
         shrinks = self._session.config.shrinks_check
-        with fixed_randomness.alike(), self._weights_held(), _uncompiled():
-            samples = Samples(feed, shrinks)
+        with fixed_randomness.alike(), _weights_held(), _uncompiled():
+            samples = Samples(self._stepper.feed, shrinks)
             if self._course:
                 self._report_declared(self._course)
             else:
@@ -62,58 +58,31 @@ class LoopCheck:
                 if not self._was_skipped(update):
                     break
             digest = samples.digest()
-        gradient = update.gradient()
         event = events.SplitGradient(
-            loss=gradient.loss,
-            norm=gradient.norm,
-            random=gradient.random,
+            **vars(update.gradient()),
             samples=digest,
             shortened=samples.is_short,
             unevenness=samples.unevenness,
             blank=update.is_blank(),
         )
         self._session.emit(event)
-        return self._updates_left
 
     def _was_skipped(self, update: UpdateWatch) -> bool:
         return not update.optimizer or self._loop.state().skipped_update
 
     def _update(self, batches: Iterator[Batch]) -> Generator[Batch, None, UpdateWatch]:
         update = UpdateWatch(self._loop)
-        self._rate = None
         with update.watching():
             window = yield from self._stepper.step(batches)
-        if self._rate is not None and not self._was_skipped(update):
-            self._rates[len(self._rates)] = self._rate
+        self._settings.update(update.settings)
+        if not self._was_skipped(update):
+            self._rates[len(self._rates)] = update.rate
             self._settings["gradient clipping"] = update.clipping()
         if self._course:
             self._report(self._rates, window)
         else:
-            self._look_at_script()
-            if len(self._with_own_limits) >= LEAD_UPDATES:
-                self._report_observed(window)
+            self._report_observed(window)
         return update
-
-    @contextlib.contextmanager
-    def _weights_held(self) -> Iterator[None]:
-        """An optimizer passes over weights without a gradient, and makes no state for them."""
-        hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-        def hide(optimizer: torch.optim.Optimizer, *_: object) -> None:
-            self._rate = max(self._rate or 0.0, rate_of(optimizer))
-            self._settings.update(settings_of(optimizer))
-            for weight in weights_of(optimizer):
-                if weight.grad is not None:
-                    hidden.append((weight, weight.grad))
-                    weight.grad = None
-
-        def restore(*_: object) -> None:
-            while hidden:
-                weight, gradient = hidden.pop()
-                weight.grad = gradient
-
-        with register_optimizer_step_pre_hook(hide), register_optimizer_step_post_hook(restore):
-            yield
 
     def _epoch_updates(self, window: int) -> int | None:
         batches = self._stepper.feed.epoch_batches()
@@ -147,26 +116,46 @@ class LoopCheck:
         rates = preview(schedulers[-1], 0, 1) if schedulers else {}
         self._report(rates, None)
 
-    def _look_at_script(self) -> None:
-        self._with_lifted_limits.append(exits.look())
+    def _report_observed(self, window: int) -> None:
+        """A script's own loop shows its course once there are two looks at it to compare."""
+        lifted = self._with_lifted_limits
+        lifted.append(exits.look())
         with self._session.arguments.own_step_limits():
             self._with_own_limits.append(exits.look())
-        steps = {id(scheduler): int(getattr(scheduler, "last_epoch", 0)) for scheduler in self._session.schedulers}
-        self._scheduler_steps.append(steps)
-
-    def _report_observed(self, window: int) -> None:
-        lifted = self._with_lifted_limits
+        schedulers = self._session.schedulers
+        self._scheduler_steps.append({id(each): int(getattr(each, "last_epoch", 0)) for each in schedulers})
         done = len(lifted)
+        if done < LEAD_UPDATES:
+            return
         self._stop = exits.stop(self._with_own_limits, lifted, done, window, self._epoch_updates(window))
         ending = exits.stop(lifted, lifted, done, window, None).updates  # a trial's epoch has no end
         left = math.inf if ending is None else ending - done
-        self._updates_left = -ranks.largest(self._session, -left)[0]
+        self._stepper.updates_left = -ranks.largest(self._session, -left)[0]
         before, after = self._scheduler_steps[-2:]
         later: dict[int, float] = {}
-        for scheduler in self._session.schedulers:  # one that holds others is made after them
+        for scheduler in schedulers:  # one that holds others is made after them
             if steps := after.get(id(scheduler), 0) - before.get(id(scheduler), 0):
                 later = preview(scheduler, len(self._rates), steps)
         self._report(later | self._rates, window)
+
+
+@contextlib.contextmanager
+def _weights_held() -> Iterator[None]:
+    """An optimizer passes over weights without a gradient, and makes no state for them."""
+    hidden: dict[torch.Tensor, torch.Tensor] = {}  # the gradients, by weight
+
+    def hide(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for weight in weights_of(optimizer):
+            if weight.grad is not None:
+                hidden[weight] = weight.grad
+                weight.grad = None
+
+    def restore(*_: object) -> None:
+        for weight in list(hidden):
+            weight.grad = hidden.pop(weight)
+
+    with register_optimizer_step_pre_hook(hide), register_optimizer_step_post_hook(restore):
+        yield
 
 
 @contextlib.contextmanager

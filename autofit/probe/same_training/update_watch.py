@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from unittest import mock
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -12,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .. import events, facts
 from ..loops.base import TrainingLoop
 from ..patching import lookup
-from .optimizer import describe, rate_of, weights_of
+from .optimizer import describe, rate_of, settings_of, weights_of
 
 
 def _random_state(device: torch.device) -> list[torch.Tensor]:
@@ -22,28 +23,13 @@ def _random_state(device: torch.device) -> list[torch.Tensor]:
     return states
 
 
-@contextlib.contextmanager
-def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
-    rates = [
-        (module, name, value)
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, float) and ("drop" in name or (name == "p" and "Dropout" in type(module).__name__))
-    ]
-    for module, name, _ in rates:
-        setattr(module, name, 0.0)
-    try:
-        yield
-    finally:
-        for module, name, value in rates:
-            setattr(module, name, value)
-
-
 class UpdateWatch:
     """The loss, gradient, precision and optimizer of one update, which is made without dropout."""
 
     def __init__(self, loop: TrainingLoop) -> None:
         self.optimizer: facts.OptimizerFacts | None = None  # stays None if fp16 overflow makes the update skip
+        self.rate = 0.0  # the highest of any optimizer
+        self.settings: dict[str, float] = {}  # of the optimizers
         self.recomputed = False  # a layer ran again in the backward pass
         self._loop = loop
         self._session = loop.session
@@ -59,22 +45,19 @@ class UpdateWatch:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         session = self._session
-        session.after_backward = self._after_backward
-        session.on_clip = self._on_clip
-        session.before_update = self._before_update
-        layers = [module for module in self._loop.model.modules() if lookup(module, "weight") is not None]
-        layers = [module for module in layers if type(module).__name__.startswith(("Linear", "Conv"))]
-        handles = [module.register_forward_hook(self._after_layer) for module in layers]
-        handles += [module.register_forward_pre_hook(self._before_layer) for module in layers]
-        handles.append(register_optimizer_step_pre_hook(self._before_optimizer_step))
         before = _random_state(session.meter.device)
-        try:
-            with _without_dropout(self._loop.model):
-                yield
-        finally:  # also when a loop that only peeked at a batch drops the generator
-            session.after_backward = session.on_clip = session.before_update = None
-            for handle in handles:
-                handle.remove()
+        with contextlib.ExitStack() as undo:  # also when a loop that only peeked at a batch drops the generator
+            undo.enter_context(mock.patch.object(session, "watch", self))
+            undo.enter_context(register_optimizer_step_pre_hook(self._before_optimizer_step))
+            for module in self._loop.model.modules():
+                kind = type(module).__name__
+                if kind.startswith(("Linear", "Conv")) and lookup(module, "weight") is not None:
+                    undo.enter_context(module.register_forward_pre_hook(self._before_layer))
+                    undo.enter_context(module.register_forward_hook(self._after_layer))
+                for name, value in list(vars(module).items()):
+                    if isinstance(value, float) and ("drop" in name or (name == "p" and "Dropout" in kind)):
+                        undo.enter_context(mock.patch.object(module, name, 0.0))
+            yield
         self._drew_random_numbers = not all(map(torch.equal, before, _random_state(session.meter.device)))
 
     def _before_layer(self, *_: object) -> None:
@@ -89,7 +72,7 @@ class UpdateWatch:
         if not self._losses and not self._session.in_backward:
             self._has_output = output.detach().any()
 
-    def _after_backward(self, loss: torch.Tensor, options: Mapping[str, object]) -> None:
+    def after_backward(self, loss: torch.Tensor, options: Mapping[str, object]) -> None:
         engine = self._loop.engine
         if engine is None:
             divisor = self._loop.state().accumulation
@@ -97,17 +80,19 @@ class UpdateWatch:
             divisor = engine.gradient_accumulation_steps() if options.get("scale_wrt_gas", True) else 1
         self._losses.append(loss.detach().float().mean() / divisor)
 
-    def _on_clip(self, max_norm: float, norm: torch.Tensor) -> None:
+    def on_clip(self, max_norm: float, norm: torch.Tensor) -> None:
         self._norm = norm
         if math.isfinite(max_norm):
             self._script_clipping = float(max_norm)
 
-    def _before_update(self) -> None:
+    def before_update(self) -> None:
         if self._norm is None:
             with contextlib.suppress(RuntimeError):  # the script has unscaled its gradients itself
                 self._loop.measure_gradient()
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.rate = max(self.rate, rate_of(optimizer))
+        self.settings.update(settings_of(optimizer))
         weights = weights_of(optimizer)
         if weights and not self.optimizer:
             self.optimizer = describe(optimizer)
