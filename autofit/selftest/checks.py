@@ -69,7 +69,7 @@ class Run:
         return f"micro-batch {self.micro_batch}{suffix}"
 
 
-def peak(claimed_bytes: int, kind: str, seen_bytes: int | None, most_error: float) -> Check:
+def peak(claimed_bytes: int, kind: str, seen_bytes: int, most_error: float) -> Check:
     if not seen_bytes:
         return Check(State.FAILED, f"{size(claimed_bytes)} {kind}; NVML tells nothing of this GPU's memory")
     error = claimed_bytes / seen_bytes - 1

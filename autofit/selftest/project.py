@@ -12,17 +12,19 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 import autofit
+from autofit.selftest.gpus import Gauge
 
 MOST_SECONDS = 600  # for one command
+_SAMPLE_SECONDS = 0.02
 _MARK = "AUTOFIT_SELF_TEST"
 _PR_SET_PDEATHSIG = 1
 # Of the user's own job or allocation. SLURM's limits of memory still hold.
@@ -39,27 +41,12 @@ class StageError(Exception):
     """Why a stage could not give its figures."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Ran:
-    status: int
-    out: str
-    log: Path
-
-    def failure(self) -> StageError:
-        lines = [line for line in self.log.read_text(errors="replace").splitlines() if line.strip()]
-        last = next((line for line in reversed(lines) if re.search(r"[Ee]rror\b", line)), "".join(lines[-1:]))
-        return StageError(f"{self.log.stem} ended with status {self.status}: {last.strip()[:300]}")
-
-    def json(self) -> Any:
-        """Libraries print before it, and after."""
-        if start := re.search(r"(?m)^(\{$|\[(\{|\]$))", self.out):
-            return json.JSONDecoder().raw_decode(self.out, start.start())[0]
-        raise self.failure()
-
-
 class Project:
+    """A copy of the job's scripts, with a temporary folder and an environment of its own."""
+
     def __init__(self, home: Path, environment: Mapping[str, str]) -> None:
-        self.home = self.logs = home
+        self.home = home
+        self.logs = home
         self.path = home / "job"
         shutil.copytree(Path(__file__).parent / "scripts", self.path, ignore=shutil.ignore_patterns("__pycache__"))
         (home / "tmp").mkdir()
@@ -71,9 +58,10 @@ class Project:
             self._environment["PYTHONPATH"] = os.pathsep.join(paths)
         self.gpu_names = [name.strip() for name in environment.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")]
 
-    def run(self, name: str, command: Sequence[str | Path], gpus: int = 1) -> Ran:
-        """Its stderr goes to a log of this name. Files, since a process that is left would hold a pipe open."""
-        log, out = self.logs / f"{name}.txt", self.logs / f"{name}.out"
+    def run(self, name: str, command: Sequence[str | Path], gpus: int = 1, gauge: Gauge | None = None) -> int:
+        """Gives its status. It prints to files of this name, since a process that is left would hold a pipe open."""
+        log = self.logs / f"{name}.txt"
+        out = self.logs / f"{name}.out"
         environment = {**self._environment, "CUDA_VISIBLE_DEVICES": ",".join(self.gpu_names[:gpus])}
         with log.open("w") as errors, out.open("w") as printed, (self.home / "lock").open("a") as lock:
             # If the self-test is killed, the folder is swept only once this command has stopped writing to it.
@@ -89,32 +77,45 @@ class Project:
                 pass_fds=[lock.fileno()],
                 preexec_fn=_end_with_parent,
             )
+        deadline = time.monotonic() + MOST_SECONDS
         try:
-            status = process.wait(MOST_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise StageError(f"{name} had not ended after {MOST_SECONDS} s") from None
+            while (status := process.poll()) is None:
+                if time.monotonic() > deadline:
+                    raise StageError(f"{name} had not ended after {MOST_SECONDS} s")
+                if gauge:
+                    gauge.read()
+                time.sleep(_SAMPLE_SECONDS)
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(30)
-        return Ran(status=status, out=out.read_text(errors="replace"), log=log)
+        return status
 
-    def autofit(self, name: str, *words: str | Path, gpus: int = 1) -> Ran:
-        return self.run(name, [sys.executable, "-m", "autofit", *words], gpus)
+    def failure(self, name: str, status: int) -> StageError:
+        lines = (self.logs / f"{name}.txt").read_text(errors="replace").strip().splitlines()
+        last = next((line for line in reversed(lines) if re.search(r"[Ee]rror\b", line)), "".join(lines[-1:]))
+        return StageError(f"{name} ended with status {status}: {last.strip()[:300]}")
 
-    def processes(self) -> list[psutil.Process]:
-        """Those that its commands started."""
-        found = []
+    def printed_json(self, name: str, status: int) -> Any:
+        """Of a command that has ended. Libraries print before it, and after."""
+        out = (self.logs / f"{name}.out").read_text(errors="replace")
+        if start := re.search(r"(?m)^(\{$|\[(\{|\]$))", out):
+            return json.JSONDecoder().raw_decode(out, start.start())[0]
+        raise self.failure(name, status)
+
+    def autofit(self, name: str, *words: str | Path, gpus: int = 1) -> Any:
+        """Runs it, and gives the JSON that it prints."""
+        return self.printed_json(name, self.run(name, [sys.executable, "-m", "autofit", *words], gpus))
+
+    def kill_processes(self) -> list[str]:
+        """Those that its commands started. It gives their names."""
+        names = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get(_MARK) == self._mark:
-                    found.append(process)
-        return found
-
-    def kill_processes(self) -> None:
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+                    names.append(process.name())
+                    process.kill()
+        return names
 
 
 def _end_with_parent() -> None:

@@ -12,7 +12,8 @@ from autofit.report.progress import say
 from autofit.selftest.checks import TITLES, Check, Run, State
 from autofit.store.folder import as_json, write_whole
 
-JSON_NAME, PAGE_NAME = "report.json", "report.md"
+JSON_NAME = "report.json"
+PAGE_NAME = "report.md"
 
 
 @dataclass(kw_only=True)
@@ -32,8 +33,11 @@ class Findings:
 
 
 class Report:
+    """The findings so far, and their two files."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.findings = folder, Findings()
+        self.folder = folder
+        self.findings = Findings()
         self._started = time.monotonic()
 
     def begin(self, stage: str) -> None:
@@ -47,9 +51,8 @@ class Report:
         self._write()
 
     def end(self) -> None:
-        findings = self.findings
-        findings.running = None
-        findings.passed = all(check.state in (State.PASSED, State.SKIPPED) for check in findings.checks.values())
+        self.findings.running = None
+        self.findings.passed = {check.state for check in self.findings.checks.values()} <= {State.PASSED, State.SKIPPED}
         self._write()
 
     def _write(self) -> None:

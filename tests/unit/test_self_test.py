@@ -10,9 +10,9 @@ import pytest
 from autofit.cli.main import main
 from autofit.selftest import checks
 from autofit.selftest.checks import Check, Run, State
+from autofit.selftest.leftovers import looking_for_leftovers
 from autofit.selftest.project import Project
 from autofit.selftest.report import Report
-from autofit.selftest.tunings import Tunings
 from tests.project import GiB
 
 
@@ -27,7 +27,7 @@ def test_a_peak_may_be_3_percent_off_either_way(claimed, state):
 
 
 def test_a_peak_that_nvml_did_not_see_fails():
-    assert checks.peak(GiB, "predicted", None, checks.PLAN_PEAK_ERROR).state == "failed"
+    assert checks.peak(GiB, "predicted", 0, checks.PLAN_PEAK_ERROR).state == "failed"
 
 
 @pytest.mark.parametrize(
@@ -62,12 +62,12 @@ def test_the_report_tells_after_each_step_and_passes_only_with_every_check(tmp_p
 def test_a_process_and_a_file_that_are_left_are_found(tmp_path):
     project = Project(tmp_path, os.environ)
     project.logs = tmp_path.parent
-    tunings = Tunings(project, tmp_path.parent, [])
-    with tunings.looking_for_leftovers("clean"):
+    with looking_for_leftovers(project, []) as left:
         project.run("clean", ["true"])
-    with tunings.looking_for_leftovers("littering"):
+    assert left == []
+    with looking_for_leftovers(project, []) as left:
         project.run("littering", ["sh", "-c", "echo >> train.py; touch $TMPDIR/x; setsid sleep 60 & sleep 0.3"])
-    assert tunings.left == [f"{what} after littering" for what in ("the process sleep", "job/train.py", "tmp/x")]
+    assert left == ["the process sleep", "job/train.py", "tmp/x"]
 
 
 def test_a_folder_with_other_files_is_refused(tmp_path, capsys):

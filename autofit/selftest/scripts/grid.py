@@ -15,10 +15,12 @@ import train  # type: ignore[import-not-found]
 def main() -> None:
     most_bytes = int(sys.argv.pop(1))
     job, args = train.parse()
-    runs, update = [], args.per_device_train_batch_size
+    runs = []
+    update = args.per_device_train_batch_size
     for checkpointing in (False, True):
         for size in (size for size in range(1, update + 1) if update % size == 0):
-            args.per_device_train_batch_size, args.gradient_accumulation_steps = size, update // size
+            args.per_device_train_batch_size = size
+            args.gradient_accumulation_steps = update // size
             model = train.load(job)
             if checkpointing:
                 model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -26,7 +28,7 @@ def main() -> None:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             try:
-                runs.append(train.figures_of(train.train(job, args, model)))
+                runs.append(train.Trainer(job, args, model).train_and_time())
             except torch.cuda.OutOfMemoryError:
                 break
             if runs[-1]["reserved_bytes"] > most_bytes:
