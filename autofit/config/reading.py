@@ -9,7 +9,7 @@ from autofit.config.diagnostics import Diagnostic
 from autofit.config.document import Document, SyntaxFaultError
 from autofit.core.errors import UsageError
 from autofit.core.units import MiB
-from autofit.secrets.lines import hide_in_broken_line
+from autofit.secrets.hiding import hide_in_broken_line
 
 LARGEST_BYTES = MiB
 MOST_FAULTS = 12

@@ -11,7 +11,7 @@ from typing import Any
 from autofit.config.argv import canonical
 from autofit.config.document import Document
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef
-from autofit.secrets.hiding import is_secret_name
+from autofit.secrets.names import is_secret_name
 
 _OUTPUT = re.compile(
     r"o|out|outdir|output|logdir|save_to|(out|output|save|log|logging|results?|exp|experiment|run|work|project)"

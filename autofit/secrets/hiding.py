@@ -1,23 +1,18 @@
-"""Keeps tokens, keys and passwords out of what autofit writes and prints."""
+"""Replaces secrets in text, in records, in shell scripts and in the lines of a config that are shown."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
 import re
 import shlex
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from autofit.secrets import sources
-from autofit.secrets.lines import hide_in_config
-from autofit.secrets.names import is_secret_name
-from autofit.secrets.shapes import Found, in_output
-from autofit.secrets.sources import UNNAMED, Secret
-
-__all__ = ["Secrets", "hide_in_config", "is_secret_name"]
+from autofit.secrets.names import is_secret, is_secret_name, looks_generated
+from autofit.secrets.shapes import Found, by_shape, in_output
 
 T = TypeVar("T")
 
@@ -30,37 +25,30 @@ _COMMON = re.compile(
     re.IGNORECASE,
 )
 _INTRODUCED = r"(?i)(?:token|key|secret|pass\w*|pwd?|auth|credentials?|creds)\W{1,6}$|://[^\s/:]*:$"
+_HIDDEN = "…"
+_KEY = re.compile(r"""(?<![\w.-])([\w.-]+)["'“”‘’]?\s*([:=])\s*""")
+_QUOTED = r""""(?:[^"\\]|\\.)*"(?![^\s,}\]])|'(?:[^']|'')*'(?![^\s,}\]])|["'“‘].*"""
+_SHOWS_NOTHING = re.compile(r"""["']?\$\{|[{|>…]|(?:true|false|null|none)\b""", re.IGNORECASE)
 
 
 class Secrets:
     """A job's secrets. Each is written as a reference to an environment variable, which run.sh reads when it runs."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], configs: Iterable[Any] = ()) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], configs: Iterable[object] = ()) -> None:
         """`configs` is the parsed contents of the job's config files."""
-        typed = list(sources.in_command(command))
-        self._typed = {secret.value for secret in typed}
-        # A value takes the first name found, so a variable that the user has set already comes first.
-        self._variables = _named(
-            itertools.chain(
-                sources.whole_variables(environment),
-                typed,
-                *map(sources.in_data, configs),
-                sources.within_variables(environment),
-            )
-        )
+        self._typed = {value for value, _ in sources.in_command(command)}
+        self._variables = sources.variables(command, environment, configs)  # by the secret that each stands for
         self._spellings = {text: name for value, name in self._variables.items() for text in _spellings(value)}
         self._spellings |= self._variables
 
     def hide(self, text: str) -> str:
         """Also hides what looks like a secret and is not among the job's: a script may have it from anywhere."""
-        found = [*self._known(text), *(other._replace(label=UNNAMED) for other in in_output(text))]
-        if not found:
-            return text
+        found = [*self._known(text), *(other._replace(label=sources.UNNAMED) for other in in_output(text))]
         return "".join(f"${{{variable}}}" if variable else part for part, variable in _split(text, found))
 
     def hide_within(self, value: T) -> T:
         """A copy of a record, a list or a dataclass, with `hide` applied to all its text."""
-        hidden: Any = value
+        hidden: object = value
         if type(value) is str:
             hidden = self.hide(cast(str, value))
         elif isinstance(value, dict):
@@ -99,29 +87,19 @@ class Secrets:
 
     def _is_meant(self, match: re.Match[str]) -> bool:
         """A short or plain secret may also be part of another word, or a word in its own right."""
-        value, text = match[0], match.string
+        value = match[0]
+        text = match.string
         is_weak = len(value) < _SHORTEST or _COMMON.fullmatch(value)
         is_plain = len(value) <= _LONGEST_WORD and (value.isalpha() or value.isdigit())
         if not is_weak and not is_plain:
             return True
-        before, after = text[max(match.start() - 80, 0) : match.start()], text[match.end() : match.end() + 2]
+        before = text[max(match.start() - 80, 0) : match.start()]
+        after = text[match.end() : match.end() + 2]
         if re.search(r"(?:(?<!\\)\w|\d\.)\Z", before) or re.match(r"\w|\.\d", after):
             return False
         if not is_weak or (value == text and value in self._typed):
             return True
         return bool(re.search(_INTRODUCED, before))
-
-
-def _named(secrets: Iterable[Secret]) -> dict[str, str]:
-    """A variable for each value. Two values that ask for the same one are numbered in their order."""
-    variables: dict[str, str] = {}
-    taken: set[str] = set()
-    for value, wanted in secrets:
-        if value not in variables:
-            numbered = (f"{wanted}_{number}" for number in itertools.count(2))
-            variables[value] = next(name for name in itertools.chain([wanted], numbered) if name not in taken)
-            taken.add(variables[value])
-    return variables
 
 
 def _spellings(value: str) -> set[str]:
@@ -145,3 +123,36 @@ def _split(text: str, found: Iterable[Found]) -> Iterator[tuple[str, str]]:
             position = end
     if position < len(text):
         yield text[position:], ""
+
+
+def hide_in_config(line: str) -> str:
+    """A line of a config file, to be shown to people. It need not parse, and hiding too much costs little."""
+    position = 0
+    while key := _KEY.search(line, position):
+        position = key.end()
+        value = _value_at(line, key)
+        bare = value.partition(" #")[0].strip("\"'“”‘’, ")
+        if value and not _SHOWS_NOTHING.match(value) and (is_secret_name(key[1]) or is_secret(key[1], bare)):
+            line = line[:position] + _HIDDEN + line[position + len(value) :]
+    for value in sorted((line[found.start : found.end] for found in by_shape(line)), key=len, reverse=True):
+        line = line.replace(value, _HIDDEN)
+    return line
+
+
+def hide_in_broken_line(line: str) -> str:
+    """The colon may be what is missing, or the key may stand on the line before."""
+    without_colon = re.match(r"""[\s{-]*["']?([\w.-]+)["']?\s+(?=[^\s:=])""", line)
+    if without_colon and is_secret(without_colon[1], line[without_colon.end() :].strip("\"', ")):
+        return without_colon[0] + _HIDDEN
+    return re.sub(r"[\w+=-]{16,}", lambda run: _HIDDEN if looks_generated(run[0]) else run[0], hide_in_config(line))
+
+
+def _value_at(line: str, key: re.Match[str]) -> str:
+    if "{" in line[: key.start()]:
+        bare = r"[^,}]*"
+    elif key[2] == "=":
+        bare = r"[^\s&]*"
+    else:
+        bare = r".*"
+    value = re.compile(f"{_QUOTED}|{bare}").match(line, key.end())
+    return value[0].rstrip() if value else ""

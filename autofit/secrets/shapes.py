@@ -83,7 +83,8 @@ def by_name(text: str) -> Iterator[Found]:
     """As in `a_token=X`, `"password": "X"` and `--api-key X`."""
     if not _MAY_NAME_ONE.search(text.lower()):
         return
-    position, setting = 0, re.compile(_SETTING)
+    position = 0
+    setting = re.compile(_SETTING)
     while match := setting.search(text, position):
         position = match.end()
         name = match[1] or match[2]

@@ -15,7 +15,8 @@ from autofit.core.units import GiB, size
 from autofit.hardware import amd, slurm
 from autofit.hardware.node import Node
 from autofit.job.job import Job
-from autofit.secrets.hiding import Secrets, is_secret_name
+from autofit.secrets.hiding import Secrets
+from autofit.secrets.names import is_secret_name
 from autofit.store import contents
 from autofit.store.contents import digest as digest
 from autofit.store.folder import RUNS, read_json

@@ -16,7 +16,8 @@ from autofit.cli.main import main
 from autofit.config.access import Access
 from autofit.config.editor import RenderedJob
 from autofit.core.errors import UsageError
-from autofit.secrets.hiding import Secrets, hide_in_config, is_secret_name
+from autofit.secrets.hiding import Secrets, hide_in_config
+from autofit.secrets.names import is_secret_name
 from autofit.store import run_script
 from autofit.store.folder import ResultFolder, is_on_disk
 
