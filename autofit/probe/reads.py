@@ -13,7 +13,7 @@ from typing import Any
 
 from . import events
 from .config import ProbeConfig
-from .patching import Original, around_builtin
+from .patching import Original, around, around_builtin
 
 MOST_PATHS = 50_000  # for each process. Beyond it only folders are recorded, which stand for their files
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -150,27 +150,23 @@ class Reads:
     def install(self) -> None:
         sys.addaudithook(self._audit)
         around_builtin(os, "stat", self._stat)
-        kind = type(os.environ)
-        get = kind.__getitem__
-        iterate = kind.__iter__
+        around(type(os.environ), "__getitem__")(self._get_variable)
+        around(type(os.environ), "__iter__")(self._iterate_variables)
 
-        def get_variable(environment: Any, name: Any) -> Any:
-            caller = _caller()
-            if isinstance(name, str) and caller and (id(caller.f_code), caller.f_lineno) not in self._walking:
-                self._tell("variable_of_script" if _is_scripts(caller) else "variable", name)
-            return get(environment, name)
+    def _get_variable(self, original: Original, environment: object, name: object) -> object:
+        caller = _caller()
+        if isinstance(name, str) and caller and (id(caller.f_code), caller.f_lineno) not in self._walking:
+            self._tell("variable_of_script" if _is_scripts(caller) else "variable", name)
+        return original(environment, name)
 
-        def iterate_variables(environment: Any) -> Any:
-            """Libraries copy the environment for their children, which is not reading it."""
-            caller = _caller()
-            if _is_scripts(caller):
-                self._tell("all_variables", "")
-            if caller:
-                self._walking.add((id(caller.f_code), caller.f_lineno))
-            return iterate(environment)
-
-        kind.__getitem__ = get_variable  # type: ignore[method-assign]
-        kind.__iter__ = iterate_variables  # type: ignore[method-assign]
+    def _iterate_variables(self, original: Original, environment: object) -> object:
+        """Libraries copy the environment for their children, which is not reading it."""
+        caller = _caller()
+        if _is_scripts(caller):
+            self._tell("all_variables", "")
+        if caller:
+            self._walking.add((id(caller.f_code), caller.f_lineno))
+        return original(environment)
 
     def take_stock(self, namespaces: list[object]) -> None:
         """What no hook sees: the files that compiled code has open or is told of, and the installed modules."""

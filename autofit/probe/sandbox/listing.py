@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-import stat
-from collections.abc import Iterable
 
 
 class DirEntry:
@@ -29,36 +28,23 @@ class DirEntry:
         return self.stat(follow_symlinks=False).st_ino
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return stat.S_ISDIR(self._mode(follow_symlinks))
+        return os.path.isdir(self._full_path) and (follow_symlinks or not self.is_symlink())
 
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return stat.S_ISREG(self._mode(follow_symlinks))
+        return os.path.isfile(self._full_path) and (follow_symlinks or not self.is_symlink())
 
     def is_symlink(self) -> bool:
-        return stat.S_ISLNK(self._mode(False))
+        return os.path.islink(self._full_path)
 
     def is_junction(self) -> bool:
         return False
 
-    def _mode(self, follow_symlinks: bool) -> int:
-        try:
-            return self.stat(follow_symlinks=follow_symlinks).st_mode
-        except OSError:
-            return 0
 
-
-class Entries(contextlib.AbstractContextManager["Entries"]):
-    def __init__(self, entries: Iterable[DirEntry]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> Entries:
-        return self
-
-    def __next__(self) -> DirEntry:
-        return next(self._entries)
+class Entries(itertools.chain[DirEntry], contextlib.AbstractContextManager["Entries"]):
+    """An iterator that can be closed, and used in `with`."""
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
-        self._entries = iter(())
+        list(self)  # a closed one gives no more

@@ -23,34 +23,33 @@ from .shadow import Entry, Shadow, error
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 PathArgument = Any  # text, bytes, a path object or a descriptor
-Call = Callable[[str], object]  # the original function, with all its arguments but the path
-Action = Callable[[Entry, Call], object]
+Action = Callable[[Entry], str | None]  # gives the real path for the original function, or None if it did the work
 
 
 def install(shadow: Shadow) -> None:
     calls = _Calls(shadow)
     # For each function: what it does in the view, and whether it follows a link at the end of its path.
     table: dict[str, tuple[Action, bool]] = {
-        **dict.fromkeys(("stat", "access", "statvfs", "getxattr", "listxattr", "chdir"), (calls.read, True)),
-        **dict.fromkeys(("lstat", "readlink"), (calls.read, False)),
-        **dict.fromkeys(("chmod", "chown", "utime", "setxattr", "removexattr", "truncate"), (calls.change, True)),
-        **dict.fromkeys(("mkdir", "mkfifo", "mknod"), (calls.create, False)),
-        **dict.fromkeys(("unlink", "remove"), (calls.unlink, False)),
-        "lchown": (calls.change, False),
-        "rmdir": (calls.rmdir, False),
+        **dict.fromkeys(("stat", "access", "statvfs", "getxattr", "listxattr", "chdir"), (shadow.to_read, True)),
+        **dict.fromkeys(("lstat", "readlink"), (shadow.to_read, False)),
+        **dict.fromkeys(("chmod", "chown", "utime", "setxattr", "removexattr", "truncate"), (shadow.to_touch, True)),
+        **dict.fromkeys(("mkdir", "mkfifo", "mknod"), (shadow.to_add, False)),
+        **dict.fromkeys(("unlink", "remove"), (functools.partial(shadow.remove, as_folder=False), False)),
+        "rmdir": (functools.partial(shadow.remove, as_folder=True), False),
+        "lchown": (shadow.to_touch, False),
     }
     for name, (action, follows) in table.items():
         # Only Linux has the functions for extended attributes.
         around_builtin(os, name, functools.partial(calls.on_path, action, follows), optional="xattr" in name)
-    for name in ("open", "listdir", "scandir", "rename", "link", "symlink", "getcwd"):
+    for name in ("open", "listdir", "scandir", "rename", "link", "symlink"):
         around_builtin(os, name, getattr(calls, name))
     around_builtin(os, "replace", calls.rename)
+    around_builtin(os, "getcwd", lambda original: shadow.seen(original()))
     around_builtin(os, "getcwdb", lambda _: os.fsencode(os.getcwd()))
     around_builtin(os, "fchmod", lambda _, fd, mode: os.chmod(fd, mode))
     around_builtin(os, "fchown", lambda _, fd, uid, gid: os.chown(fd, uid, gid))
     around_builtin(io, "open", calls.open_file)
     builtins.open = io.open
-
     _redirect_imports(shadow)
 
 
@@ -71,6 +70,11 @@ def _redirect_imports(shadow: Shadow) -> None:
     @around(imports, "FileLoader.get_data")
     def get_data(original: Original, loader: object, path: PathArgument) -> object:
         return original(loader, real_path(path))
+
+
+def _as_given(path: PathArgument) -> object:
+    """What an error calls the path."""
+    return path if isinstance(path, int) else os.fspath(path)
 
 
 class _Calls:
@@ -95,57 +99,21 @@ class _Calls:
         if not args and "path" not in kwargs:
             return original(**kwargs)
         path, *rest = args or [kwargs.pop("path")]
-        if isinstance(path, int) and (action != self.change or original is posix.truncate):
+        if isinstance(path, int) and (action != self._shadow.to_touch or original is posix.truncate):
             return original(path, *rest, **kwargs)
         entry = self._find(path, kwargs.get("dir_fd"), follows and kwargs.get("follow_symlinks", True))
         if entry.free and (isinstance(path, int) or not entry.path or entry.path.startswith("/proc")):
             return original(path, *rest, **kwargs)
         if isinstance(path, int) and (entry.mode or entry.path.endswith(" (deleted)")):
             return original(path, *rest, **kwargs)
-
-        def call(real_path: str) -> object:
-            name = os.fsencode(real_path) if isinstance(path, bytes) else real_path
-            return original(name, *rest, **kwargs)
-
         try:
-            return action(entry, call)
+            real_path = entry.path if entry.free else action(entry)
+            if real_path is None:
+                return None
+            return original(os.fsencode(real_path) if isinstance(path, bytes) else real_path, *rest, **kwargs)
         except OSError as failure:
-            failure.filename = path if isinstance(path, int) else os.fspath(path)
+            failure.filename = _as_given(path)
             raise
-
-    def read(self, entry: Entry, call: Call) -> object:
-        return call(self._shadow.to_read(entry))
-
-    def change(self, entry: Entry, call: Call) -> object:
-        if not self._shadow.kind(entry):
-            return self.read(entry, call)
-        return call(self._shadow.to_change(entry, needs_access=False))
-
-    def create(self, entry: Entry, call: Call) -> object:
-        if self._shadow.kind(entry):
-            raise error(errno.EEXIST, entry.path)
-        return call(self._shadow.to_create(entry))
-
-    def unlink(self, entry: Entry, call: Call) -> None:
-        if entry.free:
-            call(entry.path)
-            return
-        if stat.S_ISDIR(posix.lstat(self._shadow.to_read(entry)).st_mode):
-            raise error(errno.EISDIR, entry.path)
-        self._shadow.remove(entry)
-
-    def rmdir(self, entry: Entry, call: Call) -> None:
-        if entry.free:
-            call(entry.path)
-            return
-        if not stat.S_ISDIR(posix.lstat(self._shadow.to_read(entry)).st_mode):
-            raise error(errno.ENOTDIR, entry.path)
-        if self._shadow.names(entry):
-            raise error(errno.ENOTEMPTY, entry.path)
-        self._shadow.remove(entry)
-
-    def getcwd(self, original: Original) -> str:
-        return self._shadow.seen(original())
 
     def open(
         self, original: Original, path: PathArgument, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
@@ -179,33 +147,33 @@ class _Calls:
             kwargs["opener"] = lambda path, flags: self.open(posix.open, path, flags, 0o666)
         return original(file, *args, **kwargs)
 
-    def _is_plain(self, path: PathArgument, entry: Entry) -> bool:
-        """Whether the kernel's own listing of this path is the view's."""
-        if entry.mode or entry.hidden or self._shadow.holds_layers(entry):
-            return False
-        return isinstance(path, int) or not entry.path or posix.access(path, os.F_OK)
-
-    def _names(self, path: PathArgument, entry: Entry) -> list[Any]:
+    def _names(self, path: PathArgument, entry: Entry) -> list[Any] | None:
+        """Those in a folder of the view, or None where the kernel's own listing of this path is right."""
+        is_real = not (entry.mode or entry.hidden or self._shadow.holds_layers(entry))
+        if is_real and (isinstance(path, int) or not entry.path or posix.access(path, os.F_OK)):
+            return None
         try:
             names = self._shadow.names(entry)
         except OSError as failure:
-            failure.filename = path if isinstance(path, int) else os.fspath(path)
+            failure.filename = _as_given(path)
             raise
-        is_bytes = not isinstance(path, int) and isinstance(os.fspath(path), bytes)
-        return list(map(os.fsencode, names)) if is_bytes else names
+        return list(map(os.fsencode, names)) if isinstance(_as_given(path), bytes) else names
 
     def listdir(self, original: Original, path: PathArgument = None) -> object:
-        path = "." if path is None else path
-        entry = self._find(path)
-        return original(path) if self._is_plain(path, entry) else self._names(path, entry)
+        if path is None:
+            path = "."
+        names = self._names(path, self._find(path))
+        return original(path) if names is None else names
 
     def scandir(self, original: Original, path: PathArgument = None) -> object:
-        path = "." if path is None else path
+        if path is None:
+            path = "."
         entry = self._find(path)
-        if self._is_plain(path, entry):
+        names = self._names(path, entry)
+        if names is None:
             return original(path)
         entries = []
-        for name in self._names(path, entry):
+        for name in names:
             own_path = name if isinstance(path, int) else os.path.join(path, name)
             entries.append(DirEntry(name, own_path, f"{entry.path}/{os.fsdecode(name)}"))
         return Entries(entries)
@@ -213,7 +181,7 @@ class _Calls:
     def symlink(
         self, original: Original, src: PathArgument, dst: PathArgument, target_is_directory: bool = False, **kwargs: Any
     ) -> None:
-        self.on_path(self.create, False, lambda real_path, **_: original(src, real_path), dst, **kwargs)
+        self.on_path(self._shadow.to_add, False, lambda real_path, **_: original(src, real_path), dst, **kwargs)
 
     def link(self, original: Original, src: PathArgument, dst: PathArgument, **kwargs: Any) -> None:
         """Links to a copy, since a write through the new name would reach the real file."""
@@ -228,7 +196,7 @@ class _Calls:
                     raise
                 shutil.copy2(source.path, real_path)
 
-        self.on_path(self.create, False, link, dst, dir_fd=kwargs.get("dst_dir_fd"))
+        self.on_path(self._shadow.to_add, False, link, dst, dir_fd=kwargs.get("dst_dir_fd"))
 
     def rename(self, original: Original, src: PathArgument, dst: PathArgument, **kwargs: Any) -> None:
         source = self._find(src, kwargs.get("src_dir_fd"), follow=False)

@@ -10,6 +10,7 @@ import contextlib
 import errno
 import os
 import posix
+import shutil
 import stat
 import time
 from typing import NamedTuple
@@ -17,7 +18,6 @@ from typing import NamedTuple
 from ..config import WHITEOUT, Confinement
 
 _MOST_LINKS = 40
-_CHUNK_BYTES = 2**20
 _READS_OF_A_DATA_SET = 200
 _TRUSTED_SECONDS = 5.0
 
@@ -193,6 +193,16 @@ class Shadow:
         self._make_folders(os.path.dirname(entry.copy))
         return entry.copy
 
+    def to_add(self, entry: Entry) -> str:
+        """Where an entry is made that must not exist yet."""
+        if self.kind(entry):
+            raise error(errno.EEXIST, entry.path)
+        return self.to_create(entry)
+
+    def to_touch(self, entry: Entry) -> str:
+        """Where an entry's attributes are changed. One that is missing stays so."""
+        return self.to_change(entry, needs_access=False) if self.kind(entry) else self.to_read(entry)
+
     def to_change(self, entry: Entry, keeps_content: bool = True, needs_access: bool = True) -> str:
         """Where a file is written. A real one is copied there first."""
         if entry.free:
@@ -226,8 +236,12 @@ class Shadow:
             self._make_folders(folder)
             posix.close(posix.open(f"{folder}/{WHITEOUT}{name}", os.O_WRONLY | os.O_CREAT, 0o600))
 
-    def remove(self, entry: Entry) -> None:
-        """A file, or a folder that looks empty."""
+    def remove(self, entry: Entry, as_folder: bool) -> None:
+        """As rmdir or unlink would."""
+        if stat.S_ISDIR(posix.lstat(self.to_read(entry)).st_mode) != as_folder:
+            raise error(errno.ENOTDIR if as_folder else errno.EISDIR, entry.path)
+        if as_folder and self.names(entry):
+            raise error(errno.ENOTEMPTY, entry.path)
         copy = self.to_create(entry)
         self.hide(entry)
         if stat.S_ISDIR(entry.mode):
@@ -256,8 +270,7 @@ class Shadow:
             with open(posix.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as target:
                 if with_content:
                     with open(posix.open(path, os.O_RDONLY), "rb") as source:
-                        while chunk := source.read(_CHUNK_BYTES):
-                            target.write(chunk)
+                        shutil.copyfileobj(source, target)
             posix.chmod(partial, stat.S_IMODE(status.st_mode) | stat.S_IWUSR)
             posix.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
             try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from types import ModuleType, SimpleNamespace
 
@@ -35,13 +34,31 @@ def set_variables(scratch: str) -> None:
 
 
 def silence(scratch: str) -> None:
+    def set_tracking_uri(original: Original, *_: object, **__: object) -> None:
+        original(_mlflow_uri(scratch))
+
+    def create_experiment(original: Original, name: str, *_: object, **__: object) -> object:
+        return original(name, artifact_location=scratch)
+
+    def make_writer(original: Original, writer: object, *_: object, **__: object) -> None:
+        original(writer, os.path.join(scratch, "tensorboard"))
+
     set_variables(scratch)
-    after_import("wandb", functools.partial(_silence_wandb, scratch))
-    after_import("swanlab", functools.partial(_silence_swanlab, scratch))
-    after_import("mlflow", functools.partial(_silence_mlflow, scratch))
-    after_import("torch.utils.tensorboard.writer", functools.partial(_silence_tensorboard, scratch))
-    after_import("tensorboardX.writer", functools.partial(_silence_tensorboard, scratch))
+    _hook("wandb", "init", _with_arguments(mode="disabled", dir=scratch))
+    _hook("wandb", "login", lambda *_, **__: True)
+    _hook("swanlab", "init", _with_arguments(mode="disabled", logdir=scratch))
+    _hook("swanlab", "login", _nothing)
+    _hook("swanlab", "register_callbacks", _nothing, optional=True)  # not in its early versions
+    _hook("mlflow", "create_experiment", create_experiment, optional=True)  # the package mlflow-tracing has none
+    _hook("mlflow", "set_tracking_uri", set_tracking_uri)
+    after_import("mlflow", lambda module: module.set_tracking_uri())  # which beats a variable that the job sets itself
+    _hook("torch.utils.tensorboard.writer", "SummaryWriter.__init__", make_writer)
+    _hook("tensorboardX.writer", "SummaryWriter.__init__", make_writer)
     after_import("huggingface_hub.hf_api", _silence_hub)
+
+
+def _hook(library: str, function: str, hook: Original, optional: bool = False) -> None:
+    after_import(library, lambda module: around(module, function, optional=optional)(hook))
 
 
 def _nothing(*_: object, **__: object) -> None:
@@ -51,35 +68,6 @@ def _nothing(*_: object, **__: object) -> None:
 def _with_arguments(**forced: object) -> Original:
     """A hook that overrides keyword arguments, which beat the variables."""
     return lambda original, *args, **kwargs: original(*args, **kwargs | forced)
-
-
-def _silence_wandb(scratch: str, module: ModuleType) -> None:
-    around(module, "init")(_with_arguments(mode="disabled", dir=scratch))
-    around(module, "login")(lambda *_, **__: True)
-
-
-def _silence_swanlab(scratch: str, module: ModuleType) -> None:
-    around(module, "init")(_with_arguments(mode="disabled", logdir=scratch))
-    around(module, "login")(_nothing)
-    around(module, "register_callbacks", optional=True)(_nothing)  # not in its early versions
-
-
-def _silence_mlflow(scratch: str, module: ModuleType) -> None:
-    @around(module, "set_tracking_uri")
-    def set_tracking_uri(original: Original, *_: object, **__: object) -> None:
-        original(_mlflow_uri(scratch))
-
-    module.set_tracking_uri()  # which beats the variable, should the job set that itself
-
-    @around(module, "create_experiment", optional=True)  # the package mlflow-tracing has none
-    def create_experiment(original: Original, name: str, *_: object, **__: object) -> object:
-        return original(name, artifact_location=scratch)
-
-
-def _silence_tensorboard(scratch: str, module: ModuleType) -> None:
-    @around(module, "SummaryWriter.__init__")
-    def init(original: Original, writer: object, *_: object, **__: object) -> None:
-        original(writer, os.path.join(scratch, "tensorboard"))
 
 
 def _silence_hub(module: ModuleType) -> None:
