@@ -13,7 +13,7 @@ import pytest
 from autofit.hardware.host import HostMemory
 from autofit.probe.config import ProbeConfig
 from autofit.probe.events import Busy
-from autofit.run.sandbox.in_memory import FilesInMemory
+from autofit.run.sandbox.scratch import FilesInMemory
 from autofit.run.trial.events import TrialEvents
 from autofit.run.trial.vitals import Vitals
 from autofit.run.trial.watchdog import Watchdog

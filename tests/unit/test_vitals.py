@@ -14,7 +14,7 @@ from autofit.hardware.host import HostMemory
 from autofit.probe.config import ProbeConfig
 from autofit.probe.events import Beat, Device, Pace, Phase
 from autofit.probe.heartbeat import host_bytes
-from autofit.run.sandbox.in_memory import FilesInMemory
+from autofit.run.sandbox.scratch import FilesInMemory
 from autofit.run.trial.events import TrialEvents
 from autofit.run.trial.vitals import Vitals
 from autofit.run.trial.watchdog import Watchdog

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from autofit.probe.config import Confinement
-from autofit.run.sandbox.files import listing, nearest_folder, within
+from autofit.run.sandbox.files import is_foreign, listing, nearest_folder, within
 
 _REFUSED = {
     "overlay": re.compile(
@@ -64,7 +64,19 @@ def paths_in(line: str) -> Iterator[str]:
             yield os.path.realpath(name)
 
 
-def refusal(tier: str, lines: list[str]) -> str | None:
+def obstruction(sandbox: Confinement, lines: list[str], traceback: str, has_passed: bool) -> str | None:
+    """A line that shows the sandbox in the job's way. A helper cannot be the cause once any trial has passed."""
+    line = None
+    if "in _execute_child" not in traceback:  # there, subprocess was refused for a program's own mode
+        line = _refusal(sandbox.tier, lines)
+    if sandbox.tier != "overlay":
+        line = line or _unseen(lines, sandbox)
+    if sandbox.tier != "python" and not has_passed:
+        line = line or next(filter(_HELPERS.search, lines), None)
+    return line
+
+
+def _refusal(tier: str, lines: list[str]) -> str | None:
     """A line about a write that the job would have been allowed alone."""
     for line in filter(_REFUSED[tier].search, lines):
         paths = list(paths_in(line))
@@ -72,17 +84,9 @@ def refusal(tier: str, lines: list[str]) -> str | None:
             return line
     if tier == "overlay" and os.geteuid() != 0:  # `rmtree(ignore_errors=True)` hides EOVERFLOW, and the folder stays
         for line in filter(_STILL_THERE.search, lines):
-            if any(map(_is_foreign, paths_in(line))):
+            if any(map(is_foreign, paths_in(line))):
                 return line
     return None
-
-
-def _is_foreign(path: str) -> bool:
-    """Whether it may be written although a user namespace does not map its owner or group."""
-    if not os.access(path, os.W_OK):
-        return False
-    status = os.stat(path)
-    return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
 
 
 def _is_allowed(path: str) -> bool:
@@ -91,11 +95,7 @@ def _is_allowed(path: str) -> bool:
     return os.access(nearest_folder(path), os.W_OK | os.X_OK)
 
 
-def broken_helper(lines: list[str]) -> str | None:
-    return next(filter(_HELPERS.search, lines), None)
-
-
-def unseen(lines: list[str], sandbox: Confinement) -> str | None:
+def _unseen(lines: list[str], sandbox: Confinement) -> str | None:
     """A line about a missing file that is there for the job's Python code, or whose folder is."""
     layers = [sandbox.shadow(int(layer)) for layer in listing(sandbox.layers)]
 

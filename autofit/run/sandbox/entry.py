@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import stat
 from collections.abc import Iterator
 
 from autofit.probe.config import Confinement
@@ -13,7 +14,7 @@ from autofit.run.sandbox.files import SHM, lineage, listing, new_root, remove, w
 
 # A unix socket's path has 108 bytes, and multiprocessing and others add up to 50 to the temporary folder's.
 _LONGEST_TEMPORARY = 50
-_LINKED_ENTRIES = 1000
+_MOST_ENTRIES = 1000  # of a folder that is linked or searched
 
 
 @contextlib.contextmanager
@@ -43,12 +44,31 @@ def folders(sandbox: Confinement, scratch: str, caches: list[str]) -> Iterator[N
 def confine(sandbox: Confinement, scratch: str, temporary: str) -> dict[str, str]:
     """Puts this process in the sandbox for good, and gives the variables that the job needs there."""
     if sandbox.tier == "overlay":
-        mounts.enter(sandbox, scratch)
+        mounts.enter(sandbox, scratch, _endpoints(sandbox.protected))
         if os.access(temporary, os.W_OK):  # it is overlaid like any folder, and jobs stage their data in it
             return {}
     elif sandbox.tier == "landlock":
-        landlock.enter(sandbox)
+        landlock.enter(sandbox, _endpoints(sandbox.protected))
     return {"TMPDIR": _own_temporary(scratch, temporary)}
+
+
+def _endpoints(named: list[str]) -> list[str]:
+    """The sockets and FIFOs that lead out of the sandbox: those bound now, and those at or directly in a named path."""
+    paths = set(named)
+    with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as table:
+        paths.update(line[line.index(" /") + 1 : -1] for line in table if " /" in line)
+    # These may belong to another network namespace, and then the table lacks them.
+    paths.update(value for value in os.environ.values() if value.startswith("/"))
+    for folder in (*named, "/run", "/run/munge", "/run/nscd", "/run/nvidia-persistenced", "/var/lib/sss/pipes"):
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            some = itertools.islice(entries, _MOST_ENTRIES)
+            paths.update(entry.path for entry in some if not entry.is_file() and not entry.is_dir())
+    found = set()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if stat.S_IFMT(os.stat(path).st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
+                found.add(os.path.realpath(path))
+    return sorted(found)
 
 
 def _short_link(scratch: str) -> str:
@@ -58,7 +78,7 @@ def _short_link(scratch: str) -> str:
 def _own_temporary(scratch: str, temporary: str) -> str:
     folder = os.path.join(scratch, "tmp")
     os.mkdir(folder)
-    for name in itertools.islice(listing(temporary), _LINKED_ENTRIES):  # for a job that finds its data by $TMPDIR
+    for name in listing(temporary)[:_MOST_ENTRIES]:  # for a job that finds its data by $TMPDIR
         os.symlink(os.path.join(temporary, name), os.path.join(folder, name))
     if len(os.fsencode(folder)) > _LONGEST_TEMPORARY:
         with contextlib.suppress(OSError):

@@ -62,6 +62,14 @@ def is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
+def is_foreign(path: str) -> bool:
+    """Whether it may be written although a user namespace does not map its owner or group."""
+    if not os.access(path, os.W_OK):
+        return False
+    status = os.stat(path)
+    return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
+
+
 def files_under(tree: str) -> Iterator[str]:
     """Everything but folders, each named from the tree's root with a leading slash."""
     for folder, subfolders, names in os.walk(tree):

@@ -26,13 +26,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Mount(NamedTuple):
-    kind: str
+    is_local: bool
     writable: bool
     restrictions: int  # flags that a user namespace may not drop when it remounts
-
-    @property
-    def is_local(self) -> bool:
-        return self.kind in _LOCAL
 
 
 def call(name: str, *arguments: int | bytes | None, about: str = "") -> int:
@@ -58,7 +54,7 @@ def mounts() -> dict[str, Mount]:
             point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), fields[4])
             options = fields[5].decode().split(",")
             table[os.fsdecode(point)] = Mount(
-                kind=os.fsdecode(fields[fields.index(b"-") + 1]),
+                is_local=os.fsdecode(fields[fields.index(b"-") + 1]) in _LOCAL,
                 writable="rw" in options,
                 restrictions=sum(_RESTRICTIONS.get(option, 0) for option in options),
             )

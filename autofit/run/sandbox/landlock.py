@@ -9,7 +9,6 @@ import sys
 
 from autofit.probe.config import Confinement
 from autofit.run.sandbox import kernel
-from autofit.run.sandbox.endpoints import endpoints
 
 _CREATE_RULESET = 444  # system calls, with the same numbers on every architecture
 _ADD_RULE = 445
@@ -30,7 +29,7 @@ def version() -> int:
     return 0
 
 
-def enter(sandbox: Confinement) -> None:
+def enter(sandbox: Confinement, endpoints: list[str]) -> None:
     abi = version()
     if abi == 0:
         raise OSError(0, "this kernel has no Landlock, or it is turned off")
@@ -42,7 +41,7 @@ def enter(sandbox: Confinement) -> None:
     ruleset = kernel.call("syscall", _CREATE_RULESET, struct.pack("Q", rights), 8, 0, about="Landlock")
     for path in filter(os.path.isdir, sandbox.writable):
         _allow(ruleset, path, rights)
-    for path in endpoints(sandbox.protected):
+    for path in endpoints:
         with contextlib.suppress(OSError):  # its owner has just removed it
             _allow(ruleset, path, _WRITE_FILE)
     try:

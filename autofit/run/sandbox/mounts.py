@@ -10,7 +10,6 @@ import stat
 
 from autofit.probe.config import Confinement
 from autofit.run.sandbox import files, kernel
-from autofit.run.sandbox.endpoints import endpoints
 from autofit.run.sandbox.files import SYSTEM, lineage, within, within_any
 from autofit.run.sandbox.kernel import MS_BIND, MS_MOVE, MS_PRIVATE, MS_RDONLY, MS_REC, MS_REMOUNT, MS_UNBINDABLE
 
@@ -18,14 +17,14 @@ _MANY_FOLDERS = 64
 _MIRRORED_FOLDERS = 200
 
 
-def enter(sandbox: Confinement, scratch: str) -> None:
+def enter(sandbox: Confinement, scratch: str, endpoints: list[str]) -> None:
     working = os.getcwd()
     for path in sandbox.protected:
         os.path.exists(path + "/.")  # an automounter cannot reach into a private namespace later
     kernel.unshare_mounts()
     root = os.path.join(scratch, "root")
     os.mkdir(root)
-    _Tree(sandbox, root).build()
+    _Tree(sandbox, root).build(endpoints)
     os.chdir(root)
     kernel.mount(".", "/", MS_MOVE)  # as switch_root does: pivot_root refuses the root of a diskless node
     os.chroot(".")
@@ -47,7 +46,7 @@ class _Tree:
         if not self._privileged and not _takes_attribute(sandbox.layers, "user.autofit"):
             raise OSError(0, "scratch has no extended attributes, which overlayfs needs")
 
-    def build(self) -> None:
+    def build(self, endpoints: list[str]) -> None:
         sandbox = self._sandbox
         self._bind_read_only("/")
         kernel.mount("", self._root, MS_UNBINDABLE)  # or binding scratch would copy this tree into itself
@@ -62,7 +61,7 @@ class _Tree:
             elif not self._overlay(path):
                 self._bind_read_only(path)
         # Seen through overlayfs, a socket or FIFO is another inode, with nobody at the far end.
-        for path in endpoints(sandbox.protected):
+        for path in endpoints:
             if within_any(path, self._overlaid):
                 with contextlib.suppress(OSError):  # its server has just ended
                     self._bind(path)
@@ -87,7 +86,7 @@ class _Tree:
 
     def _mount_of(self, path: str) -> kernel.Mount:
         mounts = (self._mounts[point] for point in lineage(path) if point in self._mounts)
-        return next(mounts, kernel.Mount("rootfs", True, 0))
+        return next(mounts, kernel.Mount(is_local=True, writable=True, restrictions=0))
 
     def _is_named(self, folder: str) -> bool:
         return any(within(path, folder) for path in self._sandbox.protected)
@@ -176,10 +175,8 @@ def _unmapped_folders(named: list[str]) -> list[str]:
     for folder in itertools.islice(pending, _MIRRORED_FOLDERS):
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             for entry in itertools.islice(entries, _MIRRORED_FOLDERS):
-                if entry.is_dir(follow_symlinks=False) and os.access(entry.path, os.W_OK):
-                    status = entry.stat()
-                    if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
-                        pending.append(entry.path)
+                if entry.is_dir(follow_symlinks=False) and files.is_foreign(entry.path):
+                    pending.append(entry.path)
     return named + pending[:_MIRRORED_FOLDERS]
 
 

@@ -100,7 +100,10 @@ class SandboxPolicy:
             lines = _evidence(observation, [line for report in reports for line in report.lines])
             errors = [error for error in (self._trouble, *(report.error for report in reports)) if error]
             detail = failure.detail if failure else ""
-            found = self._lack_of_space(seen, lines + errors) or self._refusal(config.sandbox, detail, lines, errors)
+            found = self._lack_of_space(seen, lines + errors)
+            line = errors[0] if errors else blame.obstruction(config.sandbox, lines, detail, self._has_passed)
+            if line and not found:
+                found = self._give_way(config.sandbox.tier, line)
             if not found and not withheld:
                 found = self._stale_data(config, seen, lines)
         else:
@@ -132,7 +135,7 @@ class SandboxPolicy:
         outputs = [*config.outputs, *(output.path for output in seen.all(events.Output))]
         # A job that saves into its working folder prepares its data there too.
         outputs = [path for path in map(rules.real, outputs) if not within(os.getcwd(), path)]
-        if (ready := seen.last(events.DataReady)) and not (broke and data.paths):
+        if (ready := seen.last(events.DataReady)) and not (broke and data.stamps):
             self._never_kept += changed  # the job writes them anew or appends to them, so they save it nothing
             data.take(written, ready, self._started_ns, outputs + self._never_kept)
         elif changed or self._never_kept:
@@ -153,17 +156,8 @@ class SandboxPolicy:
                 return Interference(f"{report.scratch}, which takes a trial's writes, is full; {hint}")
         return None
 
-    def _refusal(self, sandbox: Confinement, detail: str, lines: list[str], errors: list[str]) -> Interference | None:
-        tier = sandbox.tier
-        line = errors[0] if errors else None
-        if "in _execute_child" not in detail:  # there, subprocess was refused for a program's own mode
-            line = line or blame.refusal(tier, lines)
-        if tier != "overlay":
-            line = line or blame.unseen(lines, sandbox)
-        if tier != "python" and not self._has_passed:
-            line = line or blame.broken_helper(lines)
-        if not line:
-            return None
+    def _give_way(self, tier: str, line: str) -> Interference:
+        """Changes the sandbox, where a retry can get past the failure that this line shows."""
         reason = f"the {tier} sandbox got in its way ({line[:200]})"
         if tier != "overlay":
             return Interference(reason)
@@ -182,11 +176,11 @@ class SandboxPolicy:
 
     def _stale_data(self, config: ProbeConfig, seen: TrialEvents, lines: list[str]) -> Interference | None:
         data = self._data_of(config)
-        if named := blame.offenders(lines, data.paths):
+        if named := blame.offenders(lines, data.stamps):
             self._never_kept += named
             return Interference(f"it tripped over {named[0]}, which an earlier trial had made", retry=True)
-        if data.paths and seen.phase == "load" and not seen.all(events.Unsupported):
-            self._withheld = sorted(set(map(new_root, data.paths)))
+        if data.stamps and seen.phase == "load" and not seen.all(events.Unsupported):
+            self._withheld = sorted(set(map(new_root, data.stamps)))
             return Interference("it may have tripped over files that an earlier trial had made", retry=True)
         return None
 

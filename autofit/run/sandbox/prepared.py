@@ -74,18 +74,14 @@ class Prepared:
 
     def __init__(self, tree: str) -> None:
         self.tree = tree
-        self._stamps: dict[str, tuple[int, int]] = {}
-
-    @property
-    def paths(self) -> list[str]:
-        return list(self._stamps)
+        self.stamps: dict[str, tuple[int, int]] = {}  # each file's size and time, by the job's path for it
 
     def drop(self, roots: Sequence[str]) -> None:
-        self._store({path: self.tree + path for path in self._stamps if not within_any(path, roots)})
+        self._store({path: self.tree + path for path in self.stamps if not within_any(path, roots)})
 
     def changed(self) -> list[str]:
         """Files that a trial wrote to although it found them there."""
-        return [path for path, stamp in self._stamps.items() if _stamp(self.tree + path) != stamp]
+        return [path for path, stamp in self.stamps.items() if _stamp(self.tree + path) != stamp]
 
     def take(self, written: dict[str, str], ready: DataReady, started_ns: int, left_out: Sequence[str]) -> None:
         """Replaces the tree by what this trial had written when its data was ready."""
@@ -102,7 +98,7 @@ class Prepared:
             if os.path.lexists(path) or _TEMPORARY.search(path[len(os.path.dirname(new_root(path))) :]):
                 continue
             # A file of the user's that was renamed looks new, but has its old time.
-            moved = deletes and status.st_mtime_ns < started_ns and path not in self._stamps
+            moved = deletes and status.st_mtime_ns < started_ns and path not in self.stamps
             if moved or status.st_mtime_ns > ready.time_ns or path in ready.unfinished:
                 folder = os.path.dirname(path)
                 spoiled.add(path if os.path.isdir(folder) else folder)  # a job takes a folder for all that it holds
@@ -121,11 +117,11 @@ class Prepared:
                 link_or_copy(file, fresh + path)
             remove(self.tree)
             os.rename(fresh, self.tree)
-            self._stamps = {path: _stamp(self.tree + path) for path in written}
+            self.stamps = {path: _stamp(self.tree + path) for path in written}
         except OSError:  # a part would pass for the whole
             remove(fresh)
             remove(self.tree)
-            self._stamps = {}
+            self.stamps = {}
 
 
 def _is_whiteout(file: str) -> bool:

@@ -23,14 +23,6 @@ BARRED_FOR_TASKS = {"overlay": "its layers cannot be shared between tasks"}
 _TEST_SECONDS = 60
 
 
-def allowed(environment: Mapping[str, str]) -> tuple[str, ...]:
-    value = environment.get(VARIABLE, "")
-    strongest = value.strip().lower() or TIERS[0]
-    if strongest not in TIERS:
-        raise UsageError(f"{VARIABLE}={value} names no sandbox", choices_hint(strongest, TIERS))
-    return TIERS[TIERS.index(strongest) :]
-
-
 def describe(tier: str, why_not_stronger: str, protected: Sequence[str] = ()) -> SandboxFacts:
     if tier == "overlay":
         cannot_stop = "writes through a server or daemon"
@@ -49,14 +41,17 @@ def choose(
     environment: Mapping[str, str], scratch: str, protected: Sequence[str], barred: Mapping[str, str] | None = None
 ) -> SandboxFacts:
     """The strongest tier that works here. `barred` gives the reason for each that is not to be tried."""
-    tiers = allowed(environment)
-    reasons = [] if tiers == TIERS else [f"{VARIABLE} is {tiers[0]}"]
-    for tier in tiers[:-1]:
+    value = environment.get(VARIABLE, "")
+    strongest = value.strip().lower() or TIERS[0]
+    if strongest not in TIERS:
+        raise UsageError(f"{VARIABLE}={value} names no sandbox", choices_hint(strongest, TIERS))
+    reasons = [] if strongest == TIERS[0] else [f"{VARIABLE} is {strongest}"]
+    for tier in TIERS[TIERS.index(strongest) : -1]:
         reason = (barred or {}).get(tier) or _test(tier, environment, scratch, protected)
         if not reason:
             return describe(tier, "; ".join(reasons), protected)
         reasons.append(f"{tier}: {reason}")
-    return describe(tiers[-1], "; ".join(reasons))
+    return describe(TIERS[-1], "; ".join(reasons))
 
 
 def _test(tier: str, environment: Mapping[str, str], scratch: str, protected: Sequence[str]) -> str:

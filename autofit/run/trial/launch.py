@@ -23,7 +23,7 @@ from autofit.run.request import LaunchRequest
 from autofit.run.runner import POLL_SECONDS, Launch
 from autofit.run.sandbox import blame, rules
 from autofit.run.sandbox.files import free_bytes
-from autofit.run.sandbox.in_memory import FilesInMemory
+from autofit.run.sandbox.scratch import FilesInMemory
 from autofit.run.trial import LOG, RECORDS
 from autofit.run.trial.events import WITH_HOST_BYTES, TrialEvents
 from autofit.run.trial.records import EventReader

@@ -13,7 +13,7 @@ import psutil
 from autofit.core.units import MiB, size
 from autofit.hardware.host import HostMemory, read_numbers
 from autofit.probe import events
-from autofit.run.sandbox.in_memory import FilesInMemory
+from autofit.run.sandbox.scratch import FilesInMemory
 from autofit.run.trial.events import TrialEvents
 
 _BUSY_BYTES = 256 * 1024  # of reads and writes between two looks; heartbeats take far less
