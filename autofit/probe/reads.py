@@ -114,8 +114,10 @@ class Reads:
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _AUDITS:
             return
-        if event == "open":
-            self._note("written" if arguments[2] & _WRITING else "opened", arguments[0])
+        if event == "open" and arguments[2] & _WRITING:
+            self._note("written", arguments[0])
+        elif event in ("open", "sqlite3.connect"):
+            self._note("opened", arguments[0])
         elif event == "exec":  # an import's bytecode may be cached anywhere, and its source never opened
             code = arguments[0]
             if getattr(code, "co_name", "") == "<module>" and not code.co_filename.startswith("<"):
@@ -124,8 +126,6 @@ class Reads:
             self._note("made", arguments[0])
         elif event == "os.rename":
             self._note("written", arguments[1])
-        elif event == "sqlite3.connect":
-            self._note("opened", arguments[0])
         elif event == "subprocess.Popen":
             self._note_command(arguments[1])
         elif event == "os.system":
@@ -142,8 +142,10 @@ class Reads:
     def _note_command(self, words: Any) -> None:
         """Another program's reads are out of sight, but it is usually told what to read."""
         with contextlib.suppress(TypeError, ValueError):
-            if _is_scripts(_caller()):
-                for word in (part for text in words for part in shlex.split(os.fsdecode(text))):
+            if not _is_scripts(_caller()):
+                return
+            for text in words:
+                for word in shlex.split(os.fsdecode(text)):
                     if os.access(word, os.F_OK):  # any other may be a secret
                         self._note("named", word)
 
@@ -156,7 +158,10 @@ class Reads:
     def _get_variable(self, original: Original, environment: object, name: object) -> object:
         caller = _caller()
         if isinstance(name, str) and caller and (id(caller.f_code), caller.f_lineno) not in self._walking:
-            self._tell("variable_of_script" if _is_scripts(caller) else "variable", name)
+            if _is_scripts(caller):
+                self._tell("variable_of_script", name)
+            else:
+                self._tell("variable", name)
         return original(environment, name)
 
     def _iterate_variables(self, original: Original, environment: object) -> object:

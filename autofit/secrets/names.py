@@ -73,7 +73,9 @@ def _odds(name: str) -> _Odds:
         return _Odds.NONE
     if _LIKELY.search(whole) and not _SWITCH.match(own):
         return _Odds.LIKELY
-    return _Odds.POSSIBLE if _POSSIBLE.search(whole) else _Odds.NONE
+    if _POSSIBLE.search(whole):
+        return _Odds.POSSIBLE
+    return _Odds.NONE
 
 
 def is_secret_name(name: str) -> bool:

@@ -42,7 +42,9 @@ class Check:
 
 
 def judged(holds: object, detail: str) -> Check:
-    return Check(State.PASSED if holds else State.FAILED, detail)
+    if holds:
+        return Check(State.PASSED, detail)
+    return Check(State.FAILED, detail)
 
 
 @dataclass(frozen=True, kw_only=True)

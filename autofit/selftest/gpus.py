@@ -44,13 +44,15 @@ class Gauge:
 
     def _bytes_by_process(self) -> dict[int, int]:
         with contextlib.suppress(pynvml.NVMLError):
-            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle) if self._handle else ()
-            return {process.pid: process.usedGpuMemory or 0 for process in processes}
+            if self._handle:
+                processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+                return {process.pid: process.usedGpuMemory or 0 for process in processes}
         return {}
 
     def _used_bytes(self) -> int | None:
         with contextlib.suppress(pynvml.NVMLError):
-            return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used) if self._handle else None
+            if self._handle:
+                return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used)
         return None
 
     def read(self) -> int:

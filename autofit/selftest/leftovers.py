@@ -33,7 +33,9 @@ def looking_for_leftovers(project: Project, gpus: Sequence[Gpu]) -> Iterator[lis
 
 def _files(home: Path) -> dict[str, int]:
     """With the time at which each was changed. Other jobs write to /dev/shm too, so there only names count."""
-    found = {str(path.relative_to(home)): 0 if path.is_dir() else path.lstat().st_mtime_ns for path in home.rglob("*")}
+    found = {}
+    for path in home.rglob("*"):
+        found[str(path.relative_to(home))] = 0 if path.is_dir() else path.lstat().st_mtime_ns
     for path in Path("/dev/shm").glob("*"):
         with contextlib.suppress(OSError):
             if path.name.startswith(_OF_TRAININGS) and path.lstat().st_uid == os.getuid() and not _is_in_use(path):

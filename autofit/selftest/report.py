@@ -52,7 +52,8 @@ class Report:
 
     def end(self) -> None:
         self.findings.running = None
-        self.findings.passed = {check.state for check in self.findings.checks.values()} <= {State.PASSED, State.SKIPPED}
+        states = {check.state for check in self.findings.checks.values()}
+        self.findings.passed = states <= {State.PASSED, State.SKIPPED}
         self._write()
 
     def _write(self) -> None:
@@ -65,13 +66,21 @@ def render(findings: Findings) -> str:
     took = duration(findings.seconds)
     if findings.running:
         verdict = f"Unfinished. It had run for {took}, and was at: {findings.running}."
+    elif findings.passed:
+        verdict = f"Passed, in {took}."
     else:
-        verdict = f"{'Passed' if findings.passed else 'Failed'}, in {took}."
+        verdict = f"Failed, in {took}."
     versions = {"autofit": findings.autofit, **findings.versions}
-    lines = ["# autofit's self-test", "", verdict, ""]
-    lines += [f"- GPUs: {', '.join(findings.gpus) or 'not seen yet'}"]
-    lines += [f"- Libraries: {', '.join(f'{name} {version}' for name, version in versions.items())}"]
-    lines += [f"- Sandbox: {findings.sandbox}", "", "| Check | Outcome | Figures |", "|---|---|---|"]
+    libraries = [f"{name} {version}" for name, version in versions.items()]
+    lines = [
+        "# autofit's self-test\n",
+        f"{verdict}\n",
+        f"- GPUs: {', '.join(findings.gpus) or 'not seen yet'}",
+        f"- Libraries: {', '.join(libraries)}",
+        f"- Sandbox: {findings.sandbox}\n",
+        "| Check | Outcome | Figures |",
+        "|---|---|---|",
+    ]
     for name, check in findings.checks.items():
         detail = " ".join(check.detail.split()).replace("|", r"\|")
         lines.append(f"| {TITLES[name]} | {check.state.value.replace('_', ' ')} | {detail} |")

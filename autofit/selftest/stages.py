@@ -69,7 +69,9 @@ class Stages:
         self._run("FSDP on two GPUs", ["fsdp"], lambda: self._shard("fsdp_full"), why_no_pair)
         self._run("ZeRO-3 on two GPUs", ["zero"], lambda: self._shard("zero3"), why_no_pair or why_no_zero)
         self._run("a rank that fails", ["rank_failure"], self._fail_one_rank, why_no_pair)
-        left = [f"{what} after {name}" for name, found in self._left.items() for what in found]
+        left = []
+        for name, found in self._left.items():
+            left += [f"{what} after {name}" for what in found]
         self._report.add("nothing_left", judged(not left, "; ".join(left) or f"after {len(self._left)} tunings"))
 
     def _run(self, title: str, names: list[str], stage: Callable[[], list[Check]], why_not: str | None = None) -> None:
@@ -95,8 +97,10 @@ class Stages:
     def _run_out_of_memory(self) -> list[Check]:
         """Without a limit, so that it is the driver that refuses."""
         result = self._tune("too-large", _job("train.py", TOO_MANY), micro_batch=TOO_MANY)
-        if not (result.as_given and result.as_given.verdict is Verdict.DEVICE_OOM):
-            raise StageError(phrases.verdict(result.as_given) if result.as_given else summary.headline(result))
+        if not result.as_given:
+            raise StageError(summary.headline(result))
+        if result.as_given.verdict is not Verdict.DEVICE_OOM:
+            raise StageError(phrases.verdict(result.as_given))
         told = self._project.autofit("explain", "explain", "--json", self._results / "too-large/trials/1/log.txt")
         return [judged(told["kind"] == "device_oom", f"{result.as_given.reason}; explain calls it {told['kind']}")]
 

@@ -57,8 +57,9 @@ def _in_shadow(shadow: Shadow, path: object, mode: str) -> object:
         return path
     entry = shadow.find(name)
     if mode in ("r", "rb", "library"):
-        is_real = not (entry.mode or entry.hidden) and posix.access(name, os.F_OK)
-        return path if is_real else shadow.to_read(entry)
+        if entry.mode or entry.hidden or not posix.access(name, os.F_OK):
+            return shadow.to_read(entry)
+        return path
     try:
         return shadow.to_change(entry, keeps_content=not mode.startswith("w"))
     except OSError as failure:
@@ -69,8 +70,10 @@ def _in_shadow(shadow: Shadow, path: object, mode: str) -> object:
 def _redirect(shadow: Shadow, name: str, position: int, keyword: str, use: str, module: ModuleType) -> None:
     def call(original: Original, /, *args: Any, **kwargs: Any) -> object:
         mode = use
-        if use == "mode":
-            mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode") or "r"
+        if use == "mode" and len(args) > position + 1:
+            mode = args[position + 1]
+        elif use == "mode":
+            mode = kwargs.get("mode") or "r"
         if len(args) > position:
             args = (*args[:position], _in_shadow(shadow, args[position], mode), *args[position + 1 :])
         elif keyword in kwargs:
@@ -104,5 +107,6 @@ def _connect(shadow: Shadow, original: Original, database: str, *args: Any, **kw
         for journal in journals:  # they hold a part of the database
             shadow.to_change(journal, needs_access=False)
         real_path = shadow.to_change(entry)
-    database = f"file:{quote(real_path)}?{query}" if is_uri else real_path
-    return original(database, *args, **kwargs)
+    if is_uri:
+        real_path = f"file:{quote(real_path)}?{query}"
+    return original(real_path, *args, **kwargs)

@@ -74,7 +74,9 @@ def _redirect_imports(shadow: Shadow) -> None:
 
 def _as_given(path: PathArgument) -> object:
     """What an error calls the path."""
-    return path if isinstance(path, int) else os.fspath(path)
+    if isinstance(path, int):
+        return path
+    return os.fspath(path)
 
 
 class _Calls:
@@ -110,7 +112,9 @@ class _Calls:
             real_path = entry.path if entry.free else action(entry)
             if real_path is None:
                 return None
-            return original(os.fsencode(real_path) if isinstance(path, bytes) else real_path, *rest, **kwargs)
+            if isinstance(path, bytes):
+                return original(os.fsencode(real_path), *rest, **kwargs)
+            return original(real_path, *rest, **kwargs)
         except OSError as failure:
             failure.filename = _as_given(path)
             raise
@@ -130,10 +134,11 @@ class _Calls:
         if entry.free and not entry.path:
             return original(path, flags, mode, dir_fd=dir_fd)
         try:
-            kind = shadow.kind(entry) if flags & _WRITING else 0
-            if kind and exclusive:
-                raise error(errno.EEXIST, entry.path)
-            changing_flags = _WRITING & ~os.O_CREAT if kind else os.O_CREAT
+            changing_flags = os.O_CREAT
+            if flags & _WRITING and shadow.kind(entry):
+                if exclusive:
+                    raise error(errno.EEXIST, entry.path)
+                changing_flags = _WRITING & ~os.O_CREAT
             if flags & changing_flags:
                 return original(shadow.to_change(entry, keeps_content=not flags & os.O_TRUNC), flags, mode)
             return original(shadow.to_read(entry), flags & ~os.O_CREAT, mode)
@@ -157,13 +162,17 @@ class _Calls:
         except OSError as failure:
             failure.filename = _as_given(path)
             raise
-        return list(map(os.fsencode, names)) if isinstance(_as_given(path), bytes) else names
+        if isinstance(_as_given(path), bytes):
+            return list(map(os.fsencode, names))
+        return names
 
     def listdir(self, original: Original, path: PathArgument = None) -> object:
         if path is None:
             path = "."
         names = self._names(path, self._find(path))
-        return original(path) if names is None else names
+        if names is None:
+            return original(path)
+        return names
 
     def scandir(self, original: Original, path: PathArgument = None) -> object:
         if path is None:

@@ -45,7 +45,9 @@ def error(number: int, path: str) -> OSError:
 
 
 def _absolute(name: str) -> str:
-    return name if name.startswith("/") else f"{posix.getcwd()}/{name}"
+    if name.startswith("/"):
+        return name
+    return f"{posix.getcwd()}/{name}"
 
 
 def _exists(path: str) -> bool:
@@ -106,10 +108,13 @@ class Shadow:
                 return Entry("/".join([path, *reversed(pending)]), True, False, 0)
             layer = self._layers.get(path, parent.layer)
             if parent.mode or layer != parent.layer:
-                mode = _mode(layer + path) if _exists(layer + path) else 0  # asking is quicker than an exception
+                if _exists(layer + path):  # asking is quicker than an exception
+                    mode = _mode(layer + path)
                 hidden = hidden or _exists(f"{layer}{parent.path}/{WHITEOUT}{part}")
             entry = Entry(path, self._free.get(path, parent.free), hidden, mode, layer)
-            target = self._target(entry, is_last=not pending) if pending or follow else ""
+            target = ""
+            if pending or follow:
+                target = self._target(entry, is_last=not pending)
             if not target:
                 trail.append(entry)
                 continue
@@ -144,9 +149,9 @@ class Shadow:
         self._folders.clear()
 
     def _target(self, entry: Entry, is_last: bool) -> str:
-        if entry.mode:
-            return _link(entry.copy) if stat.S_ISLNK(entry.mode) else ""
-        if entry.hidden and not entry.free:
+        if stat.S_ISLNK(entry.mode):
+            return _link(entry.copy)
+        if entry.mode or (entry.hidden and not entry.free):
             return ""
         if entry.free or is_last:
             return _link(entry.path)
@@ -201,7 +206,9 @@ class Shadow:
 
     def to_touch(self, entry: Entry) -> str:
         """Where an entry's attributes are changed. One that is missing stays so."""
-        return self.to_change(entry, needs_access=False) if self.kind(entry) else self.to_read(entry)
+        if self.kind(entry):
+            return self.to_change(entry, needs_access=False)
+        return self.to_read(entry)
 
     def to_change(self, entry: Entry, keeps_content: bool = True, needs_access: bool = True) -> str:
         """Where a file is written. A real one is copied there first."""
@@ -252,8 +259,11 @@ class Shadow:
             posix.unlink(copy)
 
     def _check_writable(self, path: str) -> None:
-        if not posix.access(path, os.W_OK):
-            raise error(errno.EROFS if posix.statvfs(path).f_flag & os.ST_RDONLY else errno.EACCES, path)
+        if posix.access(path, os.W_OK):
+            return
+        if posix.statvfs(path).f_flag & os.ST_RDONLY:
+            raise error(errno.EROFS, path)
+        raise error(errno.EACCES, path)
 
     def _make_folders(self, folder: str) -> None:
         if not _exists(folder):

@@ -45,14 +45,15 @@ class SandboxPolicy:
         self._result_folder = str(result_folder)
         self._protected = _protected(job, list(map(str, job.outputs())))
         self._has_followers = len(nodes) > 1
-        self._barred = dict(tiers.BARRED_FOR_TASKS) if self._has_followers else {}  # why, by tier
-        self.facts = self._choose()
+        self._barred: dict[str, str] = {}  # why, by tier
         self._layers = [0]  # by task
         home = scratch / f"autofit-{uuid.uuid4().hex[:12]}"
         if self._has_followers:
+            self._barred |= tiers.BARRED_FOR_TASKS
             self._layers = [rules.node_layer(node.name) for node in nodes]
             home = result_folder / "cache" / "sandbox" / uuid.uuid4().hex[:12]
             remove(rules.real(home.parent))  # of a tuning whose every process was killed
+        self.facts = self._choose()
         self._home = Home(rules.real(home))
         self._trouble = ""  # with making the layers for this launch
         self._started_ns = 0
@@ -69,7 +70,11 @@ class SandboxPolicy:
         outputs = filter(rules.can_be_protected, map(rules.real, config.outputs))
         protected = list(dict.fromkeys([*self._protected, *outputs]))
         sandbox = Confinement(
-            tier=self.facts.tier, home=self._home.path, kept=kept, protected=protected, node_layer=self._layers[0]
+            tier=self.facts.tier,
+            home=self._home.path,
+            kept=kept,
+            protected=protected,
+            node_layer=self._layers[0],
         )
         self._trouble = ""
         try:
@@ -99,9 +104,11 @@ class SandboxPolicy:
         if broke:
             lines = _evidence(observation, [line for report in reports for line in report.lines])
             errors = [error for error in (self._trouble, *(report.error for report in reports)) if error]
-            detail = failure.detail if failure else ""
             found = self._lack_of_space(seen, lines + errors)
-            line = errors[0] if errors else blame.obstruction(config.sandbox, lines, detail, self._has_passed)
+            detail = failure.detail if failure else ""
+            line = blame.obstruction(config.sandbox, lines, detail, self._has_passed)
+            if errors:
+                line = errors[0]
             if line and not found:
                 found = self._give_way(config.sandbox.tier, line)
             if not found and not withheld:
@@ -112,7 +119,7 @@ class SandboxPolicy:
         with contextlib.suppress(OSError):
             self._keep(config, seen, written, broke)
         remove(config.sandbox.layers)
-        return dataclasses.replace(found, reason=self._job.secrets.hide(found.reason)) if found else None
+        return self._job.secrets.hide_within(found)
 
     def close(self) -> None:
         """After the last launch."""
@@ -143,7 +150,9 @@ class SandboxPolicy:
 
     def _lack_of_space(self, seen: TrialEvents, lines: list[str]) -> Interference | None:
         line = blame.lacks_space(lines)
-        least_bytes = _NEARLY_FULL_BYTES if line and self._has_followers else _FULL_BYTES
+        least_bytes = _FULL_BYTES
+        if line and self._has_followers:
+            least_bytes = _NEARLY_FULL_BYTES
         if free_bytes(self._result_folder) < least_bytes:
             return Interference(f"the result folder {portable(self._result_folder)} is full; name another with --out")
         if seen.is_past_steps:  # the result says what is unchecked
@@ -190,7 +199,8 @@ def for_follower(config: ProbeConfig, job: Job) -> ProbeConfig:
     protected = list(dict.fromkeys([*config.sandbox.protected, *_protected(job, config.outputs)]))
     tier = config.sandbox.tier
     if tier == "landlock":
-        tier = tiers.choose({**job.environment, tiers.VARIABLE: tier}, os.path.dirname(config.scratch), protected).tier
+        environment = {**job.environment, tiers.VARIABLE: tier}
+        tier = tiers.choose(environment, os.path.dirname(config.scratch), protected).tier
     layer = rules.node_layer(node_name(job.environment))
     sandbox = dataclasses.replace(config.sandbox, tier=tier, protected=protected, node_layer=layer)
     return dataclasses.replace(config, sandbox=sandbox)
@@ -213,7 +223,10 @@ def _protected(job: Job, outputs: list[str]) -> list[str]:
 def _named_paths(job: Job) -> Iterator[str]:
     """Under any flag or key, since its name does not tell whether the job writes there."""
     for setting in job.settings():
-        for value in setting.value if isinstance(setting.value, list) else [setting.value]:
+        values = setting.value
+        if not isinstance(values, list):
+            values = [values]
+        for value in values:
             if not isinstance(value, str) or "cache" in setting.name or not value.isprintable():
                 continue
             path = os.path.expanduser(os.path.expandvars(value))
