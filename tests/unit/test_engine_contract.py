@@ -69,3 +69,11 @@ def test_a_job_moves_from_it_to_any_config_and_reads_back_as_that(desk, line, st
         said = " ".join([*written.command[1:], *written.files.values(), *written.environment]).lower()
         others = [engine.name for engine in ENGINES if engine is not engine_of(Candidate(config))]
         assert not [name for name in others if f"use_{name}" in said or f"distributed_type: {name}" in said]
+
+
+@pytest.mark.parametrize("flags", ["--deepspeed ds.json", "--fsdp full_shard --fsdp_config {}"])
+def test_a_job_that_leaves_it_keeps_none_of_its_settings_in_the_script(desk, flags):
+    desk.file("ds.json", "{}")
+    job = desk.job(f"torchrun t.py {flags}")
+    written = desk.write(job, own={"sharding": unlaunched.read(job).given.sharding}, sharding="none")
+    assert (written.command[-1], written.files) == ("t.py", {})
