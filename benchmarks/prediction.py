@@ -20,12 +20,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autofit.core.candidate import Candidate
+from autofit.core.plan import Forecast
 from autofit.core.units import GiB
 from autofit.core.workload import Workload
 from autofit.engines.cost import Hardware
 from autofit.hardware import catalog
 from autofit.predict import model
-from autofit.predict.predictor import Prediction, Predictor
+from autofit.predict.predictor import Predictor
 
 CALIBRATION = "Mistral-7B"
 NEAR = 0.15  # of the card, by the predicted need
@@ -37,7 +38,7 @@ class Run:
     row: dict[str, str]
     shape: model.Shape
     hardware: Hardware
-    prediction: Prediction
+    prediction: Forecast
 
 
 def workload_of(row: dict[str, str], models: Path) -> Workload:
@@ -82,7 +83,6 @@ def predicted(rows: list[dict[str, str]], models: Path) -> Iterator[Run]:
                 card = dataclasses.replace(catalog.named(row["gpu"]) or catalog.USUAL, gib=float(row["gpu_mem_gib"]))
                 hardware, candidate = Hardware(card=card, gpus=int(row["num_gpus"]), per_node=8), candidate_of(row)
                 prediction = Predictor(traced.shape, workload, candidate, traced).predict(candidate, hardware)
-                _ = prediction.activations  # they are traced on first use, which must be while the tracer runs
                 yield Run(row, traced.shape, hardware, prediction)
 
 
@@ -109,7 +109,9 @@ def by_deepspeed(run: Run) -> float:
 def report(name: str, runs: list[Run], allocated: Callable[[Run], float], needed: Callable[[Run], float]) -> None:
     sized = [run for run in runs if run.row["peak_allocated_gib"]]
     errors = [abs(allocated(run) / GiB / float(run.row["peak_allocated_gib"]) - 1) for run in sized]
-    near = [run for run in runs if abs(run.prediction.needed_bytes / run.hardware.card.capacity_bytes - 1) <= NEAR]
+    near = [
+        run for run in runs if abs(run.prediction.needed_device_bytes / run.hardware.card.capacity_bytes - 1) <= NEAR
+    ]
 
     def right(among: list[Run]) -> str:
         count = sum((needed(run) <= run.hardware.card.capacity_bytes) == (run.row["outcome"] == "ok") for run in among)
@@ -150,7 +152,9 @@ def main() -> None:
             "peak_allocated_gib",
         )
         speed = own.samples_per_second * int(row["seq_len"]) / run.hardware.gpus
-        figures = (f"{size / GiB:.2f}" for size in (own.allocated_bytes, own.needed_bytes, own.device_bytes))
+        figures = (
+            f"{size / GiB:.2f}" for size in (own.peak_allocated_bytes, own.needed_device_bytes, own.peak_device_bytes)
+        )
         print(
             *(row[key] or "-" for key in keys),
             *figures,
@@ -161,7 +165,12 @@ def main() -> None:
     for title, wanted in (("left out of calibration", False), (f"calibration ({CALIBRATION})", True)):
         print(title)
         chosen = [run for run in runs if (CALIBRATION in run.row["model"]) == wanted]
-        report("autofit", chosen, lambda run: run.prediction.allocated_bytes, lambda run: run.prediction.needed_bytes)
+        report(
+            "autofit",
+            chosen,
+            lambda run: run.prediction.peak_allocated_bytes,
+            lambda run: run.prediction.needed_device_bytes,
+        )
         for name, estimate in (("accelerate", by_accelerate), ("DeepSpeed", by_deepspeed)):
             with contextlib.suppress(ModuleNotFoundError):
                 report(name, chosen, estimate, estimate)

@@ -9,18 +9,20 @@ from autofit.core.candidate import Values
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
+    """What is predicted for one config, on each GPU."""
+
     knobs: Values
     fits: bool
     near_limit: bool  # the verdict is within the prediction's error
     peak_allocated_bytes: int
-    peak_device_bytes: int
-    needed_device_bytes: int
-    peak_host_bytes: int
+    peak_device_bytes: int  # what this GPU will show
+    needed_device_bytes: int  # the smallest GPU that it runs on
+    peak_host_bytes: int  # of a node
     peak_at: str
     breakdown: dict[str, int]
     samples_per_second: float
     tokens_per_second: float | None
-    changes_training: list[str] = field(default_factory=list)
+    changes_training: list[str]
     edits: list[str] = field(default_factory=list)
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from autofit.core.candidate import Candidate
-from autofit.core.problem import Problem
 from autofit.core.topology import Topology
 from autofit.core.workload import Shape, Workload
 from autofit.hardware.catalog import Card
@@ -86,6 +85,7 @@ class EngineCost(ABC):
         self.hardware = hardware
         self.candidate = c
         self.ranks = hardware.topology.ranks
+        self.accumulates = c.accumulation > 1
         self.sequences = c.micro_batch * workload.sequences
         lengths = [length for length in (c.cutoff, workload.longest) if length and shape.has_text]
         self.length = min(lengths, default=1)
@@ -98,7 +98,7 @@ class EngineCost(ABC):
         state_width: float = 4 if "32bit" in workload.optimizer else self.master_width
         # torch's default updates all tensors at once, through a temporary of their size.
         self.temporary_width = self.master_width if workload.optimizer == "adamw_torch" else 0
-        if self.has_8bit_optimizer:
+        if c.optimizer == "8bit" and not (engine.offload_replaces_optimizer and c.offload != "none"):
             state_width = _EIGHT_BIT_STATE_BYTES
             self.temporary_width = 0
         self.state_width = workload.optimizer_states * state_width
@@ -112,6 +112,9 @@ class EngineCost(ABC):
         self.frozen_bytes: float = (shape.frozen - self.quantized) * frozen_width
         self.frozen_bytes += self.quantized * _QUANTIZED_BYTES.get(c.quantization, 0)
         self.gradient_bytes = shape.trained * self.compute_width
+        # The whole model as it is computed with.
+        self.gathered_bytes = self.frozen_bytes if self.quantized else shape.frozen * self.compute_width
+        self.gathered_bytes += self.gradient_bytes
         has_reference = workload.task == "dpo" and workload.keeps_reference and not shape.frozen
         self.reference_bytes = shape.parameters * self.compute_width if has_reference else 0
 
@@ -121,26 +124,7 @@ class EngineCost(ABC):
     @abstractmethod
     def traffic(self) -> Traffic: ...
 
-    @classmethod
-    def configure(cls, workload: Workload, candidate: Candidate, problem: Problem) -> Workload:
-        """With the settings that autofit would give this engine in a trial."""
-        return workload
-
-    @property
-    def has_8bit_optimizer(self) -> bool:
-        return self.candidate.optimizer == "8bit"
-
     @property
     def sharded_over(self) -> int:
         """The ranks that share one copy of the optimizer's state."""
         return self.ranks
-
-    @property
-    def accumulates(self) -> bool:
-        return self.candidate.accumulation > 1
-
-    @property
-    def gathered_bytes(self) -> float:
-        """The whole model as it is computed with."""
-        frozen_bytes = self.frozen_bytes if self.quantized else self.shape.frozen * self.compute_width
-        return frozen_bytes + self.gradient_bytes

@@ -12,8 +12,9 @@ from autofit.diagnose.finding import Finding
 from autofit.diagnose.spellings import Cause
 from autofit.explain import cures, findings
 from autofit.hardware import catalog
-from autofit.planning import plan
+from autofit.planning.plan import plan
 from autofit.planning.plan_input import PlanInput
+from autofit.predict.predictor import ERROR
 from autofit.report.plan import changes, verdict
 
 _SHOWN = 3
@@ -22,24 +23,24 @@ _GUESSED = (Cause.KILLED, Cause.ABORTED, Cause.SMALL_SHM, Cause.AFTERMATH, Cause
 
 def _planned(inputs: PlanInput, kind: str, oom: Figures | None, readings: dict[str, str]) -> tuple[Plan, Plan]:
     """The plan as it stands, and one for hardware so small that the job fails on it too, as the log says it does."""
-    made = plan.plan(inputs)
+    made = plan(inputs)
     if kind == "device_oom" and (not made.as_given.fits or readings.keys() & {"stranger", "capped"}):
         return made, made
     if kind == "host_oom":
         smaller = dataclasses.replace(inputs.hardware, host_bytes=int(made.as_given.peak_host_bytes * 0.9))
     else:
         needed = made.as_given.needed_device_bytes
-        left = max(needed - max(oom.request_bytes if oom else 0, needed * plan.ERROR), needed / 2)
+        left = max(needed - max(oom.request_bytes if oom else 0, needed * ERROR), needed / 2)
         card = dataclasses.replace(inputs.hardware.card, gib=catalog.limited_to(int(left)).gib)
         smaller = dataclasses.replace(inputs.hardware, card=card)
-    return made, plan.plan(dataclasses.replace(inputs, hardware=smaller))
+    return made, plan(inputs.on(smaller))
 
 
 def _beside_the_log(made: Plan, kind: str, oom: Figures | None) -> str:
     if kind == "host_oom":
         return f"predicted: the job takes {size(made.as_given.peak_host_bytes)} of each host, without its data"
     said = f"predicted: the job {verdict(made)}"
-    if oom and oom.capacity_bytes and abs(oom.capacity_bytes / made.device_capacity_bytes - 1) > plan.ERROR:
+    if oom and oom.capacity_bytes and abs(oom.capacity_bytes / made.device_capacity_bytes - 1) > ERROR:
         return f"{said}; but the card in the log has {size(oom.capacity_bytes)}, so check --gpus"
     if made.as_given.fits:
         return f"{said}; the log shows otherwise, so something took memory that its settings do not tell of"
@@ -73,12 +74,12 @@ def explain(found: Finding | None, inputs: PlanInput | None) -> Explanation:
     oom = figures.read(found.message) if kind == "device_oom" else None
     readings = findings.readings(oom) if oom else {}
     tensor = frames.place(trace)
-    cost = inputs.predictor.predict(inputs.given, inputs.hardware).cost if inputs else None
+    cost = inputs.predictor.cost(inputs.problem.given, inputs.hardware) if inputs else None
     if oom and (guess := findings.tensor(oom, tensor, phase, cost)):
         tensor, readings["tensor"] = guess
     made = None
     predicted: list[Cure] = []
-    if inputs and kind.endswith("oom"):
+    if inputs and found.cause.is_about_memory:
         made, tighter = _planned(inputs, kind, oom, readings)
         readings["prediction"] = _beside_the_log(made, kind, oom)
         predicted = _predicted_cures(tighter, kind) if phase not in ("eval", "save", "resume") else []

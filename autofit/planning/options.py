@@ -9,10 +9,11 @@ from collections.abc import Mapping
 
 from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
+from autofit.core.plan import Forecast
 from autofit.engines.cost import Hardware
 from autofit.knobs import KNOBS
 from autofit.planning.plan_input import PlanInput
-from autofit.predict.predictor import Prediction, Predictor
+from autofit.predict.predictor import Predictor
 from autofit.search import rules
 from autofit.search.space import Space
 
@@ -27,50 +28,51 @@ class Explorer:
     """Goes through the search's own space, with predictions in place of trials."""
 
     def __init__(self, inputs: PlanInput, pins: Mapping[str, tuple[int | str, ...]]) -> None:
-        given = inputs.given
+        self._given = given = inputs.problem.given
         self._inputs = inputs
         self._pins = pins
         # These are no options of their own: the allocator and the cutoff change only to make a config fit.
         cutoff = max(pins.get("cutoff", ()), default=given.cutoff)
         held = {"allocator": (given.allocator,), "cutoff": (cutoff,), "eval_batch": ()}
-        options = dataclasses.replace(inputs.options, pins={**pins, **held}, allowed=tuple(KNOBS))  # type: ignore[dict-item]
-        self._problem = dataclasses.replace(inputs.problem(), options=options)
+        options = dataclasses.replace(inputs.problem.options, pins={**pins, **held}, allowed=tuple(KNOBS))  # type: ignore[dict-item]
+        self._problem = dataclasses.replace(inputs.problem, options=options)
         self._space = Space(self._problem)
         # From the least harm to the most. Values that compete on speed share a tier, but here each is an option.
         by_competing_value = zip(*map(self._space.bases, self._space.tiers), strict=True)
         self._unharmed, *self._harmed = (base for bases in by_competing_value for base in bases)
 
-    def _fitting(self, predictor: Predictor, candidate: Candidate, hardware: Hardware) -> Prediction | None:
+    def _fitting(self, predictor: Predictor, candidate: Candidate, hardware: Hardware) -> Forecast | None:
         """With headroom, as tuning would have it, and with expandable segments only where it takes them."""
-        share = 1 - self._inputs.options.headroom
+        share = 1 - self._problem.options.headroom
+        budget_bytes = hardware.card.capacity_bytes * share
+        if predictor.cost(candidate, hardware).memory().floor > budget_bytes:  # that needs no trace
+            return None
         for allocator in self._pins.get("allocator") or dict.fromkeys([candidate.allocator, "expandable"]):
-            prediction = predictor.predict(candidate.replace(allocator=allocator), hardware)
-            if prediction.memory.floor > hardware.card.capacity_bytes * share:  # that needs no trace
-                return None
-            on_host = prediction.host_bytes <= (hardware.host_bytes or math.inf) * share
-            if on_host and prediction.needed_bytes <= hardware.card.capacity_bytes * share:
-                return prediction
+            forecast = predictor.predict(candidate.replace(allocator=allocator), hardware)
+            fits_host = forecast.peak_host_bytes <= (hardware.host_bytes or math.inf) * share
+            if fits_host and forecast.needed_device_bytes <= budget_bytes:
+                return forecast
         return None
 
     def _splits(self) -> list[dict[str, int]]:
         every = [{"micro_batch": size, "accumulation": count} for size, count in self._space.splits]
-        allowed = [split for split in every if not rules.objection(self._inputs.given.replace(**split), self._problem)]
+        allowed = [split for split in every if not rules.objection(self._given.replace(**split), self._problem)]
         return allowed or every
 
-    def _ranked(self, base: Candidate) -> list[Prediction]:
+    def _ranked(self, base: Candidate) -> list[Forecast]:
         """The fastest for each way of sharding and offloading."""
 
-        def merit(option: Prediction) -> float:
-            return option.samples_per_second * (1 - _TIE) ** len(option.candidate.changes_from(self._inputs.given))
+        def merit(option: Forecast) -> float:
+            return option.samples_per_second * (1 - _TIE) ** len(Candidate(option.knobs).changes_from(self._given))
 
         splits = self._splits()
         candidates = (layout.replace(**split) for layout in self._space.layouts(base) for split in splits)
         fitting = (self._fitting(self._inputs.predictor, each, self._inputs.hardware) for each in candidates)
         slowest_first = sorted(filter(None, fitting), key=merit)
-        best = {(option.candidate.sharding, option.candidate.offload): option for option in slowest_first}
+        best = {(option.knobs["sharding"], option.knobs["offload"]): option for option in slowest_first}
         return sorted(best.values(), key=merit, reverse=True)
 
-    def options(self) -> list[Prediction]:
+    def options(self) -> list[Forecast]:
         if self._pins and not any(self._space.layouts(self._unharmed)):
             pinned = self._unharmed.replace(**{knob: values[0] for knob, values in self._pins.items()})
             why = rules.objection(pinned, self._problem)
@@ -88,7 +90,7 @@ class Explorer:
         """The longest cutoff at which it fits, whatever the data's own longest sample."""
         own = self._inputs.predictor
         predictor = dataclasses.replace(own, workload=dataclasses.replace(own.workload, longest=None))
-        top = max(own.shape.positions or _LONGEST_CUTOFF, self._inputs.given.cutoff or 0)
+        top = max(own.shape.positions or _LONGEST_CUTOFF, self._given.cutoff or 0)
         cutoffs = [*range(_CUTOFF_STEP, min(top, _LONGEST_CUTOFF), _CUTOFF_STEP), top]
 
         def too_long(cutoff: int) -> bool:
@@ -99,8 +101,6 @@ class Explorer:
         return cutoffs[bisect.bisect_left(cutoffs, True, key=too_long) - 1]
 
     def longest_cutoff(self) -> int | None:
-        if not self._inputs.predictor.shape.has_text:
-            return None
         leanest = _leanest(self._space, self._unharmed.replace(**self._splits()[0]))
         return max(filter(None, map(self.longest_of, leanest)), default=None)
 
@@ -109,7 +109,7 @@ class Explorer:
         fewest = None
         for count in _GPU_COUNTS:
             hardware = dataclasses.replace(self._inputs.hardware, gpus=count)
-            space = Space(dataclasses.replace(self._problem, facts=self._inputs.facts_on(hardware)))
+            space = Space(dataclasses.replace(self._problem, facts=self._inputs.on(hardware).problem.facts))
             rounded_up = hardware.topology.samples_per_rank(self._problem.global_batch - 1) + 1
             leanest = _leanest(space, self._unharmed.replace(micro_batch=1, accumulation=rounded_up))
             fitting = [layout for layout in leanest if self._fitting(self._inputs.predictor, layout, hardware)]

@@ -29,6 +29,7 @@ from autofit.predict.predictor import Predictor
 
 USUAL_CUTOFF = 2048
 _PER_NODE = 8
+_UNCONSTRAINED = JobConstraints(sets_quantized_storage=True, places_by_engine=True)
 _QUANTIZED_EXPERTS = "the experts are quantized too, as under transformers 4; transformers 5 leaves them in 16 bits"
 _PLAIN_EXPERTS = "the experts stay in 16 bits: transformers 5 keeps them in tensors that bitsandbytes does not quantize"
 
@@ -50,36 +51,26 @@ class PlanInput:
     """A job that is ready to be predicted."""
 
     job: Job | None
-    facts: Facts  # without the device
-    options: Options
+    problem: Problem
     hardware: Hardware
     predictor: Predictor
     assumptions: list[str]
 
-    @property
-    def given(self) -> Candidate:
-        return self.predictor.given
+    def on(self, hardware: Hardware) -> PlanInput:
+        """The same job on other hardware."""
+        facts = dataclasses.replace(self.problem.facts, device=_device_facts(hardware))
+        problem = dataclasses.replace(self.problem, facts=facts, host_bytes=hardware.host_bytes)
+        return dataclasses.replace(self, hardware=hardware, problem=problem)
 
-    def facts_on(self, hardware: Hardware) -> Facts:
-        device = DeviceFacts(
-            device="cuda",
-            world_size=hardware.topology.ranks,
-            nodes=hardware.topology.nodes,
-            capacity_bytes=hardware.card.capacity_bytes,
-            capability=hardware.card.capability,
-        )
-        return dataclasses.replace(self.facts, device=device)
 
-    def problem(self) -> Problem:
-        facts = self.facts_on(self.hardware)
-        constraints = JobConstraints(sets_quantized_storage=True, places_by_engine=True)
-        # A login node's environment may lack what the job's has, and what is missing can be installed.
-        packages = dict.fromkeys(OPTIONAL_PACKAGES, "")
-        if self.job:
-            constraints = self.job.constraints(facts, self.given)
-            packages |= self.job.packages
-        problem = Problem(given=self.given, facts=facts, options=self.options, constraints=constraints)
-        return dataclasses.replace(problem, packages=packages, host_bytes=self.hardware.host_bytes)
+def _device_facts(hardware: Hardware) -> DeviceFacts:
+    return DeviceFacts(
+        device="cuda",
+        world_size=hardware.topology.ranks,
+        nodes=hardware.topology.nodes,
+        capacity_bytes=hardware.card.capacity_bytes,
+        capability=hardware.card.capability,
+    )
 
 
 def _hardware(job: Job | None, asked: Asked, options: Options, assumed: list[str]) -> Hardware:
@@ -210,18 +201,23 @@ def gathered(job: Job | None, asked: Asked, options: Options, environment: Mappi
         if shape.is_quantized and given.quantization == "none":
             given = given.replace(quantization="4bit")
         predictor = Predictor(shape, workload, given, traced)
-        # There is no rule of thumb without tokens.
-        if not shape.has_text and not predictor.predict(given, hardware).activations.is_traced:
+        predictor.predict(given, hardware)  # the first trace
+        if traced.failure and not shape.has_text:  # there is no rule of thumb without tokens
             raise UsageError(f"{workload.model} cannot be traced: {traced.failure}", "measure it with autofit tune.")
         if hardware.card.capability < 8 and (given.attention == "flash" or workload.mixed_precision == "bf16"):
             assumed.append(f"it runs at all: the {hardware.card.name} has neither bf16 nor flash attention")
         longest = given.cutoff if shape.has_text else None
         data = DataFacts(rows=None, scanned=0, whole=False, longest=longest or 0)
-        yield PlanInput(
-            job=job,
-            facts=dataclasses.replace(reading.facts, model=_model_facts(shape, workload), data=data),
+        model_facts = _model_facts(shape, workload)
+        facts = dataclasses.replace(reading.facts, device=_device_facts(hardware), model=model_facts, data=data)
+        problem = Problem(
+            given=given,
+            facts=facts,
             options=options,
-            hardware=hardware,
-            predictor=predictor,
-            assumptions=[*_about_model(shape, workload, given), *assumed],
+            constraints=job.constraints(facts, given) if job else _UNCONSTRAINED,
+            # A login node's environment may lack what the job's has, and what is missing can be installed.
+            packages=dict.fromkeys(OPTIONAL_PACKAGES, "") | (job.packages if job else {}),
+            host_bytes=hardware.host_bytes,
         )
+        assumed = [*_about_model(shape, workload, given), *assumed]
+        yield PlanInput(job=job, problem=problem, hardware=hardware, predictor=predictor, assumptions=assumed)

@@ -79,9 +79,7 @@ class Activations:
         batch = cost.sequences
         length = cost.length
         settings = _step_settings(cost, given)
-        traced = model.trace(settings) if model else None
-        self.is_traced = traced is not None
-        trace = traced or _by_rule_of_thumb(shape, settings)
+        trace = (model and model.trace(settings)) or _by_rule_of_thumb(shape, settings)
 
         def at(t: Terms) -> float:
             return t[0] + length * (t[1] + length * t[2]) + batch * (t[3] + length * (t[4] + length * t[5]))
@@ -89,6 +87,7 @@ class Activations:
         # Each kind of model takes its pictures in its own way, so the tower is not traced: one for each sequence.
         tower_inputs = batch * shape.tower_tokens * shape.tower_hidden * cost.compute_width * shape.tower_layers
         self.kept = at(trace.kept) + tower_inputs * (2 if settings.checkpointing else 17)  # for the backward pass
+        self.offloaded = self.kept if cost.candidate.checkpointing == "offload" else 0  # of that, on the host
         self.kept_by_one_layer = at(trace.kept) - at(trace.skipped)
         self.layer_inputs = at(trace.inputs)
         self.written = at(trace.written)

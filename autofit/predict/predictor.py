@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from autofit.core.candidate import Candidate
+from autofit.core.plan import Forecast
 from autofit.core.units import GiB, MiB
 from autofit.core.workload import Shape, Workload
 from autofit.engines import engine_of
-from autofit.engines.cost import Extra, Hardware
+from autofit.engines.cost import EngineCost, Extra, Hardware
+from autofit.knobs import KNOBS
 from autofit.predict import speed
 from autofit.predict.activations import Activations
 from autofit.predict.model import Model
 
+ERROR = 0.10  # most predictions for real GPUs are within it: docs/benchmarks.md
 CONTEXT_BYTES = 512 * MiB
 NCCL_BYTES = 512 * MiB
 WORKSPACE_BYTES = 17 * MiB  # cuBLAS's, which torch allocates
@@ -37,9 +40,21 @@ class Moment(NamedTuple):
     def batch_bytes(self) -> float:
         return self.activations + self.attention + self.logits
 
-    @property
-    def added_bytes(self) -> float:
-        return sum(self.engine) + self.batch_bytes
+
+def moments(cost: EngineCost, held: Activations) -> list[Moment]:
+    memory = cost.memory()
+    kept = 2 * held.kept_by_one_layer if held.offloaded else held.kept
+    lingering = held.kept_by_one_layer
+    if cost.holds_layer_inputs:
+        lingering = 2 * held.layer_inputs * (1 - 1 / max(cost.shape.layers, 1))
+    scores = held.attention_scores
+    in_layer = held.in_layer - scores
+    return [
+        Moment("the loss", memory.at_loss, kept, logits=held.at_loss),
+        Moment("the start of the backward pass", memory.backward_start, kept + in_layer, scores),
+        Moment("the end of the backward pass", memory.backward_end, lingering + in_layer, scores),
+        Moment("the optimizer step", memory.at_update),
+    ]
 
 
 @dataclass(frozen=True)
@@ -51,85 +66,44 @@ class Predictor:
     given: Candidate
     model: Model | None = None
 
-    def predict(self, candidate: Candidate, hardware: Hardware) -> Prediction:
-        return Prediction(self, candidate, hardware)
-
-
-class Prediction:
-    """One candidate on one rank. The model is traced only once a figure is read that needs its activations."""
-
-    def __init__(self, job: Predictor, candidate: Candidate, hardware: Hardware) -> None:
-        self._job = job
-        self.candidate = candidate
-        self.hardware = hardware
+    def cost(self, candidate: Candidate, hardware: Hardware) -> EngineCost:
+        """All but the activations, and so without the seconds that a trace takes."""
         engine = engine_of(candidate)
-        self.cost = engine.cost(engine, job.shape, job.workload, hardware, candidate)
-        self.memory = self.cost.memory()
+        return engine.cost(engine, self.shape, self.workload, hardware, candidate)
 
-    @functools.cached_property
-    def activations(self) -> Activations:
-        return Activations(self.cost, self._job.model, self._job.given)
-
-    @functools.cached_property
-    def moments(self) -> list[Moment]:
-        held = self.activations
-        kept = 2 * held.kept_by_one_layer if self.candidate.checkpointing == "offload" else held.kept
-        lingering = held.kept_by_one_layer
-        if self.cost.holds_layer_inputs:
-            lingering = 2 * held.layer_inputs * (1 - 1 / max(self.cost.shape.layers, 1))
-        scores = held.attention_scores
-        in_layer = held.in_layer - scores
-        return [
-            Moment("the loss", self.memory.at_loss, kept, logits=held.at_loss),
-            Moment("the start of the backward pass", self.memory.backward_start, kept + in_layer, scores),
-            Moment("the end of the backward pass", self.memory.backward_end, lingering + in_layer, scores),
-            Moment("the optimizer step", self.memory.at_update),
-        ]
-
-    @functools.cached_property
-    def peak(self) -> Moment:
-        return max(self.moments, key=lambda moment: moment.added_bytes)
-
-    @property
-    def breakdown(self) -> dict[str, int]:
-        return {
-            "weights": round(self.memory.weights),
-            "optimizer": round(self.memory.optimizer),
-            "gradients": round(self.peak.engine.gradients),
-            "buffers": round(self.peak.engine.buffers + WORKSPACE_BYTES),
-            "activations": round(self.peak.activations),
-            "attention": round(self.peak.attention),
-            "logits": round(self.peak.logits),
+    def predict(self, candidate: Candidate, hardware: Hardware) -> Forecast:
+        cost = self.cost(candidate, hardware)
+        memory = cost.memory()
+        held = Activations(cost, self.model, self.given)
+        peak = max(moments(cost, held), key=lambda moment: sum(moment.engine) + moment.batch_bytes)
+        breakdown = {
+            "weights": round(memory.weights),
+            "optimizer": round(memory.optimizer),
+            "gradients": round(peak.engine.gradients),
+            "buffers": round(peak.engine.buffers + WORKSPACE_BYTES),
+            "activations": round(peak.activations),
+            "attention": round(peak.attention),
+            "logits": round(peak.logits),
         }
-
-    @property
-    def allocated_bytes(self) -> int:
-        return sum(self.breakdown.values())
-
-    def _with_cache(self, shares: dict[str, float]) -> int:
-        outside_torch = CONTEXT_BYTES + (NCCL_BYTES if self.cost.ranks > 1 else 0)
-        return int(self.allocated_bytes + outside_torch + self.peak.added_bytes * shares[self.candidate.allocator])
-
-    @property
-    def needed_bytes(self) -> int:
-        """The smallest card that it runs on."""
-        return self._with_cache(LEAST_CACHE)
-
-    @property
-    def device_bytes(self) -> int:
-        """What this card will show."""
-        return max(self.needed_bytes, min(self._with_cache(USUAL_CACHE), self.hardware.card.capacity_bytes))
-
-    @property
-    def offloaded_bytes(self) -> float:
-        """For all ranks of a node."""
-        kept = self.activations.kept if self.candidate.checkpointing == "offload" else 0
-        return self.hardware.on_fullest_node * (self.memory.host + kept)
-
-    @property
-    def host_bytes(self) -> int:
-        return int(self.hardware.on_fullest_node * PROCESS_BYTES + max(self.offloaded_bytes, self.memory.host_at_load))
-
-    @functools.cached_property
-    def samples_per_second(self) -> float:
-        return speed.samples_per_second(self.cost, self.activations)
+        without_cache = sum(breakdown.values()) + CONTEXT_BYTES + (NCCL_BYTES if cost.ranks > 1 else 0)
+        changing = sum(peak.engine) + peak.batch_bytes
+        needed = int(without_cache + changing * LEAST_CACHE[candidate.allocator])
+        usual = int(without_cache + changing * USUAL_CACHE[candidate.allocator])
+        offloaded = hardware.on_fullest_node * (memory.host + held.offloaded)
+        on_host = int(hardware.on_fullest_node * PROCESS_BYTES + max(offloaded, memory.host_at_load))
+        fullness = max(needed / hardware.card.capacity_bytes, on_host / (hardware.host_bytes or math.inf))
+        rate = speed.samples_per_second(cost, held)
+        return Forecast(
+            knobs=dict(candidate),
+            fits=fullness <= 1,
+            near_limit=abs(fullness - 1) <= ERROR,
+            peak_allocated_bytes=sum(breakdown.values()),
+            peak_device_bytes=max(needed, min(usual, hardware.card.capacity_bytes)),
+            needed_device_bytes=needed,
+            peak_host_bytes=on_host,
+            peak_at=peak.name,
+            breakdown=breakdown,
+            samples_per_second=rate,
+            tokens_per_second=rate * cost.length * self.workload.sequences if self.shape.has_text else None,
+            changes_training=[knob for knob in candidate.changes_from(self.given) if KNOBS[knob].changes_training],
+        )

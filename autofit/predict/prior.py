@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from autofit.core.candidate import Candidate, Value
 from autofit.core.facts import ModelFacts
 from autofit.core.problem import Problem
-from autofit.core.workload import Shape, Workload
-from autofit.engines import engine_of
-from autofit.engines.cost import OFFLOAD_SHARDING, Hardware
+from autofit.core.workload import Shape, Workload, ZeroBuffers
+from autofit.engines.cost import OFFLOAD_SHARDING, EngineCost, Hardware
+from autofit.engines.fsdp.settings import version_for
 from autofit.hardware import catalog
 from autofit.knobs import KNOBS, SPLIT
 from autofit.predict import speed
+from autofit.predict.activations import Activations
 from autofit.predict.model import Model
-from autofit.predict.predictor import WORKSPACE_BYTES, Prediction, Predictor
+from autofit.predict.predictor import WORKSPACE_BYTES, Predictor, moments
 
 _MODELLED = {*SPLIT, "checkpointing", "sharding", "offload", "attention", "fused_loss", "allocator", "eval_batch"}
 _MODELLED |= {"quantization", "cutoff", "optimizer"}
@@ -57,6 +58,8 @@ def _as_seen(read: Workload, problem: Problem) -> Workload:
     if facts.data:
         task = "dpo" if facts.data.sequences > 1 else "sft"
         read = dataclasses.replace(read, task=task, padded=len(facts.data.lengths) > 1)
+    if (bucket := problem.constraints.bucket_elements) and not read.zero:
+        read = dataclasses.replace(read, zero=ZeroBuffers(reduce_bucket=bucket, overlaps=False))  # all as one
     is_mixed = facts.mixed_precision not in (None, "no") or problem.trainer.bf16 or problem.trainer.fp16
     return dataclasses.replace(
         read,
@@ -88,12 +91,13 @@ class Prior:
             gpus=problem.topology.ranks,
             per_node=problem.topology.ranks_per_node,
         )
-        self.is_traced = model is not None
         self.doubt = 1.0  # a factor on the estimator's standard deviations
         if model is None:
             self.doubt = 2.0 if self._shape.hidden and self._shape.layers else 3.0
-        self._predict = functools.cache(self._predict)  # type: ignore[method-assign]
-        self._padded_tokens = functools.cache(self._padded_tokens)  # type: ignore[method-assign]
+        self._memory = functools.cache(lambda candidate: self._cost(candidate).memory())
+        self._padded_tokens = functools.cache(self._expected_longest)
+        self.moments = functools.cache(self._predict_moments)
+        self.speed = functools.cache(self._predict_speed)
 
     def _longest_tokens(self, candidate: Candidate) -> int:
         data = self._problem.facts.data
@@ -102,7 +106,7 @@ class Prior:
             longest = self._problem.given.cutoff or longest
         return min(longest, candidate.cutoff or longest) or _TOKENS_WITHOUT_TEXT
 
-    def _padded_tokens(self, samples: int, most: int) -> int:
+    def _expected_longest(self, samples: int, most: int) -> int:
         """The expected length of the longest of so many samples, drawn at random."""
         lengths = self._problem.facts.data.lengths if self._problem.facts.data else ()
         rows_up_to = [0, *itertools.accumulate(rows for _, rows in lengths)]
@@ -110,11 +114,14 @@ class Prior:
         steps = zip(lengths, itertools.pairwise(chances), strict=True)
         return int(sum(min(tokens, most) * (up_to - below) for (tokens, _), (below, up_to) in steps)) or most
 
-    def _predict(self, candidate: Candidate, tokens: int | None = None) -> Prediction:
+    def _cost(self, candidate: Candidate, tokens: int | None = None) -> EngineCost:
         """With samples of so many tokens, or else the longest."""
-        workload = engine_of(candidate).cost.configure(self._workload, candidate, self._problem)
-        predictor = Predictor(self._shape, workload, self._problem.given, self._model)
-        return predictor.predict(candidate.replace(cutoff=tokens or self._longest_tokens(candidate)), self._hardware)
+        workload = dataclasses.replace(self._workload, fsdp_version=version_for(candidate, self._problem))
+        predictor = Predictor(self._shape, workload, self._problem.given)
+        return predictor.cost(candidate.replace(cutoff=tokens or self._longest_tokens(candidate)), self._hardware)
+
+    def _activations(self, cost: EngineCost) -> Activations:
+        return Activations(cost, self._model, self._problem.given)
 
     def unmodelled(self, candidate: Candidate) -> Iterator[tuple[str, Value, float]]:
         """Each changed knob that has no formula: a choice with 1, or None with a signed share of a number's range."""
@@ -137,30 +144,32 @@ class Prior:
             scale *= 1 + _UNMODELLED_EFFECT * direction * abs(shift)
         return scale
 
-    def moments(self, candidate: Candidate) -> list[tuple[float, float]]:
+    def _predict_moments(self, candidate: Candidate) -> list[tuple[float, float]]:
         """At each possible peak, always in the same order: what the engine holds, and what grows with the batch."""
         scale = self.unmodelled_scale(candidate)
-        predicted = self._predict(candidate)
-        state = predicted.memory.weights + predicted.memory.optimizer
+        cost = self._cost(candidate)
+        state = self._memory(candidate).weights + self._memory(candidate).optimizer
         if self._problem.on_cuda:
             state += WORKSPACE_BYTES
-        return [(state + sum(moment.engine), max(moment.batch_bytes, 0) * scale) for moment in predicted.moments]
+        peaks = moments(cost, self._activations(cost))
+        return [(state + sum(peak.engine), max(peak.batch_bytes, 0) * scale) for peak in peaks]
 
     def resident_bytes(self, candidate: Candidate) -> float:
         """What is on the device without a backward pass, when the job evaluates and saves."""
-        memory = self._predict(candidate).memory
+        memory = self._memory(candidate)
         return memory.weights + memory.optimizer + memory.at_loss.buffers
 
     def gradient_bytes(self, candidate: Candidate) -> float:
-        return self._predict(candidate).memory.backward_end.gradients
+        return self._memory(candidate).backward_end.gradients
 
     def floor_bytes(self, candidate: Candidate) -> float:
         """The peak without any activations."""
-        return self._predict(candidate).memory.floor
+        return self._memory(candidate).floor
 
     def host_bytes(self, candidate: Candidate) -> float:
         """What offload adds, for all ranks of a node."""
-        return self._predict(candidate).offloaded_bytes
+        kept = self._activations(self._cost(candidate)).offloaded if candidate.checkpointing == "offload" else 0
+        return self._hardware.on_fullest_node * (self._memory(candidate).host + kept)
 
     def unsharded_bytes(self) -> float:
         whole = self._problem.given.replace(sharding="none", offload="none")
@@ -169,8 +178,8 @@ class Prior:
     def offloaded_bytes(self) -> float:
         return self.host_bytes(self._problem.given.replace(sharding=OFFLOAD_SHARDING, offload="full", micro_batch=1))
 
-    def speed(self, candidate: Candidate) -> float:
+    def _predict_speed(self, candidate: Candidate) -> float:
         """Only its ratios matter."""
-        tokens = self._padded_tokens(candidate.micro_batch, self._longest_tokens(candidate))
-        rate = self._predict(candidate, tokens).samples_per_second
+        cost = self._cost(candidate, self._padded_tokens(candidate.micro_batch, self._longest_tokens(candidate)))
+        rate = speed.samples_per_second(cost, self._activations(cost))
         return rate * _EXPANDABLE_SPEED if candidate.allocator == "expandable" else rate

@@ -55,9 +55,8 @@ def _overlapped(compute: float, transfer: float) -> float:
 def samples_per_second(cost: EngineCost, activations: Activations) -> float:
     candidate = cost.candidate
     traffic = cost.traffic()
-    with_host = traffic.with_host + (2 * activations.kept if candidate.checkpointing == "offload" else 0)
     transfer = _collective_seconds(cost, traffic.per_micro_batch, cost.sharded_over)
-    transfer += with_host / _PCIE_BYTES_PER_SECOND
+    transfer += (traffic.with_host + 2 * activations.offloaded) / _PCIE_BYTES_PER_SECOND
     compute = _compute_seconds(cost, activations)
     seconds = (candidate.accumulation - 1) * _overlapped(compute, transfer)
     seconds += _overlapped(compute, transfer + _collective_seconds(cost, traffic.per_update, cost.ranks))

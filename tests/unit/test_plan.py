@@ -43,8 +43,11 @@ def predicted(predictor, gpus=1, **knobs):
 def test_mistrals_weights_are_counted_and_a_short_step_holds_five_copies_of_them(mistral):
     assert mistral.shape.parameters == 7_241_732_096
     own = predicted(mistral, cutoff=128)
-    assert (own.peak.name, own.allocated_bytes) == ("the optimizer step", pytest.approx(10 * 7_241_732_096, rel=0.001))
-    assert sum(own.breakdown.values()) == own.allocated_bytes < own.needed_bytes <= own.device_bytes
+    assert (own.peak_at, own.peak_allocated_bytes) == (
+        "the optimizer step",
+        pytest.approx(10 * 7_241_732_096, rel=0.001),
+    )
+    assert sum(own.breakdown.values()) == own.peak_allocated_bytes < own.needed_device_bytes <= own.peak_device_bytes
 
 
 def test_eager_attention_grows_with_the_square_and_no_number_of_gpus_shrinks_it(mistral):
@@ -65,10 +68,10 @@ def test_more_work_never_needs_less_and_more_gpus_never_more(mistral, seed):
         "sharding": dice.choice(["zero1", "zero2", "zero3", "fsdp_grad", "fsdp_full"]),
     }
     gpus = dice.choice([2, 4, 8])
-    own = predicted(mistral, gpus, **knobs).allocated_bytes
+    own = predicted(mistral, gpus, **knobs).peak_allocated_bytes
     for knob in ("micro_batch", "accumulation", "cutoff"):
-        assert predicted(mistral, gpus, **knobs | {knob: knobs[knob] + 1}).allocated_bytes >= own
-    assert predicted(mistral, 2 * gpus, **knobs).allocated_bytes < own
+        assert predicted(mistral, gpus, **knobs | {knob: knobs[knob] + 1}).peak_allocated_bytes >= own
+    assert predicted(mistral, 2 * gpus, **knobs).peak_allocated_bytes < own
 
 
 @pytest.mark.parametrize("sharding", ["none", "zero1", "zero2", "zero3", "fsdp_grad", "fsdp_full"])
@@ -84,14 +87,13 @@ def test_the_traced_and_the_untraced_prior_agree_on_the_state_and_roughly_on_act
     problem = Problem(given=Candidate(attention="flash", accumulation=2), facts=facts)
     for checkpointing in ("off", "on"):
         candidate = problem.given.replace(sharding=sharding, checkpointing=checkpointing)
-        traced = Prior(problem, mistral.model, mistral.workload)._predict(candidate)
-        untraced = Prior(problem)._predict(candidate)
-        assert traced.activations.is_traced and not untraced.activations.is_traced
-        assert (untraced.memory.weights, untraced.memory.optimizer) == (traced.memory.weights, traced.memory.optimizer)
-        assert [each.engine.gradients for each in untraced.moments] == [
-            each.engine.gradients for each in traced.moments
-        ]
-        held = [max(moment.batch_bytes for moment in each.moments) for each in (untraced, traced)]
+        priors = (Prior(problem), Prior(problem, mistral.model, mistral.workload))
+        untraced, traced = (prior._cost(candidate).memory() for prior in priors)
+        assert (untraced.weights, untraced.optimizer) == (traced.weights, traced.optimizer)
+        for moment in ("at_loss", "backward_start", "backward_end", "at_update"):
+            assert vars(untraced)[moment].gradients == vars(traced)[moment].gradients
+        held = [max(activations for _, activations in prior.moments(candidate)) for prior in priors]
+        assert mistral.model.failure is None and held[0] != held[1]
         assert held[0] == pytest.approx(held[1], rel=0.2)
 
 
@@ -207,6 +209,6 @@ def test_a_tracer_behind_a_banner_answers_and_one_that_dies_leaves_a_rule_of_thu
     (tmp_path / "sitecustomize.py").write_text("print('{welcome', end='', flush=True)")
     with model.opened(mistral.workload, sys.executable, {"PYTHONPATH": str(tmp_path)}) as traced:
         traced._process.kill()
-        rough = predicted(dataclasses.replace(mistral, model=traced), micro_batch=8).allocated_bytes
+        rough = predicted(dataclasses.replace(mistral, model=traced), micro_batch=8).peak_allocated_bytes
     assert "killed" in traced.failure
-    assert rough == pytest.approx(predicted(mistral, micro_batch=8).allocated_bytes, rel=0.1)
+    assert rough == pytest.approx(predicted(mistral, micro_batch=8).peak_allocated_bytes, rel=0.1)

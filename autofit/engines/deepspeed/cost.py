@@ -2,30 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-
-from autofit.core.candidate import Candidate
-from autofit.core.problem import Problem
-from autofit.core.workload import Workload, ZeroBuffers
+from autofit.core.workload import ZeroBuffers
 from autofit.engines.cost import EngineCost, EngineMemory, Extra, Traffic
 
 
 class DeepSpeedCost(EngineCost):
     autocasts = False
 
-    @classmethod
-    def configure(cls, workload: Workload, candidate: Candidate, problem: Problem) -> Workload:
-        buckets = ZeroBuffers(reduce_bucket=problem.constraints.bucket_elements, overlaps=False)  # all as one
-        return dataclasses.replace(workload, zero=workload.zero or buckets) if buckets.reduce_bucket else workload
-
     @property
     def layer_seconds(self) -> float:  # type: ignore[override]
         return 0.012 if self.candidate.sharding == "zero3" else 0.003  # stage 3 hooks every module
-
-    @property
-    def has_8bit_optimizer(self) -> bool:
-        """Under offload, DeepSpeed's own Adam replaces it."""
-        return super().has_8bit_optimizer and self.candidate.offload == "none"
 
     def memory(self) -> EngineMemory:
         shape = self.shape

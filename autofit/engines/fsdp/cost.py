@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import ClassVar
 
-from autofit.core.candidate import Candidate
-from autofit.core.problem import Problem
-from autofit.core.workload import Workload
 from autofit.engines.cost import EngineCost, EngineMemory, Extra, Traffic
 
 
 class FsdpCost(EngineCost):
     assumptions: ClassVar = {"fsdp_version": "FSDP1 with reentrant checkpointing (--fsdp-version)"}
-
-    @classmethod
-    def configure(cls, workload: Workload, candidate: Candidate, problem: Problem) -> Workload:
-        from autofit.engines.fsdp.settings import version_for  # that module needs the list of engines
-
-        return dataclasses.replace(workload, fsdp_version=version_for(candidate, problem))
 
     @property
     def sharded_over(self) -> int:
