@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gzip
 import itertools
 import os
 import sys
-import zlib
-from typing import TYPE_CHECKING
 
 from autofit.cli import arguments, plan
 from autofit.core.errors import Exit, UsageError
-
-if TYPE_CHECKING:
-    from autofit.diagnose.finding import Finding
 
 _USAGE = """%(prog)s LOG... [--json] [plan's options] [-- COMMAND...]
 
@@ -38,27 +32,13 @@ def _logs_and_rest(words: list[str]) -> tuple[list[str], list[str]]:
     return names, rest
 
 
-def _findings(name: str) -> list[Finding]:
-    from autofit.diagnose import log, text
-
-    try:
-        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            found = log.findings(text.pieces(stream))  # type: ignore[arg-type]
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        hint = "give the job's log, such as slurm-123.out. Its command goes after --."
-        raise UsageError(f"cannot read {name}: {cause}", hint) from None
-    return [dataclasses.replace(each, file=name) for each in found]
-
-
 def run(words: list[str]) -> int:
     names, rest = _logs_and_rest(words)
     parsed = arguments.parse("explain", rest, plan.OPTIONS, _USAGE)
 
     from autofit.cli import options
-    from autofit.diagnose import figures, log
-    from autofit.explain import explain
+    from autofit.diagnose import log
+    from autofit.explain import explain, figures
     from autofit.hardware import catalog
     from autofit.planning import plan_input
     from autofit.report.explanation import render
@@ -69,10 +49,10 @@ def run(words: list[str]) -> int:
     wanted = plan.asked(parsed.own)
     if not names and sys.stdin.isatty():
         raise UsageError("no log was given", "name a file, or pipe one in.")
-    found = log.first_real([found for name in names or ["-"] for found in _findings(name)])
+    found = log.first_real([found for name in names or ["-"] for found in log.findings_in_file(name)])
     if found and not wanted.card and (oom := figures.read(found.message)) and oom.capacity_bytes:
         wanted = dataclasses.replace(wanted, card=catalog.limited_to(oom.capacity_bytes))
-    predicts = found and found.cause.kind.endswith("oom") and (parsed.command or "model" in wanted.workload)
+    predicts = found and found.cause.is_about_memory and (parsed.command or "model" in wanted.workload)
     secrets = Secrets(rest, os.environ)
     with contextlib.ExitStack() as stack:
         gathered = None

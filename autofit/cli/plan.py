@@ -45,22 +45,21 @@ def asked(own: dict[str, list[str]]) -> Asked:
     from autofit.hardware import catalog
     from autofit.planning.plan_input import Asked
 
-    def text(name: str) -> str | None:
-        return own[name][-1].strip() if name in own else None
+    said = {name: values[-1].strip() for name, values in own.items() if values}
 
     def choice(name: str, *values: str) -> str | None:
-        word = text(name)
+        word = said.get(name)
         if word is not None and word.lower() not in values:
             raise UsageError(f"--{name.replace('_', '-')} cannot be {word!r}", choices_hint(word.lower(), values))
         return word.lower() if word else None
 
     def number(name: str) -> int | None:
-        word = text(name)
+        word = said.get(name)
         return None if word is None else int(Numbers().parse(f"--{name.replace('_', '-')}", word))
 
     method = choice("method", "full", "lora", "qlora")
-    targets = text("lora_targets")
-    dropout = text("lora_dropout")
+    targets = said.get("lora_targets")
+    dropout = said.get("lora_dropout")
     if dropout is not None and not re.fullmatch(r"0|0?\.\d+", dropout):
         raise UsageError(f"--lora-dropout cannot be {dropout!r}", "give a share below 1, such as 0.05.")
     rank = None
@@ -71,28 +70,28 @@ def asked(own: dict[str, list[str]]) -> Asked:
     names = tuple(name for name in re.split(r"[,|\s]+", targets or "") if name not in ("", "all", "all-linear"))
     version = choice("fsdp_version", "1", "2")
     workload = {
-        "model": text("model"),
+        "model": said.get("model"),
         "task": choice("task", "sft", "dpo"),
         "lora_rank": rank,
         "lora_targets": None if targets is None else names,
         "lora_dropout": None if dropout is None else float(dropout),
         "weight_bits": _BITS.get(choice("dtype", *_BITS) or ""),
         "mixed_precision": choice("mixed_precision", "no", "bf16", "fp16"),
-        "optimizer": (text("optimizer") or "").lower() or None,
+        "optimizer": said.get("optimizer", "").lower() or None,
         "longest": number("longest"),
         "fsdp_version": int(version) if version else None,
     }
     knobs: Values = {"quantization": "4bit"} if method == "qlora" else {}
-    if "8bit" in (text("optimizer") or ""):
+    if "8bit" in said.get("optimizer", ""):
         knobs["optimizer"] = "8bit"
-    count, card = catalog.parse(own["gpus"][-1]) if "gpus" in own else (None, None)
+    count, card = catalog.parse(said["gpus"]) if "gpus" in own else (None, None)
     return Asked(
         workload={name: value for name, value in workload.items() if value is not None},
         knobs=knobs,
         gpus=count,
         card=card,
         per_node=number("gpus_per_node"),
-        host_bytes=parse_size(own["host_memory"][-1].strip()) if "host_memory" in own else None,
+        host_bytes=parse_size(said["host_memory"]) if "host_memory" in own else None,
     )
 
 

@@ -52,38 +52,30 @@ def may_lack_memory(reason: str) -> bool:
     return cause_in(reason) is Cause.NO_CUDNN_ENGINE
 
 
+def _crash(reason: str, detail: str) -> Failure:
+    if _OUTSIDE.search(reason):
+        return Failure(Verdict.OUTSIDE_FAULT, reason, detail)
+    if may_lack_memory(reason):  # still a crash: a lack of memory would rule out every heavier config too
+        reason += ", perhaps for lack of GPU memory"
+    return Failure(Verdict.CRASHED, reason, detail)
+
+
 def from_exception(error: str, traceback: str) -> Failure:
-    return _qualified(_from_exception(error, traceback))
-
-
-def from_log(text: str, status: int | None, oom_killed: bool | None) -> Failure:
-    """`oom_killed` is what the kernel's counter says, or None where there is none to read."""
-    return _qualified(_from_log(text, status, oom_killed))
-
-
-def _qualified(failure: Failure) -> Failure:
-    if failure.verdict is not Verdict.CRASHED:
-        return failure
-    if _OUTSIDE.search(failure.reason):
-        return Failure(Verdict.OUTSIDE_FAULT, failure.reason, failure.detail)
-    if may_lack_memory(failure.reason):  # still a crash: a lack of memory would rule out every heavier config too
-        return Failure(Verdict.CRASHED, f"{failure.reason}, perhaps for lack of GPU memory", failure.detail)
-    return failure
-
-
-def _from_exception(error: str, traceback: str) -> Failure:
     """The whole chain counts: libraries wrap an out-of-memory error in their own."""
-    causes = (found.cause for found in log.findings([plain(traceback or error)]))
-    verdict = next((_VERDICTS[cause] for cause in causes if cause in _VERDICTS), Verdict.CRASHED)
     first_line = error.strip().partition("\n")[0]
-    return Failure(verdict, re.sub(r"(Tried to allocate [^ ]+ \w+)\..*", r"\1", first_line)[:300], traceback)
+    reason = re.sub(r"(Tried to allocate [^ ]+ \w+)\..*", r"\1", first_line)[:300]
+    for found in log.findings([plain(traceback or error)]):
+        if found.cause in _VERDICTS:
+            return Failure(_VERDICTS[found.cause], reason, traceback)
+    return _crash(reason, traceback)
 
 
 def _last_lines(text: str) -> list[str]:
     return [split_prefix(line)[1] for line in text.split("\n") if line.strip()][-30:]
 
 
-def _from_log(text: str, status: int | None, oom_killed: bool | None) -> Failure:
+def from_log(text: str, status: int | None, oom_killed: bool | None) -> Failure:
+    """`oom_killed` is what the kernel's counter says, or None where there is none to read."""
     text = plain(text)
     found = log.first_real(log.findings([text]))
     tail = "\n".join(_last_lines(text))
@@ -96,8 +88,8 @@ def _from_log(text: str, status: int | None, oom_killed: bool | None) -> Failure
             return Failure(Verdict.HOST_OOM, "a rank was killed by SIGKILL, probably for lack of host memory", tail)
         return Failure(Verdict.CRASHED, "a rank was killed by SIGKILL, and not by the kernel for memory", tail)
     if found and found.cause is not Cause.AFTERMATH:
-        return Failure(Verdict.CRASHED, found.line[:300], "\n".join(_last_lines(f"{found.before}\n{found.line}")))
+        return _crash(found.line[:300], "\n".join(_last_lines(f"{found.before}\n{found.line}")))
     # The launcher's own traceback follows the last thing that the script said.
     own = _last_lines(re.split(r"(?m)^Traceback \(", text)[0])
     said = f": {own[-1].strip()[:200]}" if own else ""
-    return Failure(Verdict.CRASHED, f"it ended with status {status}{said}", "\n".join(own))
+    return _crash(f"it ended with status {status}{said}", "\n".join(own))

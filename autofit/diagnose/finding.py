@@ -14,6 +14,7 @@ BEFORE, AFTER = 2**16, 2**13  # characters: many ranks' tracebacks interleave
 PROGRESS_BAR = re.compile(r"\| *(\d{1,12}/\d{1,12}) \[")
 _HANDLED = ("During handling of the above", "The above exception was")
 _ANOTHER_SPEAKER = re.compile(r"Traceback|╭|slurmstepd|srun:|\[?[EWI]\d{3,4} |\[Rank |\s*$")
+_PINNING = re.compile(r"pin_memory\b|pin memory thread")
 _GIVES_REASON_BELOW = re.compile(r"NCCL|Dist\w*Error|Caught \w+ in")
 _STATED = re.compile(r"Error\b|NCCL WARN|slurmstepd|srun:|what\(\)|Failed to c|Tried to allocate|Out of memory: Kill")
 
@@ -79,7 +80,7 @@ def _cause(spelling: Spelling, line: str, message: str, trace: str) -> Cause | N
             cause = told
     if cause is Cause.DEVICE_OOM and "allocate more than 1EB" in " ".join(message.split()[:20]):
         return Cause.HANG
-    if cause is Cause.DEVICE_OOM and "Tried to" not in message and frames.is_pinning(trace + line):
+    if cause is Cause.DEVICE_OOM and "Tried to" not in message and _PINNING.search(trace + line):
         return Cause.PINNED_OOM
     return cause
 

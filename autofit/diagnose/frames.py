@@ -34,10 +34,6 @@ def last_traceback(before: str) -> str:
     return before[match.start() :] if match else before
 
 
-def is_pinning(trace: str) -> bool:
-    return bool(re.search(r"pin_memory\b|pin memory thread", trace))
-
-
 def phase(trace: str) -> str | None:
     functions = _FRAME.findall(trace)
     found = [name for name, pattern in _PHASES.items() if any(re.fullmatch(pattern, own) for own in functions)]

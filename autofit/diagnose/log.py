@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import gzip
 import itertools
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 
+from autofit.core.errors import UsageError
 from autofit.diagnose import finding
 from autofit.diagnose.finding import AFTER, BEFORE, PROGRESS_BAR, Finding
 from autofit.diagnose.spellings import SPELLINGS, Cause, Spelling
+from autofit.diagnose.text import pieces
 
 _AT_EACH_END = 16  # of a piece's matches for one spelling
 _MOST = 256
@@ -40,19 +44,20 @@ class _Progress:
 def _places(text: str, start: int, end: int) -> Iterator[tuple[int, Spelling]]:
     for spelling in SPELLINGS:
         if text.find(spelling.word, start) >= 0:
-            found = itertools.takewhile(end.__gt__, spelling.places(text, start))
+            starts = (match.start(match.lastindex or 0) for match in spelling.pattern.finditer(text, start))
+            found = itertools.takewhile(end.__gt__, starts)
             first = list(itertools.islice(found, _AT_EACH_END))
             yield from ((at, spelling) for at in [*first, *collections.deque(found, _AT_EACH_END)])
 
 
-def findings(pieces: Iterable[str]) -> list[Finding]:
+def findings(log: Iterable[str]) -> list[Finding]:
     """In the order of the log: for each rank the first of each cause, before and after the job last went on."""
     # Only bars count for a named exception: losses go to stdout, whose buffer is written out after the traceback.
     bars, losses = _Progress(PROGRESS_BAR), _Progress(_LOSS)
     kept: list[Finding] = []
     text = ""  # a window on the log: the current piece, and the end of what came before
     start = offset = lines_before = 0  # where its unread part begins; the characters and the lines before the window
-    for piece in itertools.chain(pieces, [None]):
+    for piece in itertools.chain(log, [None]):
         text += piece or ""
         end = len(text) if piece is None else max(len(text) - AFTER, start)
         places = sorted(_places(text, start, end), key=lambda place: place[0])
@@ -81,6 +86,17 @@ def findings(pieces: Iterable[str]) -> list[Finding]:
         start = end - dropped
         offset += dropped
     return kept
+
+
+def findings_in_file(name: str) -> list[Finding]:
+    """The file may be gzipped, and "-" is stdin."""
+    try:
+        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            return [dataclasses.replace(found, file=name) for found in findings(pieces(stream))]  # type: ignore[arg-type]
+    except (OSError, EOFError, zlib.error) as error:
+        hint = "give the job's log, such as slurm-123.out. Its command goes after --."
+        raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}", hint) from None
 
 
 def first_real(found: list[Finding]) -> Finding | None:

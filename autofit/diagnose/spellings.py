@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 
@@ -133,10 +132,8 @@ _PHRASES = (
     (Cause.AFTERMATH, ["closing signal SIGTERM", "Connection (?:closed|reset) by peer", "ncclRemoteError"]),
     (Cause.AFTERMATH, ["communicator was aborted", r"worker \(pid\(s\) [\d, ]+\) exited unexpectedly"]),
     (Cause.ERROR, [r"Error(?::\s|$)", r"Exception(?::\s|$)", r"error: (?<=: error: )", "Segmentation fault"]),
-    (
-        Cause.ERROR,
-        ["Fatal Python error", r"Signal \d+ \(SIG(?!TERM)", r"what\(\): ", "command not found", "No module named"],
-    ),
+    (Cause.ERROR, ["Fatal Python error", r"Signal \d+ \(SIG(?!TERM)", r"what\(\): "]),
+    (Cause.ERROR, ["command not found", "No module named"]),
 )
 # rich wraps a message at any space, and a launcher puts its prefix before each line.
 _GAP = rf"(?:[ │]*\n(?:{PREFIX})*[ │]*| +)"
@@ -153,9 +150,6 @@ class Spelling:
     def pattern(self) -> re.Pattern[str]:
         """Compiled on first use. Compiling all of them would delay every launch, and few are ever needed."""
         return re.compile(self.expression, re.M)
-
-    def places(self, text: str, start: int) -> Iterator[int]:
-        return (match.start(match.lastindex or 0) for match in self.pattern.finditer(text, start))
 
 
 def _spelling(cause: Cause, phrase: str) -> Spelling:

@@ -7,10 +7,10 @@ import dataclasses
 from autofit.core.explanation import Cure, Explanation, Figures
 from autofit.core.plan import Forecast, Plan
 from autofit.core.units import size
-from autofit.diagnose import figures, frames
+from autofit.diagnose import frames
 from autofit.diagnose.finding import Finding
 from autofit.diagnose.spellings import Cause
-from autofit.explain import cures, findings
+from autofit.explain import cures, figures
 from autofit.hardware import catalog
 from autofit.planning.plan import plan
 from autofit.planning.plan_input import PlanInput
@@ -72,10 +72,10 @@ def explain(found: Finding | None, inputs: PlanInput | None) -> Explanation:
     phase = "save" if found.cause is Cause.BROKEN_SAVE else frames.phase(trace)
     summary, advice = cures.KNOWN[found.cause]
     oom = figures.read(found.message) if kind == "device_oom" else None
-    readings = findings.readings(oom) if oom else {}
+    readings = figures.readings(oom) if oom else {}
     tensor = frames.place(trace)
     cost = inputs.predictor.cost(inputs.problem.given, inputs.hardware) if inputs else None
-    if oom and (guess := findings.tensor(oom, tensor, phase, cost)):
+    if oom and (guess := figures.tensor(oom, tensor, phase, cost)):
         tensor, readings["tensor"] = guess
     made = None
     predicted: list[Cure] = []
@@ -85,7 +85,7 @@ def explain(found: Finding | None, inputs: PlanInput | None) -> Explanation:
         predicted = _predicted_cures(tighter, kind) if phase not in ("eval", "save", "resume") else []
     if found.cause in (Cause.DEVICE_OOM, Cause.NO_CUDNN_ENGINE):
         usual = [] if predicted else cures.usual(readings, phase, tensor, trace)
-        is_crowded = oom is not None and findings.is_crowded_by_ranks(oom)
+        is_crowded = oom is not None and figures.is_crowded_by_ranks(oom)
         advice = (*cures.first_aid(readings, phase, tensor, is_crowded), *usual, *advice)
     if found.is_mention:
         readings["mention"] = "no traceback goes with this line, so it may only be a remark"

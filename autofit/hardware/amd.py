@@ -8,15 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from autofit.core.units import size
+from autofit.hardware.gpus import Gpu, select
 from autofit.hardware.host import read_numbers
 
 _TOPOLOGY = "sys/class/kfd/kfd/topology/nodes"
 _FRAME_BUFFER_HEAPS = (1, 2)  # public and private
 
-Device = tuple[str, str]  # its UUID and its description
 
-
-def _devices(root: Path) -> list[Device]:
+def _devices(root: Path) -> list[Gpu]:
     """In ROCm's order."""
     found = []
     for node in sorted((root / _TOPOLOGY).glob("[0-9]*"), key=lambda path: int(path.name)):
@@ -29,27 +28,15 @@ def _devices(root: Path) -> list[Device]:
         total = sum(bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type") in _FRAME_BUFFER_HEAPS)
         # The number of SIMDs tells a partition from the whole card.
         name = f"AMD {properties.get('device_id', 0):#06x} with {properties['simd_count']} SIMDs"
-        found.append((f"GPU-{properties.get('unique_id', 0):016x}", f"{name} {size(total)}"))
+        found.append(Gpu(f"GPU-{properties.get('unique_id', 0):016x}", name, total, used_bytes=0))
     return found
-
-
-def _select(devices: list[Device], listed: str | None) -> list[Device]:
-    if listed is None:
-        return devices
-    chosen = []
-    for item in map(str.strip, listed.split(",")):
-        matches = [device for index, device in enumerate(devices) if item in (str(index), device[0])]
-        if not matches:
-            break
-        chosen.append(matches[0])
-    return chosen
 
 
 def visible(environment: Mapping[str, str], root: Path = Path("/")) -> list[str]:
     """The kind and size of each. HIP chooses among those that ROCr has left, and takes CUDA's variable for its own."""
-    devices = _select(_devices(root), environment.get("ROCR_VISIBLE_DEVICES"))
+    devices = select(_devices(root), environment.get("ROCR_VISIBLE_DEVICES"))
     for_hip = environment.get("HIP_VISIBLE_DEVICES", environment.get("CUDA_VISIBLE_DEVICES"))
-    return [description for _, description in _select(devices, for_hip)]
+    return [f"{gpu.name} {size(gpu.total_bytes)}" for gpu in select(devices, for_hip)]
 
 
 def is_rocm(torch_version: str) -> bool:

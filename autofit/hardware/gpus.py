@@ -60,16 +60,13 @@ def _read(nvml: Any, handle: Any) -> Gpu:
     return Gpu(nvml.nvmlDeviceGetUUID(handle), name, total, used)
 
 
-def installed() -> list[Gpu] | None:
-    """Every card, in NVML's order. None if NVML is missing or fails, which does not prove that there is no card."""
-    with contextlib.suppress(Exception), _nvml() as nvml:  # pynvml raises its own, import and ctypes errors
-        return [_read(nvml, nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(nvml.nvmlDeviceGetCount())]
-    return None
+def _installed(nvml: Any) -> list[Gpu]:
+    return [_read(nvml, nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(nvml.nvmlDeviceGetCount())]
 
 
 def _as_cuda_has_it(nvml: Any, gpu: Gpu) -> Gpu:
     """Of a card that is split by MIG, a process gets one slice: the one that it names, or the first that it may use."""
-    with contextlib.suppress(nvml.NVMLError):  # most cards do not support the question
+    with contextlib.suppress(Exception):  # most cards do not support the question
         handle = nvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
         if gpu.uuid.startswith("MIG-"):
             return _read(nvml, handle)
@@ -81,24 +78,14 @@ def _as_cuda_has_it(nvml: Any, gpu: Gpu) -> Gpu:
     return gpu
 
 
-def _with_slices(cards: list[Gpu]) -> list[Gpu]:
-    with contextlib.suppress(Exception), _nvml() as nvml:
-        return [_as_cuda_has_it(nvml, card) for card in cards]
-    return cards
-
-
-def select(cards: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
-    """NVML ignores CUDA_VISIBLE_DEVICES, which lists indices or beginnings of UUIDs."""
-    listed = environment.get("CUDA_VISIBLE_DEVICES")
+def select(cards: list[Gpu], listed: str | None) -> list[Gpu]:
+    """Those that a variable such as CUDA_VISIBLE_DEVICES lists, by indices or beginnings of UUIDs."""
     if listed is None:
         return cards
     chosen = []
-    for item in (item.strip() for item in listed.split(",")):
-        matches = [
-            card
-            for index, card in enumerate(cards)
-            if item == str(index) or (len(item) > 4 and card.uuid.startswith(item))
-        ]
+    for item in map(str.strip, listed.split(",")):
+        matches = [card for index, card in enumerate(cards) if item == str(index)]
+        matches += [card for card in cards if len(item) > 4 and card.uuid.startswith(item)]
         if item.startswith("MIG-"):  # a slice, which is not among the cards
             matches = [Gpu(item, "MIG device", 0, 0)]
         if len(matches) != 1 or matches[0] in chosen:
@@ -108,18 +95,18 @@ def select(cards: list[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
 
 
 def visible(environment: Mapping[str, str]) -> list[Gpu] | None:
-    if environment.get("CUDA_VISIBLE_DEVICES") == "":
+    """None if NVML is missing or fails, which does not prove that there is no card."""
+    listed = environment.get("CUDA_VISIBLE_DEVICES")  # NVML ignores it
+    if listed == "":
         return []
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(Exception):
-            stack.enter_context(_nvml())  # NVML counts its users, so it starts once for both questions
-        cards = installed()
-        return None if cards is None else _with_slices(select(cards, environment))
+    with contextlib.suppress(Exception), _nvml() as nvml:  # pynvml raises its own, import and ctypes errors
+        return [_as_cuda_has_it(nvml, card) for card in select(_installed(nvml), listed)]
+    return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Details:
-    """Each is unknown where NVML will not say."""
+    """What `doctor` tells of a GPU. Each is unknown where NVML will not say."""
 
     holders: list[Holder]
     capability: int | None = None
@@ -137,27 +124,24 @@ def details(card: Gpu) -> Details:
     with contextlib.suppress(Exception), _nvml() as nvml:
         handle = nvml.nvmlDeviceGetHandleByUUID(card.uuid)
         processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        found = Details([Holder(own.pid, own.usedGpuMemory, _process_name(own.pid)) for own in processes])
-        found = Details(found.holders, nvml.nvmlDeviceGetCudaComputeCapability(handle)[0])
-        found = Details(found.holders, found.capability, nvml.nvmlSystemGetCudaDriverVersion())
+        found.holders = [Holder(own.pid, own.usedGpuMemory, _process_name(own.pid)) for own in processes]
+        found.capability = nvml.nvmlDeviceGetCudaComputeCapability(handle)[0]
+        found.driver = nvml.nvmlSystemGetCudaDriverVersion()
     return found
 
 
 def held_bytes() -> dict[str, int]:
-    return {gpu.uuid: gpu.used_bytes for gpu in installed() or []}
+    with contextlib.suppress(Exception), _nvml() as nvml:
+        return {gpu.uuid: gpu.used_bytes for gpu in _installed(nvml)}
+    return {}
 
 
 def wait_until_free(before: list[Gpu], seconds: float = 60) -> bool:
     """A killed process's memory comes back a moment after it has gone."""
     deadline = time.monotonic() + seconds
     allowed = {card.uuid: card.used_bytes + _SETTLED_BYTES for card in before}
-    slices = [card for card in before if card.uuid.startswith("MIG-")]
-
-    def is_held() -> bool:
-        now = [*(installed() or []), *(_with_slices(slices) if slices else [])]
-        return any(card.used_bytes > allowed.get(card.uuid, card.used_bytes) for card in now)
-
-    while before and is_held():
+    only_those = {"CUDA_VISIBLE_DEVICES": ",".join(allowed)}
+    while any(card.used_bytes > allowed.get(card.uuid, card.used_bytes) for card in visible(only_those) or ()):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.1)

@@ -14,7 +14,7 @@ CARDS = [gpus.Gpu(f"GPU-{letter * 8}", "A100", 1, 0) for letter in "abc"]
     ("listed", "letters"), [("2,0", "ca"), ("GPU-bb, 2", "bc"), ("", ""), ("-1", ""), ("1,7,0", "b"), ("0,0", "a")]
 )
 def test_visible_devices(listed, letters):
-    assert "".join(card.uuid[-1] for card in gpus.select(CARDS, {"CUDA_VISIBLE_DEVICES": listed})) == letters
+    assert "".join(card.uuid[-1] for card in gpus.select(CARDS, listed)) == letters
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -78,11 +79,7 @@ class Step:
 
     def _put(self, mapping: dict[str, object], key: str, value: object) -> None:
         """Until the step is over: the model is traced again with other settings."""
-        if key in mapping:
-            self._exits.callback(mapping.__setitem__, key, mapping[key])
-        else:
-            self._exits.callback(mapping.pop, key)
-        mapping[key] = value
+        self._exits.enter_context(patch.dict(mapping, {key: value}))
 
     def without_mask(self, argument: object) -> object:
         return None if argument is self._mask and self.settings.attention == "flash" else argument
@@ -104,6 +101,7 @@ class Step:
 
     def _make_weights(self, idle: set[nn.Module]) -> Iterator[Tensor]:
         made = {}  # by the id of the weight that it replaces, so that tied ones stay tied
+        adapter_dtype = _DTYPES[self.settings.adapter_bits]
         narrow = linears(self._model)
         targets = adapted(self._model, self._lora)
         for name, module in self._model.named_modules():
@@ -123,10 +121,8 @@ class Step:
             if self.settings.quantized and name in narrow:
                 self._put(vars(module), "forward", kernels.as_quantized(module.forward))
             if name in targets:
-                dtype = _DTYPES[self.settings.adapter_bits]
-                self._put(
-                    vars(module), "forward", kernels.with_adapter(module.forward, targets[name], self._lora, dtype)
-                )
+                forward = kernels.with_adapter(module.forward, targets[name], self._lora, adapter_dtype)
+                self._put(vars(module), "forward", forward)
             if self.settings.fused_norms and type(module).__name__.endswith("RMSNorm"):
                 self._put(vars(module), "forward", kernels.FusedNorm.apply)
 

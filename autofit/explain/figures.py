@@ -1,19 +1,56 @@
-"""What the figures of an out-of-memory message mean."""
+"""The figures in torch's out-of-memory message, in each of its forms, and what they mean."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 
 from autofit.core.explanation import Figures
 from autofit.core.units import GiB, MiB, size
 from autofit.engines.cost import EngineCost
 
+_SIZE = r"(\d{1,15}(?:\.\d{1,9})?) (bytes|[KMG]iB)"
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _CONTEXT_BYTES = 1.5 * GiB  # at most, with NCCL's buffers
 _EVAL_BATCH = 8  # Trainer's default
 # Of Llama 2, Mistral, GPT-2, Llama 3, Qwen and Gemma.
 _VOCABULARIES = (32000, 32768, 50257, 128256, 151936, 152064, 256000, 262144)
 _NAMES = {"attention": "attention scores", "logits": "logits", "hidden": "hidden states", "mlp": "MLP activations"}
+
+
+def _bytes(number: str, unit: str) -> int:
+    return round(float(number) * _UNITS[unit])
+
+
+def read(message: str) -> Figures | None:
+    asked = re.split(r"(?=Tried to allocate)", " ".join(message.replace("│", " ").split()))
+    text = asked[1] if len(asked) > 1 else ""  # another rank's may follow
+
+    def stated(*patterns: str) -> int | None:
+        """In the patterns, # stands for a size."""
+        matches = (re.search(pattern.replace("#", _SIZE), text) for pattern in patterns)
+        return next((_bytes(*match.groups()) for match in matches if match), None)
+
+    request = stated("Tried to allocate #")
+    if request is None:
+        return None
+    allocated = stated("# already allocated", "# is allocated by")
+    unused = stated("# is reserved by PyTorch but un", "# cached")
+    if allocated and (reserved := stated("# reserved in total")):
+        unused = reserved - allocated
+    gpu = re.search(r"GPU (\d{1,4})\b", text)
+    return Figures(
+        request_bytes=request,
+        gpu=int(gpu[1]) if gpu else None,
+        capacity_bytes=stated("# total capacity", "total capaci?ty of #"),
+        free_bytes=stated("# free", "# is free"),
+        allowed_bytes=stated("# allowed"),
+        allocated_bytes=allocated,
+        unused_bytes=unused,
+        own_bytes=stated("this process has #"),
+        process_bytes=tuple(_bytes(*found) for found in re.findall(rf"Process \d+ has {_SIZE}", text)),
+    )
 
 
 def _foreign_bytes(figures: Figures) -> int:
