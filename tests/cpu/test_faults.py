@@ -15,8 +15,7 @@ from autofit.probe.config import ProbeConfig
 from autofit.probe.events import Busy
 from autofit.run.sandbox.scratch import FilesInMemory
 from autofit.run.trial.events import TrialEvents
-from autofit.run.trial.vitals import Vitals
-from autofit.run.trial.watchdog import Watchdog
+from autofit.run.trial.watchdog import Vitals, Watchdog
 from tests.project import QUIET, GiB, wait_until
 
 AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin cutoff=64 --pin optimizer=own"

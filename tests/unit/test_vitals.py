@@ -16,8 +16,7 @@ from autofit.probe.events import Beat, Device, Pace, Phase
 from autofit.probe.heartbeat import host_bytes
 from autofit.run.sandbox.scratch import FilesInMemory
 from autofit.run.trial.events import TrialEvents
-from autofit.run.trial.vitals import Vitals
-from autofit.run.trial.watchdog import Watchdog
+from autofit.run.trial.watchdog import Vitals, Watchdog
 from tests.project import MiB
 
 

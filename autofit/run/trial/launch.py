@@ -27,7 +27,7 @@ from autofit.run.sandbox.scratch import FilesInMemory
 from autofit.run.trial import LOG, RECORDS
 from autofit.run.trial.events import WITH_HOST_BYTES, TrialEvents
 from autofit.run.trial.records import EventReader
-from autofit.run.trial.vitals import Vitals
+from autofit.run.trial.watchdog import Vitals
 from autofit.secrets.hiding import Secrets
 
 _LOG_TAIL_BYTES = 256 * 1024
