@@ -41,11 +41,12 @@ def from_first(session: Session, numbers: array.array[int]) -> array.array[int]:
     """Rank 0's, on every rank."""
     if world_size() == 1:
         return numbers
-    own_count = len(numbers) if rank() == 0 else 0
-    count = int(largest(session, own_count)[0])
+    if rank() != 0:
+        numbers = array.array("q")
+    count = int(largest(session, len(numbers))[0])
     copy = array.array("q")
     for start in range(0, count, _PIECE):
-        piece = numbers[start : start + _PIECE].tolist() if rank() == 0 else [0] * min(_PIECE, count - start)
+        piece = numbers[start : start + _PIECE].tolist() or [0] * min(_PIECE, count - start)
         tensor = torch.tensor(piece, dtype=torch.int64, device=session.meter.device)
         dist.broadcast(tensor, 0)
         copy.extend(tensor.tolist())

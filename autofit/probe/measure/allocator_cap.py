@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import traceback
 from pathlib import Path
+from types import FrameType
 
 from ..patching import Original, around
 
@@ -33,18 +35,21 @@ def watch() -> None:
         if os.fsencode(name) not in _NAMES:
             return
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-        modules = [str(frame.f_globals.get("__name__")) for frame in frames]
-        setter = next((module for module in modules if not _only_passes_on(module)), "")
-        passing = frames[: modules.index(setter)] if setter else frames
+        passing = list(itertools.takewhile(_only_passes_on, frames))
         # Libraries put a copy of the whole environment back, which would keep a cap too.
         in_bulk = any(frame.f_code.co_name == "update" for frame in passing)
         if in_bulk and os.fsencode(value) == at_start[os.fsencode(name)]:
             return
+        setter = next(map(_module_of, frames[len(passing) :]), "")
         _is_overwritten |= setter.partition(".")[0] not in _PROVIDED_FOR
 
 
-def _only_passes_on(module: str) -> bool:
-    return module in _PASSING or module.startswith(f"{_PROBE}.")
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _only_passes_on(frame: FrameType) -> bool:
+    return _module_of(frame) in _PASSING or _module_of(frame).startswith(f"{_PROBE}.")
 
 
 def takes_cap() -> bool:

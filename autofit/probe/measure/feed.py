@@ -41,8 +41,8 @@ class Feed:
         self._rank = ranks.rank()
         self._world = ranks.world_size()
         self._packs = loop.packs(loader)
-        self.collate: sample_sizes.Collate = self._packs.collate if self._packs else loader.base.collate_fn
-        self.micro_batch = self._packs.micro_batch if self._packs else loader.micro_batch(self._world)
+        self.collate: sample_sizes.Collate = loader.base.collate_fn
+        self.micro_batch = loader.micro_batch(self._world)
         self.streams = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         self.rows = self._packs or loader.dataset
         has_all_rows = True
@@ -50,7 +50,12 @@ class Feed:
             self.rows, has_all_rows = self._read_stream()
         if len(self.rows) == 0:
             raise ValueError("the data set is empty")
-        self._sizes = self._packs.sizes if self._packs else self._scan(cache)
+        if self._packs:
+            self.collate = self._packs.collate
+            self.micro_batch = self._packs.micro_batch
+            self._sizes = self._packs.sizes
+        else:
+            self._sizes = self._scan(cache)
         self._scanned = array.array("q", (index for index, size in enumerate(self._sizes) if size != UNSCANNED))
         self.is_whole = has_all_rows and len(self._scanned) == len(self.rows)
         self._ranked = heapq.nlargest(4096, self._scanned, key=self._sizes.__getitem__)
@@ -126,7 +131,7 @@ class Feed:
                 indices = padded
         if targets := self._target_sizes:
             # Inputs and targets are each padded to their longest. One sample alone is worst by both together.
-            weight = 1 if micro_batch == 1 else 0
+            weight = int(micro_batch == 1)
             indices[-1] = max(self._scanned, key=lambda index: targets[index] + weight * self._sizes[index])
         while True:
             batch = self._batch(indices)

@@ -44,7 +44,8 @@ def hold_cache(stepper: Stepper) -> None:
         session, -own, not device.cap_by_variable, card_bytes, -card_bytes
     )
     setting.cap = math.floor(-lowest * 10_000) / 10_000  # as it is written
-    setting.training_cap = setting.cap if not cannot and largest == -smallest else None
+    if not cannot and largest == -smallest:
+        setting.training_cap = setting.cap
     stepper.switch(setting)
 
 
@@ -55,7 +56,9 @@ def read(stepper: Stepper, phase: str, projected_bytes: int = 0) -> Peak:
     usage = session.meter.peak(phase, setting.index)
     budget = (usage.capacity_bytes or math.inf) * (1 - session.config.headroom)
     needed = usage.allocated_bytes + usage.context_bytes
-    held = needed if setting.is_left_to_fill else usage.held_bytes  # a cache left to fill only tells the card's size
+    held = usage.held_bytes
+    if setting.is_left_to_fill:  # what is held then only tells the card's size
+        held = needed
     total = needed + projected_bytes
     if projected_bytes and setting.training_cap:  # they must fit under the cap, which lies this far below the budget
         total += int(CONTEXT_GROWTH * (usage.capacity_bytes or 0))

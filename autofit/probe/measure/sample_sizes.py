@@ -87,8 +87,9 @@ def _size_of(sample: object, collate: Collate) -> int:
 
 
 def _target_size_of(sample: object, collate: Collate) -> int:
-    stored = sample.get("labels") if isinstance(sample, Mapping) else None
-    return len(stored) if stored is not None else int(collate([sample])["labels"].shape[-1])
+    if isinstance(sample, Mapping) and sample.get("labels") is not None:
+        return len(sample["labels"])
+    return int(collate([sample])["labels"].shape[-1])
 
 
 def token_labels(batch: Batch) -> torch.Tensor | None:
@@ -157,7 +158,8 @@ def scan(dataset: Any, collate: Collate, tick: Callable[[], None], targets: bool
 def load(path: str, count: int) -> array.array[int] | None:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         sizes = array.array("q", file.read())
-        return sizes if len(sizes) == count else None
+        if len(sizes) == count:
+            return sizes
     return None
 
 

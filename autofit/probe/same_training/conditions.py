@@ -52,7 +52,8 @@ def _asked(node: ast.AST, names: Names) -> tuple[ast.AST, Names] | None:
     with contextlib.suppress(Exception):  # not Python, no source, or other arguments than it takes
         if isinstance(node, ast.Call):
             function = value_of(node.func, names)
-            function = function if inspect.isroutine(function) else function.__call__
+            if not inspect.isroutine(function):
+                function = function.__call__
             given = [value_of(argument, names) for argument in node.args]
             named = {str(word.arg): value_of(word.value, names) for word in node.keywords}
         elif isinstance(node, ast.Attribute):

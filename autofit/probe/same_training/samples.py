@@ -139,10 +139,11 @@ class Samples:
     def _common_targets(self) -> int:
         first = self._load(self._indices[0])
         try:
-            has_rows = _token_labels(self._collate([first] * 3), 3) is not None  # and is not flattened
+            if _token_labels(self._collate([first] * 3), 3) is None:  # as when the batch is flattened
+                return 0
         except Exception:  # a collator may insist on the job's own batch size
-            has_rows = False
-        return min(self._count_targets(self._load(index)) or 0 for index in self._indices) if has_rows else 0
+            return 0
+        return min(self._count_targets(self._load(index)) or 0 for index in self._indices)
 
     def _batch(self, indices: Iterable[int]) -> Batch:
         samples = list(map(self._load, indices))

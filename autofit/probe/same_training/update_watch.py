@@ -74,10 +74,11 @@ class UpdateWatch:
 
     def after_backward(self, loss: torch.Tensor, options: Mapping[str, object]) -> None:
         engine = self._loop.engine
+        divisor = 1
         if engine is None:
             divisor = self._loop.state().accumulation
-        else:
-            divisor = engine.gradient_accumulation_steps() if options.get("scale_wrt_gas", True) else 1
+        elif options.get("scale_wrt_gas", True):
+            divisor = engine.gradient_accumulation_steps()
         self._losses.append(loss.detach().float().mean() / divisor)
 
     def on_clip(self, max_norm: float, norm: torch.Tensor) -> None:
