@@ -1,1 +1,1 @@
-"""Reads a script without running it: its options, the literals in its calls, and how it saves."""
+"""Reads a script's `code` without running it: its `declared` options and literals, and its way of `saving`."""

@@ -1,5 +1,6 @@
 """Reads and edits a job's command line, variables and config files in place, and changes no other byte.
 
-A `JobEditor` is an editable copy of all three. Whoever edits goes through a `SettingRef`, which is a flag in an `Argv`,
-a key in a `Document`, or a variable. Nothing here knows what a setting means.
+`editor` holds a copy of all three. An edit goes through one of the `refs`, to a flag in `argv` or a key in a `document`
+(parsed by `reading` and `syntax`). `script_settings` finds a setting by its name, `settings` tells its role, and
+`diagnostics` its faults. Around the job are `installed` packages, `included` configs, and the `access` to written ones.
 """

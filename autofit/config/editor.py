@@ -106,7 +106,7 @@ class JobEditor:
         ref.set(self._shown(name))
 
     def add_file(self, name: str, text: str, ref: SettingRef) -> None:
-        """One that is neither YAML nor JSON."""
+        """Adds a file that is neither YAML nor JSON, and makes `ref` name it."""
         while name in self._names or name in self._links:
             name = f"_{name}"
         self._added[name] = text

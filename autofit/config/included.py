@@ -38,7 +38,7 @@ def _of_hydra(command: Sequence[str], script: Path | None, code: str) -> Iterato
 
 
 def contents(command: Sequence[str], script: Path | None, code: str, documents: Iterable[Document]) -> Iterator[object]:
-    """Of the job's own configs, and then of the others that can be read."""
+    """The data in the job's own configs, and then in the others that can be read."""
     seen: set[str] = set()
     pending = list(_named_in(list(command), [Path()]))
     for document in documents:

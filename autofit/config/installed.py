@@ -100,7 +100,7 @@ class Installed:
         return f"{package} {self.versions[package]}" if package in self.versions else f"the installed {package}"
 
     def fields(self, *patterns: str) -> set[str]:
-        """Of dataclasses and pydantic models. Empty if a source is missing, or good keys would look unknown."""
+        """The fields that classes declare there. Empty if a source is missing, or good keys would look unknown."""
         sources = [self.source(pattern) for pattern in patterns]
         return set().union(*map(_fields_in, sources)) if all(sources) else set()
 

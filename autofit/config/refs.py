@@ -226,7 +226,7 @@ def inside(ref: SettingRef, *keys: str) -> SettingRef:
 
 
 def where(ref: SettingRef) -> str:
-    """For a message."""
+    """The setting's place, as a message names it."""
     if isinstance(ref, KeyRef):
         line = ref.document.line_of(ref.keys)
         return f"{ref.document.path}, line {line}" if line else str(ref.document.path)
@@ -234,7 +234,7 @@ def where(ref: SettingRef) -> str:
 
 
 def as_mapped(ref: SettingRef) -> str | None:
-    """As --map takes it."""
+    """The setting's place, as --map takes it."""
     if isinstance(ref, KeyRef):
         return f"{ref.document.path}:{'.'.join(ref.keys)}"
     if isinstance(ref, VariableRef):

@@ -144,7 +144,7 @@ class ScriptSettings:
         return next((default for default in defaults if default is not None), None)
 
     def names(self) -> list[str]:
-        """Of all that the job sets or would take."""
+        """The names of all that the job sets or would take."""
         typed = (setting.label for setting in self.settings() if setting.ref)
         keys = (key for document in self.configs for _, mapping in document.mappings(_FOREIGN) for key in mapping)
         parsed = (flag.names[-1] for flag in self.facts.flags)

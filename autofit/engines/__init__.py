@@ -1,7 +1,7 @@
-"""The libraries that spread a model over the ranks: plain DDP, DeepSpeed's ZeRO and FSDP.
+"""The libraries that spread a model over the ranks: plain DDP, DeepSpeed's ZeRO and FSDP. `base` has the interface.
 
-Each has a folder with all that is known of it: its `Engine` with the rules, its `settings` and its `cost`. No other
-package compares an engine's name; it asks the `Engine` that `engine_of` gives.
+Each has a folder with its `Engine` and rules, its `settings` and its `cost`. `rules` and `accelerate` serve them all.
+No other package compares an engine's name; it asks the `Engine` that `engine_of` gives.
 """
 
 from __future__ import annotations

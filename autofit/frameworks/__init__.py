@@ -1,7 +1,7 @@
-"""The kinds of training program, and how each spells its knobs.
+"""The kinds of training program: those in `BUILT_IN`, those of the entry point `autofit.frameworks`, and `own_script`.
 
-`base.Framework` is the interface, and is mostly data. `knob_settings` reads and writes any knob for all of them. Those
-that come with autofit are in `BUILT_IN`; any other package adds one through the entry point `autofit.frameworks`.
+`base.Framework` is the interface, and is mostly data. For all of them, `knob_settings` reads and writes any knob, and
+`describing` finds the model and the method. `literals` finds the knobs that a script fixes in its code.
 """
 
 from __future__ import annotations

@@ -61,7 +61,7 @@ class Job:
         self.secrets = Secrets(command, self.environment, configs)
         self.warnings = self._check()
         self.rendezvous = self._own.launcher.rendezvous()
-        # Then no node's name, port or job id may stay in what is written.
+        # If the job may run on other nodes next time, no node's name, port or job id may stay in what is written.
         self.moves = self.rendezvous.launchers > 1 or slurm.job_id(environment) is not None
         self.packages = self._installed.versions_with(self._framework.package)
 
@@ -169,7 +169,7 @@ class Job:
         return self._finish(opened, port, rendezvous)
 
     def _refer_to_job(self, editor: JobEditor, job_id: str) -> None:
-        """As in `--output_dir runs/$SLURM_JOB_ID`. A short id could be any number."""
+        """Turns the job's id in a run's name back into $SLURM_JOB_ID. A short id could be any number, and stays."""
         named = {setting.value for setting in self.settings() if setting.names_run and len(job_id) > 3}
         for words in (editor.arguments.words, editor.options.words):
             for index, word in enumerate(words):

@@ -1,4 +1,4 @@
-"""The programs that start a job's ranks. `base.Launcher` is the interface, and `LAUNCHERS` lists them.
+"""The programs that start a job's ranks, a file each, and DeepSpeed's `hostfile`. `base.Launcher` is the interface.
 
 A framework's own command, such as `axolotl train`, starts one of them, and stands with its framework.
 """

@@ -69,7 +69,7 @@ class Accelerate(Launcher):
             editor.diagnostics.append(Diagnostic(message, "set it to the number of GPUs to train on."))
 
     def key(self, *keys: str) -> SettingRef:
-        """In its YAML."""
+        """A key of its YAML, if it has one."""
         return KeyRef(self.config, keys) if self.config else NOWHERE
 
     def setting(self, *keys: str) -> SettingRef:
@@ -133,7 +133,7 @@ class Accelerate(Launcher):
         )
 
     def _runner_option(self, key: str) -> SettingRef:
-        """Of the `deepspeed` launcher, to which it hands a job of that type on several nodes."""
+        """A setting for the `deepspeed` launcher, to which it hands a job of that type on several nodes."""
         return self.setting("deepspeed_config", key) if self.distributed_type() == "DEEPSPEED" else NOWHERE
 
     def _hosts(self) -> tuple[str, ...]:

@@ -34,12 +34,12 @@ class Rendezvous:
     hosts: tuple[str, ...] = ()  # on which the command would itself start the other launchers
 
     def afresh(self, port: int) -> Rendezvous:
-        """For one trial."""
+        """A rendezvous for one trial, which no other launch can join."""
         run_id = self.run_id and f"{self.run_id}-{port}"
         return replace(self, port=self.port and str(port), run_id=run_id)
 
     def anywhere(self, local_ranks_differ: bool = False) -> Rendezvous:
-        """For any allocation."""
+        """A rendezvous for any allocation, whose values run.sh takes from variables."""
         return replace(
             self,
             rank=self.rank and reference("NODE_RANK"),

@@ -61,6 +61,6 @@ def variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def carry_variables(editor: JobEditor) -> None:
-    """Into run.sh, which reaches the nodes in a way that does not read the file."""
+    """Puts those of .deepspeed_env into run.sh, which reaches the nodes in a way that does not read that file."""
     in_file = variables(editor.environment)
     editor.variables += [name for name, value in in_file.items() if editor.environment.get(name) == value]

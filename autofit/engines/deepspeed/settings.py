@@ -112,7 +112,7 @@ class DeepSpeedSettings(EngineSettings):
         return not self.editor.installed.lacks("deepspeed/runtime/zero/config.py", "leaf_module")
 
     def _why_not_zero3(self) -> str | None:
-        """It is left out where a mixture of experts cannot be marked as leaf modules."""
+        """ZeRO-3 is left out where a mixture of experts cannot be marked as leaf modules."""
         facts = self.script.facts
         if not (facts.model and facts.model.expert_classes) or facts.topology.ranks == 1:
             return None
