@@ -142,10 +142,8 @@ class Reads:
     def _note_command(self, words: Any) -> None:
         """Another program's reads are out of sight, but it is usually told what to read."""
         with contextlib.suppress(TypeError, ValueError):
-            if not _is_scripts(_caller()):
-                return
-            for text in words:
-                for word in shlex.split(os.fsdecode(text)):
+            if _is_scripts(_caller()):
+                for word in (part for text in words for part in shlex.split(os.fsdecode(text))):
                     if os.access(word, os.F_OK):  # any other may be a secret
                         self._note("named", word)
 
@@ -158,10 +156,7 @@ class Reads:
     def _get_variable(self, original: Original, environment: object, name: object) -> object:
         caller = _caller()
         if isinstance(name, str) and caller and (id(caller.f_code), caller.f_lineno) not in self._walking:
-            if _is_scripts(caller):
-                self._tell("variable_of_script", name)
-            else:
-                self._tell("variable", name)
+            self._tell("variable_of_script" if _is_scripts(caller) else "variable", name)
         return original(environment, name)
 
     def _iterate_variables(self, original: Original, environment: object) -> object:

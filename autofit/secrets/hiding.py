@@ -38,15 +38,12 @@ class Secrets:
         """`configs` is the parsed contents of the job's config files."""
         self._typed = {value for value, _ in sources.in_command(command)}
         self._variables = sources.variables(command, environment, configs)  # by the secret that each stands for
-        self._spellings: dict[str, str] = {}
-        for value, name in self._variables.items():
-            self._spellings |= dict.fromkeys(_spellings(value), name)
+        self._spellings = {text: name for value, name in self._variables.items() for text in _spellings(value)}
         self._spellings |= self._variables
 
     def hide(self, text: str) -> str:
         """Also hides what looks like a secret and is not among the job's: a script may have it from anywhere."""
-        found = list(self._known(text))
-        found += [other._replace(label=sources.UNNAMED) for other in in_output(text)]
+        found = [*self._known(text), *(other._replace(label=sources.UNNAMED) for other in in_output(text))]
         return "".join(f"${{{variable}}}" if variable else part for part, variable in _split(text, found))
 
     def hide_within(self, value: T) -> T:
@@ -65,13 +62,11 @@ class Secrets:
 
     def quote(self, word: str, literal: Callable[[str], str] = shlex.quote) -> str:
         """One word for a shell script. `literal` quotes the parts that are not secret."""
-        quoted = ""
-        for part, variable in self._for_shell(word):
-            if variable:
-                quoted += f'"${{{variable}:?set it to the secret that autofit did not store}}"'
-            else:
-                quoted += literal(part)
-        return quoted or literal(word)
+        parts = (
+            f'"${{{variable}:?set it to the secret that autofit did not store}}"' if variable else literal(part)
+            for part, variable in self._for_shell(word)
+        )
+        return "".join(parts) or literal(word)
 
     def needed_by(self, words: Iterable[str]) -> list[str]:
         """The variables that these words read once they are quoted."""
@@ -80,9 +75,8 @@ class Secrets:
     def _for_shell(self, word: str) -> Iterator[tuple[str, str]]:
         for part, variable in _split(word, self._known(word)):
             # The shell puts a value in as it is, so another spelling of it needs a variable of its own.
-            if variable and part not in self._variables:
-                variable += "_ESCAPED"
-            yield part, variable
+            is_respelled = variable and part not in self._variables
+            yield part, f"{variable}_ESCAPED" if is_respelled else variable
 
     def _known(self, text: str) -> Iterator[Found]:
         for spelling, variable in self._spellings.items():
@@ -138,9 +132,7 @@ def hide_in_config(line: str) -> str:
         position = key.end()
         value = _value_at(line, key)
         bare = value.partition(" #")[0].strip("\"'“”‘’, ")
-        if not value or _SHOWS_NOTHING.match(value):
-            continue
-        if is_secret_name(key[1]) or is_secret(key[1], bare):
+        if value and not _SHOWS_NOTHING.match(value) and (is_secret_name(key[1]) or is_secret(key[1], bare)):
             line = line[:position] + _HIDDEN + line[position + len(value) :]
     for value in sorted((line[found.start : found.end] for found in by_shape(line)), key=len, reverse=True):
         line = line.replace(value, _HIDDEN)
@@ -152,8 +144,7 @@ def hide_in_broken_line(line: str) -> str:
     without_colon = re.match(r"""[\s{-]*["']?([\w.-]+)["']?\s+(?=[^\s:=])""", line)
     if without_colon and is_secret(without_colon[1], line[without_colon.end() :].strip("\"', ")):
         return without_colon[0] + _HIDDEN
-    line = hide_in_config(line)
-    return re.sub(r"[\w+=-]{16,}", lambda run: _HIDDEN if looks_generated(run[0]) else run[0], line)
+    return re.sub(r"[\w+=-]{16,}", lambda run: _HIDDEN if looks_generated(run[0]) else run[0], hide_in_config(line))
 
 
 def _value_at(line: str, key: re.Match[str]) -> str:

@@ -73,9 +73,7 @@ def _odds(name: str) -> _Odds:
         return _Odds.NONE
     if _LIKELY.search(whole) and not _SWITCH.match(own):
         return _Odds.LIKELY
-    if _POSSIBLE.search(whole):
-        return _Odds.POSSIBLE
-    return _Odds.NONE
+    return _Odds.POSSIBLE if _POSSIBLE.search(whole) else _Odds.NONE
 
 
 def is_secret_name(name: str) -> bool:

@@ -42,9 +42,7 @@ class Check:
 
 
 def judged(holds: object, detail: str) -> Check:
-    if holds:
-        return Check(State.PASSED, detail)
-    return Check(State.FAILED, detail)
+    return Check(State.PASSED if holds else State.FAILED, detail)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,15 +44,13 @@ class Gauge:
 
     def _bytes_by_process(self) -> dict[int, int]:
         with contextlib.suppress(pynvml.NVMLError):
-            if self._handle:
-                processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
-                return {process.pid: process.usedGpuMemory or 0 for process in processes}
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle) if self._handle else ()
+            return {process.pid: process.usedGpuMemory or 0 for process in processes}
         return {}
 
     def _used_bytes(self) -> int | None:
         with contextlib.suppress(pynvml.NVMLError):
-            if self._handle:
-                return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used)
+            return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used) if self._handle else None
         return None
 
     def read(self) -> int:

@@ -127,6 +127,4 @@ def _python_path(environment: Mapping[str, str]) -> list[str]:
     """The commands run in another folder, and autofit may be a checkout that was never installed."""
     paths = [os.path.abspath(path) for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]
     root = Path(autofit.__file__).parents[1]
-    if root.name.endswith("-packages"):
-        return paths
-    return list(dict.fromkeys([*paths, str(root)]))
+    return paths if root.name.endswith("-packages") else list(dict.fromkeys([*paths, str(root)]))

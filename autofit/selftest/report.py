@@ -66,21 +66,13 @@ def render(findings: Findings) -> str:
     took = duration(findings.seconds)
     if findings.running:
         verdict = f"Unfinished. It had run for {took}, and was at: {findings.running}."
-    elif findings.passed:
-        verdict = f"Passed, in {took}."
     else:
-        verdict = f"Failed, in {took}."
+        verdict = f"{'Passed' if findings.passed else 'Failed'}, in {took}."
     versions = {"autofit": findings.autofit, **findings.versions}
-    libraries = [f"{name} {version}" for name, version in versions.items()]
-    lines = [
-        "# autofit's self-test\n",
-        f"{verdict}\n",
-        f"- GPUs: {', '.join(findings.gpus) or 'not seen yet'}",
-        f"- Libraries: {', '.join(libraries)}",
-        f"- Sandbox: {findings.sandbox}\n",
-        "| Check | Outcome | Figures |",
-        "|---|---|---|",
-    ]
+    lines = ["# autofit's self-test", "", verdict, ""]
+    lines += [f"- GPUs: {', '.join(findings.gpus) or 'not seen yet'}"]
+    lines += [f"- Libraries: {', '.join(f'{name} {version}' for name, version in versions.items())}"]
+    lines += [f"- Sandbox: {findings.sandbox}", "", "| Check | Outcome | Figures |", "|---|---|---|"]
     for name, check in findings.checks.items():
         detail = " ".join(check.detail.split()).replace("|", r"\|")
         lines.append(f"| {TITLES[name]} | {check.state.value.replace('_', ' ')} | {detail} |")

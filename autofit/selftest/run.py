@@ -29,8 +29,7 @@ def self_test(folder: Path, environment: Mapping[str, str]) -> Findings:
     _refuse_unfit(folder, checkup)
     report = Report(folder)
     report.findings.versions = checkup.versions
-    if checkup.sandbox:
-        report.findings.sandbox = checkup.sandbox.tier
+    report.findings.sandbox = checkup.sandbox.tier if checkup.sandbox else None
     zero = next(knob for knob in checkup.knobs if knob.value == "zero3")
     with contextlib.closing(Home(tempfile.mkdtemp(prefix="autofit-test-"))) as home:
         project = Project(Path(home.path), environment)

@@ -69,9 +69,7 @@ class Stages:
         self._run("FSDP on two GPUs", ["fsdp"], lambda: self._shard("fsdp_full"), why_no_pair)
         self._run("ZeRO-3 on two GPUs", ["zero"], lambda: self._shard("zero3"), why_no_pair or why_no_zero)
         self._run("a rank that fails", ["rank_failure"], self._fail_one_rank, why_no_pair)
-        left = []
-        for name, found in self._left.items():
-            left += [f"{what} after {name}" for what in found]
+        left = [f"{what} after {name}" for name, found in self._left.items() for what in found]
         self._report.add("nothing_left", judged(not left, "; ".join(left) or f"after {len(self._left)} tunings"))
 
     def _run(self, title: str, names: list[str], stage: Callable[[], list[Check]], why_not: str | None = None) -> None:

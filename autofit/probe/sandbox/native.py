@@ -57,9 +57,8 @@ def _in_shadow(shadow: Shadow, path: object, mode: str) -> object:
         return path
     entry = shadow.find(name)
     if mode in ("r", "rb", "library"):
-        if entry.mode or entry.hidden or not posix.access(name, os.F_OK):
-            return shadow.to_read(entry)
-        return path
+        is_real = not (entry.mode or entry.hidden) and posix.access(name, os.F_OK)
+        return path if is_real else shadow.to_read(entry)
     try:
         return shadow.to_change(entry, keeps_content=not mode.startswith("w"))
     except OSError as failure:
@@ -70,10 +69,8 @@ def _in_shadow(shadow: Shadow, path: object, mode: str) -> object:
 def _redirect(shadow: Shadow, name: str, position: int, keyword: str, use: str, module: ModuleType) -> None:
     def call(original: Original, /, *args: Any, **kwargs: Any) -> object:
         mode = use
-        if use == "mode" and len(args) > position + 1:
-            mode = args[position + 1]
-        elif use == "mode":
-            mode = kwargs.get("mode") or "r"
+        if use == "mode":
+            mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode") or "r"
         if len(args) > position:
             args = (*args[:position], _in_shadow(shadow, args[position], mode), *args[position + 1 :])
         elif keyword in kwargs:

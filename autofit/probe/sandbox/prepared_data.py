@@ -28,9 +28,7 @@ class PreparedData:
         shared_layer = sandbox.shadow()
         node_layer = sandbox.shadow(sandbox.node_layer)
         # Files are stamped by their file system's clock, which lags this one or is a server's.
-        clock = os.path.dirname(shared_layer)
-        if sandbox.tier == "overlay":
-            clock = self._config.scratch
+        clock = self._config.scratch if sandbox.tier == "overlay" else os.path.dirname(shared_layer)
         with contextlib.suppress(OSError):
             posix.utime(clock)
             paths = {
@@ -46,12 +44,8 @@ class PreparedData:
         if any(frame.f_code.co_name in ("forward", "_call_impl") for frame in frames):
             return
         # `with` has closed the file that the error interrupted.
-        names = []
-        for frame in frames:
-            for value in list(frame.f_locals.values()):
-                is_file = issubclass(type(value), io.IOBase)
-                if is_file and set(str(getattr(value, "mode", ""))) & set("wax+"):
-                    names.append(getattr(value, "name", None))
+        files = [value for frame in frames for value in frame.f_locals.values() if issubclass(type(value), io.IOBase)]
+        names = [getattr(file, "name", None) for file in files if set(str(getattr(file, "mode", ""))) & set("wax+")]
         self.mark([os.path.realpath(name) for name in names if isinstance(name, str)], is_last=True)
 
 

@@ -74,9 +74,7 @@ def _redirect_imports(shadow: Shadow) -> None:
 
 def _as_given(path: PathArgument) -> object:
     """What an error calls the path."""
-    if isinstance(path, int):
-        return path
-    return os.fspath(path)
+    return path if isinstance(path, int) else os.fspath(path)
 
 
 class _Calls:
@@ -112,9 +110,7 @@ class _Calls:
             real_path = entry.path if entry.free else action(entry)
             if real_path is None:
                 return None
-            if isinstance(path, bytes):
-                return original(os.fsencode(real_path), *rest, **kwargs)
-            return original(real_path, *rest, **kwargs)
+            return original(os.fsencode(real_path) if isinstance(path, bytes) else real_path, *rest, **kwargs)
         except OSError as failure:
             failure.filename = _as_given(path)
             raise
@@ -162,21 +158,15 @@ class _Calls:
         except OSError as failure:
             failure.filename = _as_given(path)
             raise
-        if isinstance(_as_given(path), bytes):
-            return list(map(os.fsencode, names))
-        return names
+        return list(map(os.fsencode, names)) if isinstance(_as_given(path), bytes) else names
 
     def listdir(self, original: Original, path: PathArgument = None) -> object:
-        if path is None:
-            path = "."
+        path = "." if path is None else path
         names = self._names(path, self._find(path))
-        if names is None:
-            return original(path)
-        return names
+        return original(path) if names is None else names
 
     def scandir(self, original: Original, path: PathArgument = None) -> object:
-        if path is None:
-            path = "."
+        path = "." if path is None else path
         entry = self._find(path)
         names = self._names(path, entry)
         if names is None:

@@ -45,9 +45,7 @@ def error(number: int, path: str) -> OSError:
 
 
 def _absolute(name: str) -> str:
-    if name.startswith("/"):
-        return name
-    return f"{posix.getcwd()}/{name}"
+    return name if name.startswith("/") else f"{posix.getcwd()}/{name}"
 
 
 def _exists(path: str) -> bool:
@@ -112,9 +110,7 @@ class Shadow:
                     mode = _mode(layer + path)
                 hidden = hidden or _exists(f"{layer}{parent.path}/{WHITEOUT}{part}")
             entry = Entry(path, self._free.get(path, parent.free), hidden, mode, layer)
-            target = ""
-            if pending or follow:
-                target = self._target(entry, is_last=not pending)
+            target = self._target(entry, is_last=not pending) if pending or follow else ""
             if not target:
                 trail.append(entry)
                 continue
@@ -206,9 +202,7 @@ class Shadow:
 
     def to_touch(self, entry: Entry) -> str:
         """Where an entry's attributes are changed. One that is missing stays so."""
-        if self.kind(entry):
-            return self.to_change(entry, needs_access=False)
-        return self.to_read(entry)
+        return self.to_change(entry, needs_access=False) if self.kind(entry) else self.to_read(entry)
 
     def to_change(self, entry: Entry, keeps_content: bool = True, needs_access: bool = True) -> str:
         """Where a file is written. A real one is copied there first."""
@@ -259,11 +253,8 @@ class Shadow:
             posix.unlink(copy)
 
     def _check_writable(self, path: str) -> None:
-        if posix.access(path, os.W_OK):
-            return
-        if posix.statvfs(path).f_flag & os.ST_RDONLY:
-            raise error(errno.EROFS, path)
-        raise error(errno.EACCES, path)
+        if not posix.access(path, os.W_OK):
+            raise error(errno.EROFS if posix.statvfs(path).f_flag & os.ST_RDONLY else errno.EACCES, path)
 
     def _make_folders(self, folder: str) -> None:
         if not _exists(folder):

@@ -34,31 +34,25 @@ def set_variables(scratch: str) -> None:
 
 
 def silence(scratch: str) -> None:
-    def set_tracking_uri(original: Original, *_: object, **__: object) -> None:
-        original(_mlflow_uri(scratch))
+    set_variables(scratch)
+    around("wandb", "init")(_with_arguments(mode="disabled", dir=scratch))
+    around("wandb", "login")(lambda *_, **__: True)
+    around("swanlab", "init")(_with_arguments(mode="disabled", logdir=scratch))
+    around("swanlab", "login")(_nothing)
+    around("swanlab", "register_callbacks", optional=True)(_nothing)  # not in its early versions
+    around("mlflow", "set_tracking_uri")(lambda original, *_, **__: original(_mlflow_uri(scratch)))
+    after_import("mlflow", lambda module: module.set_tracking_uri())  # which beats a variable that the job sets itself
+    after_import("huggingface_hub.hf_api", _silence_hub)
 
+    @around("mlflow", "create_experiment", optional=True)  # the package mlflow-tracing has none
     def create_experiment(original: Original, name: str, *_: object, **__: object) -> object:
         return original(name, artifact_location=scratch)
 
-    def make_writer(original: Original, writer: object, *_: object, **__: object) -> None:
-        original(writer, os.path.join(scratch, "tensorboard"))
+    for module in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
 
-    set_variables(scratch)
-    _hook("wandb", "init", _with_arguments(mode="disabled", dir=scratch))
-    _hook("wandb", "login", lambda *_, **__: True)
-    _hook("swanlab", "init", _with_arguments(mode="disabled", logdir=scratch))
-    _hook("swanlab", "login", _nothing)
-    _hook("swanlab", "register_callbacks", _nothing, optional=True)  # not in its early versions
-    _hook("mlflow", "create_experiment", create_experiment, optional=True)  # the package mlflow-tracing has none
-    _hook("mlflow", "set_tracking_uri", set_tracking_uri)
-    after_import("mlflow", lambda module: module.set_tracking_uri())  # which beats a variable that the job sets itself
-    _hook("torch.utils.tensorboard.writer", "SummaryWriter.__init__", make_writer)
-    _hook("tensorboardX.writer", "SummaryWriter.__init__", make_writer)
-    after_import("huggingface_hub.hf_api", _silence_hub)
-
-
-def _hook(library: str, function: str, hook: Original, optional: bool = False) -> None:
-    after_import(library, lambda module: around(module, function, optional=optional)(hook))
+        @around(module, "SummaryWriter.__init__")
+        def init(original: Original, writer: object, *_: object, **__: object) -> None:
+            original(writer, os.path.join(scratch, "tensorboard"))
 
 
 def _nothing(*_: object, **__: object) -> None:

@@ -49,9 +49,7 @@ def evidence(reason: str, traceback: str, logged: list[str]) -> list[str]:
     """The lines that say why a trial ended. What a job printed and then got over is not among them."""
     messages = [re.sub(r"^\[rank\d+\]: ", "", line) for line in traceback.splitlines()]
     lines = [reason, *(line for line in messages if line.strip() and not line.startswith(" "))]
-    if _SECOND_HAND.search(reason):
-        lines += logged
-    return lines
+    return lines + logged if _SECOND_HAND.search(reason) else lines
 
 
 def paths_in(line: str) -> Iterator[str]:
@@ -107,9 +105,7 @@ def _unseen(lines: list[str], sandbox: Confinement) -> str | None:
     for line in filter(_MISSING.search, lines):
         by_python = re.search(r"\[Errno 2\] No such file or directory: '", line)
         for path in paths_in(line):
-            if is_only_redirected(path):
-                return line
-            if not by_python and is_only_redirected(os.path.dirname(path)):
+            if is_only_redirected(path) or (not by_python and is_only_redirected(os.path.dirname(path))):
                 return line
     return None
 
@@ -123,9 +119,8 @@ def offenders(lines: list[str], kept: Collection[str]) -> list[str]:
     named = set()
     for line in lines:
         for path in paths_in(line):
-            folder = os.path.dirname(path)
-            if path in kept and not os.path.isdir(folder):
-                named.add(folder)  # a job takes a new folder for all that it holds
+            if path in kept and not os.path.isdir(os.path.dirname(path)):
+                named.add(os.path.dirname(path))  # a job takes a new folder for all that it holds
             elif not os.path.lexists(path):
                 named.add(path)
     return sorted(path for path in named if any(within(file, path) for file in kept))

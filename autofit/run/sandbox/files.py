@@ -48,9 +48,7 @@ def free_bytes(path: str) -> int:
         return free_bytes(os.path.dirname(os.path.abspath(path)))
     if not status.f_blocks:  # ramfs, and a tmpfs without a size, set no limit
         return sys.maxsize
-    if status.f_files and not status.f_favail:
-        return 0
-    return status.f_bavail * status.f_frsize
+    return 0 if status.f_files and not status.f_favail else status.f_bavail * status.f_frsize
 
 
 def listing(folder: str) -> list[str]:

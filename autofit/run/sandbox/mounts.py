@@ -128,10 +128,7 @@ class _Tree:
         own = os.open(layer, os.O_PATH)
         options = f"lowerdir=/proc/self/fd/{lower},upperdir=/proc/self/fd/{own}/upper,workdir=/proc/self/fd/{own}/work"
         options += ",index=off,metacopy=off"
-        if self._privileged:
-            options += ",redirect_dir=on"
-        else:
-            options += ",userxattr"
+        options += ",redirect_dir=on" if self._privileged else ",userxattr"
         restrictions = self._mount_of(path).restrictions
         try:
             for more in (",volatile", ""):  # without it, which is before Linux 5.10, unmounting syncs all of scratch

@@ -70,11 +70,7 @@ class SandboxPolicy:
         outputs = filter(rules.can_be_protected, map(rules.real, config.outputs))
         protected = list(dict.fromkeys([*self._protected, *outputs]))
         sandbox = Confinement(
-            tier=self.facts.tier,
-            home=self._home.path,
-            kept=kept,
-            protected=protected,
-            node_layer=self._layers[0],
+            tier=self.facts.tier, home=self._home.path, kept=kept, protected=protected, node_layer=self._layers[0]
         )
         self._trouble = ""
         try:
@@ -104,11 +100,9 @@ class SandboxPolicy:
         if broke:
             lines = _evidence(observation, [line for report in reports for line in report.lines])
             errors = [error for error in (self._trouble, *(report.error for report in reports)) if error]
-            found = self._lack_of_space(seen, lines + errors)
             detail = failure.detail if failure else ""
-            line = blame.obstruction(config.sandbox, lines, detail, self._has_passed)
-            if errors:
-                line = errors[0]
+            found = self._lack_of_space(seen, lines + errors)
+            line = errors[0] if errors else blame.obstruction(config.sandbox, lines, detail, self._has_passed)
             if line and not found:
                 found = self._give_way(config.sandbox.tier, line)
             if not found and not withheld:
@@ -150,9 +144,7 @@ class SandboxPolicy:
 
     def _lack_of_space(self, seen: TrialEvents, lines: list[str]) -> Interference | None:
         line = blame.lacks_space(lines)
-        least_bytes = _FULL_BYTES
-        if line and self._has_followers:
-            least_bytes = _NEARLY_FULL_BYTES
+        least_bytes = _NEARLY_FULL_BYTES if line and self._has_followers else _FULL_BYTES
         if free_bytes(self._result_folder) < least_bytes:
             return Interference(f"the result folder {portable(self._result_folder)} is full; name another with --out")
         if seen.is_past_steps:  # the result says what is unchecked
@@ -199,8 +191,7 @@ def for_follower(config: ProbeConfig, job: Job) -> ProbeConfig:
     protected = list(dict.fromkeys([*config.sandbox.protected, *_protected(job, config.outputs)]))
     tier = config.sandbox.tier
     if tier == "landlock":
-        environment = {**job.environment, tiers.VARIABLE: tier}
-        tier = tiers.choose(environment, os.path.dirname(config.scratch), protected).tier
+        tier = tiers.choose({**job.environment, tiers.VARIABLE: tier}, os.path.dirname(config.scratch), protected).tier
     layer = rules.node_layer(node_name(job.environment))
     sandbox = dataclasses.replace(config.sandbox, tier=tier, protected=protected, node_layer=layer)
     return dataclasses.replace(config, sandbox=sandbox)
@@ -223,10 +214,7 @@ def _protected(job: Job, outputs: list[str]) -> list[str]:
 def _named_paths(job: Job) -> Iterator[str]:
     """Under any flag or key, since its name does not tell whether the job writes there."""
     for setting in job.settings():
-        values = setting.value
-        if not isinstance(values, list):
-            values = [values]
-        for value in values:
+        for value in setting.value if isinstance(setting.value, list) else [setting.value]:
             if not isinstance(value, str) or "cache" in setting.name or not value.isprintable():
                 continue
             path = os.path.expanduser(os.path.expandvars(value))

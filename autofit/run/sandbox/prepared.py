@@ -91,30 +91,23 @@ class Prepared:
         for path, file in written.items():
             name = os.path.basename(path)
             status = os.lstat(file)
-            is_file = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
-            if not is_file or name.startswith(WHITEOUT):
+            if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)) or name.startswith(WHITEOUT):
                 continue
-            if _PASSING.fullmatch(name) or "/__pycache__/" in path:
+            if _PASSING.fullmatch(name) or "/__pycache__/" in path or within_any(path, left_out):
                 continue
-            if os.path.lexists(path) or within_any(path, left_out):
-                continue
-            new_part = path[len(os.path.dirname(new_root(path))) :]
-            if _TEMPORARY.search(new_part):
+            if os.path.lexists(path) or _TEMPORARY.search(path[len(os.path.dirname(new_root(path))) :]):
                 continue
             # A file of the user's that was renamed looks new, but has its old time.
             moved = deletes and status.st_mtime_ns < started_ns and path not in self.stamps
             if moved or status.st_mtime_ns > ready.time_ns or path in ready.unfinished:
                 folder = os.path.dirname(path)
-                spoiled.add(path)
-                if not os.path.isdir(folder):  # a job takes a new folder for all that it holds
-                    spoiled.add(folder)
+                spoiled.add(path if os.path.isdir(folder) else folder)  # a job takes a folder for all that it holds
             else:
                 new[path] = file
         new = {path: file for path, file in new.items() if spoiled.isdisjoint(lineage(path))}
         folders = {os.path.dirname(path) for path in new if not _RUN_NOTES.fullmatch(os.path.basename(path))}
-        for folder in list(folders):
-            folders.update(outer for outer in lineage(folder) if not os.path.isdir(outer))
-        self._store({path: file for path, file in new.items() if os.path.dirname(path) in folders})
+        with_data = folders | {outer for folder in folders for outer in lineage(folder) if not os.path.isdir(outer)}
+        self._store({path: file for path, file in new.items() if os.path.dirname(path) in with_data})
 
     def _store(self, written: dict[str, str]) -> None:
         fresh = self.tree + ".new"

@@ -62,12 +62,9 @@ def inductor_cache(environment: Mapping[str, str]) -> str:
 def caches(config: ProbeConfig, environment: Mapping[str, str]) -> list[str]:
     """The known caches, whether or not they exist. None of them holds or is anything of the user's."""
     home = home_folder(environment)
-    known = {
-        os.path.join(home, ".cache"): _CACHE_PARTS,
-        os.path.join(home, ".nv"): (),
-        os.path.join(environment.get("TRITON_HOME") or home, ".triton"): (),
-        inductor_cache(environment): (),
-    }
+    known = {os.path.join(home, ".cache"): _CACHE_PARTS, os.path.join(home, ".nv"): ()}
+    known[os.path.join(environment.get("TRITON_HOME") or home, ".triton")] = ()
+    known[inductor_cache(environment)] = ()
     known |= {environment[name]: parts for name, parts in _CACHE_VARIABLES.items() if environment.get(name)}
     outputs = [path for path in map(real, config.outputs) if not within(os.getcwd(), path)]
     found = []
@@ -89,8 +86,7 @@ def for_this_node(config: ProbeConfig, environment: Mapping[str, str], hide: Cal
         protected=[path for path in config.sandbox.protected if hide(path) == path],
         mount_layers=_mount_layers(config),
     )
-    outputs = [path for path in config.outputs if hide(path) == path]
-    return dataclasses.replace(config, outputs=outputs, sandbox=sandbox)
+    return dataclasses.replace(config, outputs=[path for path in config.outputs if hide(path) == path], sandbox=sandbox)
 
 
 def _writable(config: ProbeConfig, environment: Mapping[str, str]) -> list[str]:
@@ -115,10 +111,8 @@ def _mount_layers(config: ProbeConfig) -> dict[str, int]:
     layers = {}
     for point, mount in kernel.mounts().items():
         with contextlib.suppress(OSError):
-            if mount.is_local and os.stat(point).st_dev not in shared:
-                layers[point] = config.sandbox.node_layer
-            else:
-                layers[point] = 0
+            is_own = mount.is_local and os.stat(point).st_dev not in shared
+            layers[point] = config.sandbox.node_layer if is_own else 0
     return layers
 
 
@@ -137,9 +131,7 @@ def _preloaded_state(environment: Mapping[str, str]) -> Iterator[str]:
     roots = ("/tmp", "/run", "/var/tmp", temporary_folder(environment))
     named = {real(value) for value in environment.values() if value.startswith("/") and within_any(value, roots)}
     named = set(filter(os.path.isdir, named))
-    if not named:
-        return
-    for pid in filter(str.isdigit, listing("/proc")):
+    for pid in filter(str.isdigit, listing("/proc") if named else ()):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="surrogateescape") as maps:
             mapped = (line[line.find("/") :] for line in maps if " rw-s " in line)
             yield from named.intersection(map(os.path.dirname, mapped))

@@ -49,9 +49,7 @@ class FilesInMemory:
         folder, name = os.path.split(config.scratch)
         # A node's other tasks share its memory, and their scratch has the same name but for a number at its end.
         trial = os.path.join(folder, "-".join(name.split("-")[:2]))
-        self._patterns = []
-        if disks.is_in_memory(folder):
-            self._patterns.append(glob.escape(trial) + "*")
+        self._patterns = [glob.escape(trial) + "*"] if disks.is_in_memory(folder) else []
         if config.sandbox.home and disks.is_in_memory(config.sandbox.home):
             self._patterns.append(glob.escape(config.sandbox.home))
         self._names: set[tuple[int, str]] = set()  # each with its inode
@@ -66,10 +64,7 @@ class FilesInMemory:
             return
         sizes = {}  # by inode, since prepared data is linked into several trees
         self._names.clear()
-        trees = []
-        for pattern in self._patterns:
-            trees += glob.glob(pattern)
-        for tree in trees:
+        for tree in (tree for pattern in self._patterns for tree in glob.glob(pattern)):
             for folder, _, names in os.walk(tree):
                 for name in names:
                     with contextlib.suppress(OSError):

@@ -45,9 +45,7 @@ def choose(
     strongest = value.strip().lower() or TIERS[0]
     if strongest not in TIERS:
         raise UsageError(f"{VARIABLE}={value} names no sandbox", choices_hint(strongest, TIERS))
-    reasons = []
-    if strongest != TIERS[0]:
-        reasons.append(f"{VARIABLE} is {strongest}")
+    reasons = [] if strongest == TIERS[0] else [f"{VARIABLE} is {strongest}"]
     for tier in TIERS[TIERS.index(strongest) : -1]:
         reason = (barred or {}).get(tier) or _test(tier, environment, scratch, protected)
         if not reason:
@@ -69,10 +67,7 @@ def _test(tier: str, environment: Mapping[str, str], scratch: str, protected: Se
     # Few jobs write straight into these, so it is enough if they are read-only.
     optional = {rules.home_folder(environment), rules.temporary_folder(environment), "/"} - {os.getcwd()}
     sandbox = Confinement(
-        tier=tier,
-        home=f"{own}/home",
-        protected=list(protected),
-        writable=[*SYSTEM, f"{own}/scratch"],
+        tier=tier, home=f"{own}/home", protected=list(protected), writable=[*SYSTEM, f"{own}/scratch"]
     )
     must_work = {os.path.join(folder, name + ".test"): folder not in optional for folder in sorted(folders)}
     try:

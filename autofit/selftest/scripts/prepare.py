@@ -13,22 +13,18 @@ SHAPE = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 4
 
 def describe(index: int) -> dict[str, object]:
     properties = torch.cuda.get_device_properties(index)
-    free_bytes = properties.total_memory
-    if not properties.is_integrated:  # that kind counts the page cache as used
-        free_bytes = torch.cuda.mem_get_info(index)[0]
     return {
         "name": properties.name,
         "uuid": f"GPU-{getattr(properties, 'uuid', '')}",
         "total_bytes": properties.total_memory,
-        "free_bytes": free_bytes,
+        # An integrated GPU counts the page cache as used.
+        "free_bytes": properties.total_memory if properties.is_integrated else torch.cuda.mem_get_info(index)[0],
         "capability": properties.major,
     }
 
 
 def main(folder: str, least_bytes: int) -> None:
-    gpus = []
-    if torch.cuda.is_available():
-        gpus = [describe(index) for index in range(min(torch.cuda.device_count(), 2))]
+    gpus = [describe(index) for index in range(min(torch.cuda.device_count(), 2))] if torch.cuda.is_available() else []
     print(json.dumps(gpus), flush=True)
     if gpus and int(str(gpus[0]["free_bytes"])) >= least_bytes:
         torch.manual_seed(0)

@@ -34,9 +34,7 @@ def make_rows(cutoff: int) -> list[Tensors]:
     dice = random.Random(0)
     generator = torch.Generator().manual_seed(0)
     lengths = [min(cutoff // 5 + at * cutoff // (BLOCK + 1), cutoff) for at in range(BLOCK)]
-    drawn = []
-    for _ in range(ROWS // BLOCK):
-        drawn += dice.sample(lengths, BLOCK)
+    drawn = [length for _ in range(ROWS // BLOCK) for length in dice.sample(lengths, BLOCK)]
     return [{"input_ids": torch.randint(32000, (length,), generator=generator)} for length in drawn]
 
 
@@ -75,11 +73,8 @@ class Watch(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _held_weights(self) -> int:
         """ZeRO-3 and FSDP2 keep a rank's part in an attribute, and FSDP1 in the weight itself."""
-        held = 0
-        for weight in self._model.parameters():
-            part = getattr(weight, "_local_tensor", weight)
-            held += getattr(weight, "ds_tensor", part).numel()
-        return held
+        parts = (getattr(w, "ds_tensor", getattr(w, "_local_tensor", w)) for w in self._model.parameters())
+        return sum(part.numel() for part in parts)
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
