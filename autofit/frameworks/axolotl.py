@@ -19,7 +19,7 @@ from autofit.core.errors import OutOfScopeError, UsageError, choices_hint
 from autofit.core.problem import Constraint, JobConstraints, Obstacle, Problem
 from autofit.core.workload import Workload
 from autofit.engines.fsdp import FSDP
-from autofit.engines.fsdp.settings import STRATEGIES, FsdpSettings, generated, version_for
+from autofit.engines.fsdp.settings import STRATEGIES, FsdpSettings, generated, reshards, version_for
 from autofit.frameworks.base import Framework, FrameworkCommand
 from autofit.frameworks.describing import Describer
 from autofit.knobs import SPLIT
@@ -141,7 +141,7 @@ class _Fsdp(FsdpSettings):
             settings = {key: value for key, value in usual.items() if key not in ("version", "backward_prefetch")}
         settings["offload_params"] = candidate.offload == "full"
         if version == 2:
-            settings["reshard_after_forward"] = candidate.sharding == "fsdp_full"
+            settings["reshard_after_forward"] = reshards(candidate)
         elif listed := self.script.ref("fsdp"):
             strategy = STRATEGIES[candidate.sharding]
             words = listed.get() if isinstance(listed.get(), list) else ["auto_wrap"]

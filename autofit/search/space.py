@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
 from autofit.core.result import LeftOut
+from autofit.engines.cost import OFFLOAD_SHARDING
 from autofit.knobs import KNOBS
 from autofit.knobs.base import Knob
 from autofit.search import rules
@@ -167,7 +168,7 @@ class Space:
         candidate = self.problem.given.replace(**{knob: value})
         # Judge an offload under a sharding that has every kind, and a sharding without the job's own offload.
         if knob == "offload" and value != "none" and "sharding" not in self._pins:
-            candidate = candidate.replace(sharding="zero3")
+            candidate = candidate.replace(sharding=OFFLOAD_SHARDING)
         elif knob == "sharding" and "offload" not in self._pins:
             candidate = candidate.replace(offload="none")
         pinned = {name: values[0] for name, values in self._pins.items() if name != knob}

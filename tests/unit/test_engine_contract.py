@@ -1,5 +1,6 @@
 """The contract that every registered engine keeps, on files alone. tests/cuda/test_knobs.py runs each for real."""
 
+import ast
 import re
 
 import pytest
@@ -8,6 +9,7 @@ from autofit.core.candidate import Candidate
 from autofit.engines import ENGINES, can_resume, engine_of
 from autofit.job import unlaunched
 from autofit.knobs import KNOBS
+from tests.project import ROOT
 
 # In accelerate's variables, in its YAML, and in a framework's own config.
 LINES = ["torchrun t.py", "accelerate launch --num_processes 2 t.py", "axolotl train x.yaml"]
@@ -77,3 +79,25 @@ def test_a_job_that_leaves_it_keeps_none_of_its_settings_in_the_script(desk, fla
     job = desk.job(f"torchrun t.py {flags}")
     written = desk.write(job, own={"sharding": unlaunched.read(job).given.sharding}, sharding="none")
     assert (written.command[-1], written.files) == ("t.py", {})
+
+
+def engine_comparisons(source):
+    """The lines that hold a value against an engine, its name or one of its shardings."""
+    names = {name for engine in ENGINES for name in (engine.name, *engine.shardings)} - {"none"}
+    spelled = {*map(repr, names), *(engine.name.upper() + end for engine in ENGINES for end in ("", ".name"))}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare):
+            # In `"deepspeed" in versions`, it is a package that is looked up.
+            sides = node.comparators if isinstance(node.ops[0], (ast.In, ast.NotIn)) else [node.left, *node.comparators]
+            values = [value for side in sides for value in getattr(side, "elts", [side])]
+            if spelled & set(map(ast.unparse, values)):
+                yield node.lineno
+
+
+def test_no_engine_is_compared_outside_its_package():
+    assert list(engine_comparisons('a == "zero3"\nb in ("fsdp", "x")\nc is not FSDP\nd == "on"')) == [1, 2, 3]
+    # The probe cannot import the engines, and the self-test names shardings as a user does.
+    exempt = ("engines", "probe", "selftest")
+    paths = [path.relative_to(ROOT) for path in ROOT.glob("autofit/**/*.py")]
+    outside = [path for path in paths if path.parts[1] not in exempt]
+    assert [f"{path}:{line}" for path in outside for line in engine_comparisons((ROOT / path).read_text())] == []

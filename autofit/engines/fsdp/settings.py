@@ -14,6 +14,11 @@ STRATEGIES = {"fsdp_grad": "SHARD_GRAD_OP", "fsdp_full": "FULL_SHARD", "fsdp_hyb
 _SHARDING_BY_VALUE = {"2": "fsdp_grad", "FALSE": "fsdp_grad", "3": "none", "4": "fsdp_hybrid"}
 
 
+def reshards(candidate: Candidate) -> bool:
+    """FSDP2's only switch: whether a layer's weights are sharded again after its forward pass."""
+    return candidate.sharding == "fsdp_full"
+
+
 class FsdpSettings(EngineSettings):
     def _in_script(self) -> SettingRef:
         ref = self.script.find("fsdp")
@@ -73,7 +78,7 @@ class FsdpSettings(EngineSettings):
             self._setting("version").set(version)
         reshard = self._setting("reshard_after_forward")
         if version == 2:
-            reshard.set(candidate.sharding == "fsdp_full")
+            reshard.set(reshards(candidate))
         else:
             # Under FSDP1 the launcher's default for the older key beats the newer one.
             self._setting("sharding_strategy").set(STRATEGIES[candidate.sharding])
