@@ -122,7 +122,11 @@ class PolicySampler(optuna.samplers.BaseSampler):  # type: ignore[misc]
 
         most_gain = max(gains.values())
         tied = [candidate for candidate in gains if gains[candidate] >= most_gain - min(SAME_GAIN, most_gain / 4)]
-        return min(tied, key=lambda candidate: (count_changes(candidate), -gains[candidate]))
+        best = min(tied, key=lambda candidate: (count_changes(candidate), -gains[candidate]))
+        least_gain = gains[best] - NEARLY_FREE / 2
+        alike = [c for c in tied if count_changes(c) == count_changes(best) and gains[c] >= least_gain]
+        # Had a leaner one gone first and lacked memory, the others would be ruled out unmeasured.
+        return min(alike, key=lambda candidate: (self._state.space.savings(candidate), -gains[candidate]))
 
 
 def _is_pointless(candidate: Candidate, fits: Collection[Candidate]) -> bool:

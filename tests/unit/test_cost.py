@@ -16,6 +16,9 @@ from autofit.knobs.base import Cost, Knob, Rule
 from autofit.knobs.domains import Numbers
 from autofit.predict.prior import Prior
 from autofit.search.estimator import Estimator
+from autofit.search.policy import PolicySampler
+from autofit.search.space import Space
+from autofit.search.state import SearchState
 
 WEIGHTS = 100_000
 PLAIN = ModelFacts(parameters=WEIGHTS, trainable=WEIGHTS)
@@ -96,6 +99,16 @@ def test_what_is_leaner_in_a_new_knob_stays_possible_when_the_jobs_own_state_is_
     estimator = Estimator(problem, Prior(problem), [])
     possible = {rank: estimator.possible(problem.given.replace(rank=rank)) for rank in (8, 64, 128)}
     assert possible == {8: True, 64: False, 128: False}
+
+
+def test_of_two_launches_that_the_estimate_cannot_tell_apart_the_leaner_waits():
+    problem = problem_of(LAYERED, "cuda", GiB)
+    space = Space(problem)
+    state = SearchState(space, [], lambda outcomes: Estimator(problem, Prior(problem), outcomes))
+    heavier, leaner = (GIVEN.replace(sharding="zero3", offload=offload) for offload in ("optimizer", "full"))
+    pick = PolicySampler(state, space.tiers[0])._pick
+    assert pick({heavier: 0.100, leaner: 0.101}) == heavier
+    assert pick({heavier: 0.100, leaner: 0.105}) == leaner
 
 
 def test_doctor_lists_a_new_number_with_its_rules(layers_knob):
