@@ -83,7 +83,8 @@ def require(owner: object, path: str) -> None:
     """A missing function is an error, unless the module is a project's namesake of a library, such as `wandb.py`."""
     root_class = type(owner).__mro__[-2]  # of an object: the library's class, which the job's may extend
     name = getattr(owner, "__name__", f"{root_class.__module__}.{root_class.__name__}")
-    is_library = "." in name or name in sys.stdlib_module_names or "-packages" in str(lookup(owner, "__file__"))
+    is_installed = {"site-packages", "dist-packages"} & set(str(lookup(owner, "__file__")).split("/"))
+    is_library = "." in name or name in sys.stdlib_module_names or is_installed
     if is_library and lookup(owner, path) is None:
         library = name.partition(".")[0]
         version = getattr(sys.modules.get(library), "__version__", "as installed")

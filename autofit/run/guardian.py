@@ -48,13 +48,14 @@ class Guardian:
 
     def run(self) -> int:
         launcher = self.start()
-        status = self.wait(launcher)
-        kill_descendants(launcher)
-        return status
+        try:
+            return self.wait(launcher)
+        finally:
+            kill_descendants(launcher)
 
     def wait(self, launcher: int) -> int:
         """Gives the launcher's status, or 1 if it is to be stopped."""
-        while not self._signals and not select.select([self.socket], [], [], 0.1)[0]:
+        while not self._signals and not _is_readable(self.socket, wait_seconds=0.1):
             has_ended, code = os.waitpid(launcher, os.WNOHANG)
             self.look()
             if has_ended:
@@ -110,7 +111,7 @@ class TrialGuardian(Guardian):
         try:
             with entry.folders(self._sandbox, self._scratch, self.order["caches"]):
                 status = self._run_with_log()
-            if select.select([self._error_reader], [], [], 0)[0]:
+            if _is_readable(self._error_reader, wait_seconds=0):
                 error = os.fsdecode(os.read(self._error_reader, 1000))
         except OSError as failure:
             error = str(failure)
@@ -123,9 +124,11 @@ class TrialGuardian(Guardian):
         os.close(self._output)
         pump = threading.Thread(target=CappedLog(2).drain, args=(self._output_reader,), daemon=True)
         pump.start()
-        status = self.wait(launcher)
-        in_use = _files_in_use()
-        kill_descendants(launcher)
+        try:
+            status = self.wait(launcher)
+            in_use = _files_in_use()
+        finally:
+            kill_descendants(launcher)
         pump.join(_DRAIN_SECONDS)
         shared = {path for path in (self._shm_used | in_use) - self._shm_before if os.path.dirname(path) == SHM}
         for path in shared.union(filter(self._is_build_lock, in_use)):
@@ -153,6 +156,12 @@ class TrialGuardian(Guardian):
         self._least_free_bytes = min(self._least_free_bytes, free_bytes(self._scratch))
         if _in_shm() - self._shm_before - self._shm_used:
             self._shm_used |= {path for path in _files_in_use() if within(path, SHM)}
+
+
+def _is_readable(fd: int, wait_seconds: float) -> bool:
+    poll = select.poll()  # select() refuses an fd above 1023, which the leader of many tasks hands on
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(wait_seconds * 1000))
 
 
 def _in_shm() -> set[str]:

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -157,3 +158,12 @@ def test_the_probe_imports_no_library_and_leaves_a_projects_namesake_of_one_alon
     script = "import sys, tokenizers\nprint({'torch', 'numpy', 'accelerate', 'transformers'} & set(sys.modules))"
     seen, printed = launch(tmp_path, script)
     assert (printed, seen.get(events.Unsupported)) == ("set()\n", None)
+
+
+def test_a_namesake_in_a_folder_that_only_sounds_like_site_packages_is_left_alone():
+    module = types.ModuleType("wandb")
+    module.__file__ = "/home/me/ml-packages/project/wandb.py"
+    patching.require(module, "init")
+    module.__file__ = "/usr/lib/python3/dist-packages/wandb/__init__.py"
+    with pytest.raises(patching.MissingHookError, match=r"wandb\.init"):
+        patching.require(module, "init")

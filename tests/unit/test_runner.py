@@ -1,6 +1,8 @@
 """The Runner with a plain command: no probe and no sandbox, alone and with a follower on loopback."""
 
+import contextlib
 import os
+import resource
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -116,3 +118,18 @@ def test_a_followers_failure_is_told_and_all_nodes_stop_together(tmp_path):
             leader.tell(Leave(status=5))
             leader.members[0].channel.close()
         assert following.result() == 5
+
+
+def test_a_caller_with_more_open_files_than_select_takes_leaves_no_process(tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(1100):  # as the leader of that many tasks has
+            stack.enter_context(open(os.devnull))
+        runner = Runner(Leader())
+        runner.start(LaunchRequest(job=job_of("first").as_given()))
+        rank = rank_of(tmp_path / "first")
+        assert runner.poll() == []
+        runner.stop()
+    assert not psutil.pid_exists(rank)
