@@ -82,8 +82,10 @@ class Argv:
                 self.set(f"--{name}", value)
 
     def remove(self, *names: str) -> None:
-        while use := self.find(*names):
-            del self.words[use.span]
+        # By one parse: after a deletion, a bare flag would take the next word for its value.
+        for use in reversed(list(self.uses())):
+            if canonical(use.name) in map(canonical, names):
+                del self.words[use.span]
 
     def take_out(self, names: Collection[str]) -> list[str]:
         """Removes these flags with their values, and gives them."""

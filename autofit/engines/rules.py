@@ -59,6 +59,7 @@ RULES = (
         "{constraints.saves_whole_weights_at} would save shards or hang; call trainer.save_model or "
         "accelerator.get_state_dict there, on every rank, to bring it in",
         advisory=True,
+        has_cure=True,
     ),
     Rule(
         SHARDING,

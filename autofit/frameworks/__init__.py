@@ -90,7 +90,8 @@ def read_command(words: list[str], installed: Installed) -> Command:
 
 def recognise(command: Command, code: Code) -> type[Framework]:
     for framework in registered():
+        is_its_command = type(command) is vars(framework).get("command")  # not one that a plugin only inherits
         is_its_module = not code.sources and command.target.partition(".")[0] == framework.package
-        if type(command) is framework.command or is_its_module or framework.detect(code):
+        if is_its_command or is_its_module or framework.detect(code):
             return framework
     return OwnScript

@@ -64,8 +64,8 @@ class Describer:
             "model": model if isinstance(model, str) else None,
             "task": "dpo" if re.search(r"\b(DPO|CPO|ORPO)Trainer\(", self.code) else None,
             "weight_bits": next((bits for bits in (16, 32) if str(bits) in dtype), None),
-            "mixed_precision": precision,
-            "optimizer": optimizer,
+            "mixed_precision": precision or None,  # YAML reads a bare `no` as false
+            "optimizer": optimizer or None,
             "padded": not truth(self.value("packing")),
             "reentrant": None if reentrant is None else truth(reentrant),
             "widens_unquantized": "prepare_model_for_kbit_training(" in self.code,

@@ -54,6 +54,7 @@ class Rule:
     reason: str  # for the user, with what would bring it back; it may name fields of {constraints}
     # The combination runs, but is pointless or trains otherwise. Pinning one of its knobs lets a trial have the say.
     advisory: bool = False
+    has_cure: bool = False  # the reason names one, so it is given only if no other rule would still forbid
 
     def applies(self, candidate: Candidate, problem: Problem) -> bool:
         changed = [knob for knob in self.knobs if candidate[knob] != problem.given[knob]]

@@ -28,7 +28,7 @@ def dead_end(candidate: Candidate, problem: Problem) -> str | None:
         if package and package not in problem.packages:
             return f"install {package} to bring it in"
     of_knobs = (rule for knob in KNOBS.values() for rule in knob.rules)
-    for rule in (*of_knobs, *engine_of(candidate).rules, *rules.RULES):
+    for rule in sorted((*of_knobs, *engine_of(candidate).rules, *rules.RULES), key=lambda rule: rule.has_cure):
         if rule.applies(candidate, problem):
             return rule.reason.format(constraints=problem.constraints)
     return None

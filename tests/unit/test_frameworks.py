@@ -7,7 +7,11 @@ import re
 import pytest
 import yaml
 
+from autofit import frameworks
+from autofit.config.argv import Argv
 from autofit.core.errors import OutOfScopeError, UsageError
+from autofit.frameworks.trl import Trl
+from autofit.job import unlaunched
 from autofit.search.rules import objection
 from tests.unit.frameworks import COMMANDS, CONFIGS, install, settings, write
 
@@ -299,3 +303,38 @@ def test_an_8_bit_optimizer_that_offload_had_replaced_does_not_come_back(desk):
     assert write(desk, "axolotl train x.yaml", text, own=own, sharding="zero3").files["x.yaml"].endswith("8bit\n")
     assert settings(write(desk, "axolotl train x.yaml", text, own=own, offload="none"))["optimizer"] == "adamw_torch"
     assert desk.problem.constraints.bucket_elements == 10**9
+
+
+def test_a_deepspeed_config_on_axolotls_command_line_keeps_its_keys(desk):
+    own = {"zero_optimization": {"stage": 2}, "gradient_clipping": 0.5, "bf16": {"enabled": True}}
+    desk.file("x.yaml", CONFIGS["axolotl"])
+    job = desk.job(f"axolotl train x.yaml --deepspeed '{json.dumps(own)}'")
+    written = desk.write(job, own={"sharding": "zero2"}, sharding="zero1", micro_batch=2, accumulation=4)
+    config = settings(written)["deepspeed"]
+    config = json.loads(config) if isinstance(config, str) else config
+    assert (config["zero_optimization"]["stage"], config["gradient_clipping"], config["bf16"]) == (1, 0.5, own["bf16"])
+
+
+def test_a_plugin_that_builds_on_a_framework_leaves_it_its_command(desk, monkeypatch):
+    class Mine(Trl):
+        package = "mine"
+
+    monkeypatch.setattr(frameworks, "load_plugins", lambda: frameworks.Plugins([Mine], []))
+    desk.file("x.yaml", CONFIGS["trl"])
+    assert desk.job("trl sft --config x.yaml").target == "trl-sft"
+
+
+def test_taking_flags_out_leaves_the_word_behind_them():
+    argv = Argv(["--standalone", "--nproc_per_node", "2", "x.yaml"])
+    assert argv.take_out({"standalone", "nproc_per_node"}) == ["--standalone", "--nproc_per_node", "2"]
+    assert argv.words == ["x.yaml"]
+    argv = Argv(["--standalone", "--max_restarts", "1", "x.yaml"])
+    argv.remove("standalone", "max_restarts")
+    assert argv.words == ["x.yaml"]
+
+
+@pytest.mark.parametrize(("flag", "precision"), [("", "no"), ("--mixed_precision bf16", "bf16")])
+def test_a_setting_that_is_off_does_not_name_a_precision_or_an_optimizer(desk, flag, precision):
+    desk.file("x.yaml", "mixed_precision: no\noptimizer: false\n")
+    workload = unlaunched.read(desk.job(f"accelerate launch {flag} t.py --config x.yaml")).workload
+    assert (workload.mixed_precision, workload.optimizer) == (precision, "adamw_torch")

@@ -8,7 +8,7 @@ import pytest
 
 from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
-from autofit.core.facts import Facts
+from autofit.core.facts import DeviceFacts, Facts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
 from autofit.core.problem import Problem
 from autofit.core.serial import build
@@ -17,6 +17,7 @@ from autofit.core.trial import Outcome, Verdict
 from autofit.knobs import KNOBS, layout_of
 from autofit.knobs.base import Effect, Knob
 from autofit.knobs.domains import Numbers
+from autofit.search.rules import dead_end
 from tests.project import ROOT
 
 
@@ -70,3 +71,15 @@ def test_ranks_that_share_a_sequence_count_once_in_the_global_batch():
     assert topology.splits(8, {}) == [(1, 4), (2, 2), (4, 1)]
     with pytest.raises(ValueError, match="groups of 3"):
         Topology(ranks=8, sequence_ranks=3)
+
+
+def test_a_cure_is_advised_only_if_no_other_rule_stands_behind_it():
+    given = Candidate(sharding="fsdp_full")
+
+    def reason(**model):
+        model = ModelFacts(parameters=10**9, trainable=10**9, trainable_bits=16, frozen_bits=16, **model)
+        facts = Facts(device=DeviceFacts(device="cuda", world_size=2), model=model, trainer=TrainerFacts())
+        return dead_end(given.replace(sharding="zero3"), Problem(given=given, facts=facts, packages={"deepspeed": "1"}))
+
+    assert "set bf16 or fp16" in reason()
+    assert "device_map" in reason(placed_by_map=True)

@@ -60,6 +60,7 @@ DEEPSPEED = Engine(
             SHARDING,
             _would_lose_16_bits,
             "ZeRO computes in 16 bits only with mixed precision on; set bf16 or fp16 in the job to bring it in",
+            has_cure=True,
         ),
         Rule(
             SHARDING,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 
 from autofit.config.diagnostics import Diagnostic, unknown_value
@@ -40,7 +39,7 @@ class DeepSpeedSettings(EngineSettings):
     def in_use(self) -> bool:
         return bool(self._in_script()) or self.accelerate.engine() == "deepspeed"
 
-    @functools.cached_property
+    @property
     def _json(self) -> SettingRef:
         """The whole config, in a file or inline. Nowhere if the job has the shorthand. Only once it is in use."""
         source = self._in_script() or self.accelerate.setting("deepspeed_config_file")

@@ -59,6 +59,7 @@ FSDP = Engine(
             lambda c, p: c.optimizer == "8bit" and p.trainer.saves_optimizer,
             "FSDP cannot gather 8-bit Adam's state for a checkpoint; save_only_model brings it in",
             advisory=True,
+            has_cure=True,
         ),
     ),
 )
