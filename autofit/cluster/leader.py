@@ -41,7 +41,7 @@ class Member:
 
     def events_in(self, news: News) -> list[Event]:
         """With this task's number, and in the leader's time."""
-        from autofit.run.trial.records import parse  # a reused result does not wait for it
+        from autofit.run.trial.records import parse  # imported late, to keep reusing a result fast
 
         own = (data | {"task": self.index, "time": data["time"] + self.clock_lag_seconds} for data in news.events)
         return list(filter(None, map(parse, own)))

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 
 from autofit.cluster.discovery import WAIT_VARIABLE
 from autofit.config.argv import Argv
-from autofit.config.settings import is_carried
+from autofit.config.setting_roles import is_carried
 from autofit.hardware import slurm
 from autofit.job.job import Job
 from autofit.launchers import hostfile

@@ -48,26 +48,26 @@ def refuse_faults(diagnostics: Sequence[Diagnostic]) -> None:
         raise UsageError(f"the job has {len(faults)} faults{listed}", "mend them all and run the same command again.")
 
 
-def name_here(name: str, known: Collection[str]) -> str | None:
+def installed_name(name: str, known: Collection[str]) -> str | None:
     other = _OTHER_NAME.get(name)
     return other if other in known else None
 
 
 def unknown_keys(
-    refs: Mapping[str, SettingRef], known: Collection[str], taker: str, fate: str | None = None
+    refs: Mapping[str, SettingRef], known: Collection[str], library: str, consequence: str | None = None
 ) -> Iterator[Diagnostic]:
-    """`fate` is what becomes of such a key where it is no error. Then only likely mistakes are told."""
+    """`consequence` is what becomes of such a key where it is no error. Then only likely mistakes are told."""
     for name in (name for name in refs if name not in known):
         hint = None
-        if renamed := name_here(name, known):
+        if renamed := installed_name(name, known):
             hint = f"it is called {renamed} here."
         elif close := difflib.get_close_matches(name.strip().lower().replace("-", "_"), known, n=1, cutoff=0.85):
             hint = f"did you mean {close[0]}?"
-        message = f"{where(refs[name])}: the installed {taker} does not take {name}"
-        if fate is None:
+        message = f"{where(refs[name])}: the installed {library} does not take {name}"
+        if consequence is None:
             yield Diagnostic(message, hint or "remove it.")
         elif hint:
-            yield Diagnostic(f"{message}, and {fate}", hint, is_fault=False)
+            yield Diagnostic(f"{message}, and {consequence}", hint, is_fault=False)
 
 
 def unknown_value(

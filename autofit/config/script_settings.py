@@ -23,7 +23,7 @@ from autofit.config.refs import (
     VariableRef,
     whole_number,
 )
-from autofit.config.settings import Setting
+from autofit.config.setting_roles import Setting
 from autofit.core.errors import UsageError
 from autofit.core.facts import Facts
 
@@ -159,7 +159,7 @@ class ScriptSettings:
         return in_files | {setting.label.removeprefix("--").partition(".")[0]: setting.ref for setting in typed}
 
     def mapped(self, knob: str, text: str) -> tuple[str, SettingRef]:
-        """The setting that --map names, after its own name."""
+        """The name and the place of the setting that --map names."""
         if text.startswith("-"):
             return canonical(text), self._flag(canonical(text)) or FlagRef(self._argv, text)
         if text.endswith("="):

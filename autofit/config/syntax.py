@@ -128,5 +128,5 @@ _Loader.add_multi_constructor("", _untagged)
 
 @functools.lru_cache(_CACHED_TEXTS)
 def load_yaml(text: str) -> Any:
-    """Not to be changed."""
+    """The result is cached and shared, so it must not be changed."""
     return yaml.load(text, Loader=_Loader)

@@ -1,4 +1,4 @@
-"""A job's ranks and nodes. Nothing else turns a rank's batch into a global one, or back."""
+"""A job's ranks and nodes. Outside the probe, nothing else turns a rank's batch into a global one, or back."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from autofit.core.trial import Verdict
 from autofit.diagnose import log
-from autofit.diagnose.spellings import SPELLINGS, Cause, cause_in
+from autofit.diagnose.error_messages import MESSAGES, Cause, cause_in
 from autofit.diagnose.text import plain, split_prefix
 
 _VERDICTS = {
@@ -44,7 +44,7 @@ def failed_rank(text: str) -> int | None:
 
 
 def is_aftermath(error: str) -> bool:
-    return any(spelling.cause is Cause.AFTERMATH and spelling.pattern.search(error) for spelling in SPELLINGS)
+    return any(known.cause is Cause.AFTERMATH and known.pattern.search(error) for known in MESSAGES)
 
 
 def may_lack_memory(reason: str) -> bool:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 from autofit.diagnose import frames
-from autofit.diagnose.spellings import EXCEPTION, Cause, Spelling, cause_in
+from autofit.diagnose.error_messages import EXCEPTION, Cause, ErrorMessage, cause_in
 from autofit.diagnose.text import rank_of, split_prefix
 
 BEFORE, AFTER = 2**16, 2**13  # characters: many ranks' tracebacks interleave
@@ -68,12 +68,12 @@ def _is_source(line: str, earlier: str) -> bool:
     return line.startswith("    ") and bool(is_code or 'File "' in earlier)
 
 
-def _cause(spelling: Spelling, line: str, message: str, trace: str) -> Cause | None:
-    """None where another spelling names it."""
+def _cause(known: ErrorMessage, line: str, message: str, trace: str) -> Cause | None:
+    """None where another known message names it."""
     on_line = cause_in(line)
-    if spelling.cause is Cause.ERROR and on_line not in (Cause.ERROR, None):
+    if known.cause is Cause.ERROR and on_line not in (Cause.ERROR, None):
         return None
-    cause = on_line if on_line and spelling.pattern.search(line) else spelling.cause
+    cause = on_line if on_line and known.pattern.search(line) else known.cause
     if cause is Cause.ERROR:  # its words may have been wrapped onto the next lines
         told = cause_in(message if _GIVES_REASON_BELOW.search(line) else " ".join(message.split("\n")[:2]))
         if told and not told.is_ending and (told is not Cause.AFTERMATH or "Dist" in line):
@@ -85,10 +85,10 @@ def _cause(spelling: Spelling, line: str, message: str, trace: str) -> Cause | N
     return cause
 
 
-def read(text: str, at: int, spelling: Spelling, offset: int, lines_before: int) -> Finding | None:
+def read(text: str, at: int, known: ErrorMessage, offset: int, lines_before: int) -> Finding | None:
     start, end = line_at(text, at)
     prefix, line = split_prefix(text[start:end])
-    if not spelling.is_sure and _is_source(line, text[line_at(text, max(start - 1, 0))[0] : start]):
+    if not known.is_sure and _is_source(line, text[line_at(text, max(start - 1, 0))[0] : start]):
         return None
     later = _own_lines(text[end + 1 : end + AFTER], prefix)
     before = text[max(start - BEFORE, 0) : start]
@@ -96,7 +96,7 @@ def read(text: str, at: int, spelling: Spelling, offset: int, lines_before: int)
     own = "\n".join(_own_lines(before, prefix))[-AFTER * 2 :]
     trace = frames.last_traceback(own)
     steps = PROGRESS_BAR.findall(before + line)
-    if (cause := _cause(spelling, line, message, trace)) is None:
+    if (cause := _cause(known, line, message, trace)) is None:
         return None
     dropped = any(text.startswith(_HANDLED) for text in later[:3]) or "Exception ignored" in trace[:300]
     return Finding(

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator
 
 from autofit.core.errors import UsageError
 from autofit.diagnose import finding
+from autofit.diagnose.error_messages import MESSAGES, Cause, ErrorMessage
 from autofit.diagnose.finding import AFTER, BEFORE, PROGRESS_BAR, Finding
-from autofit.diagnose.spellings import SPELLINGS, Cause, Spelling
 from autofit.diagnose.text import pieces
 
-_AT_EACH_END = 16  # of a piece's matches for one spelling
+_AT_EACH_END = 16  # of a piece's matches for one known message
 _MOST = 256
 _LOSS = re.compile(r"loss['\"]?[:= ] ?['\"]?(\d[\d.]*)")
 
@@ -41,13 +41,13 @@ class _Progress:
         return len(self._first_seen) == 3 and min(self._first_seen.values()) > position
 
 
-def _places(text: str, start: int, end: int) -> Iterator[tuple[int, Spelling]]:
-    for spelling in SPELLINGS:
-        if text.find(spelling.word, start) >= 0:
-            starts = (match.start(match.lastindex or 0) for match in spelling.pattern.finditer(text, start))
+def _places(text: str, start: int, end: int) -> Iterator[tuple[int, ErrorMessage]]:
+    for known in MESSAGES:
+        if text.find(known.word, start) >= 0:
+            starts = (match.start(match.lastindex or 0) for match in known.pattern.finditer(text, start))
             found = itertools.takewhile(end.__gt__, starts)
             first = list(itertools.islice(found, _AT_EACH_END))
-            yield from ((at, spelling) for at in [*first, *collections.deque(found, _AT_EACH_END)])
+            yield from ((at, known) for at in [*first, *collections.deque(found, _AT_EACH_END)])
 
 
 def findings(log: Iterable[str]) -> list[Finding]:
@@ -65,11 +65,11 @@ def findings(log: Iterable[str]) -> list[Finding]:
             bars.read(text, start, end, offset)
             losses.read(text, start, end, offset)
         seen = set()
-        for at, spelling in places:
+        for at, known in places:
             line = text[slice(*finding.line_at(text, at))]
             without_numbers = re.sub(r"(?<!rank)\d+", "", line)
-            repeat = (spelling, without_numbers, bars.follows(offset + at), losses.follows(offset + at))
-            if repeat not in seen and (found := finding.read(text, at, spelling, offset, lines_before)):
+            repeat = (known, without_numbers, bars.follows(offset + at), losses.follows(offset + at))
+            if repeat not in seen and (found := finding.read(text, at, known, offset, lines_before)):
                 kept.append(found)
                 seen.add(repeat)
         firsts: dict[object, Finding] = {}

@@ -23,8 +23,7 @@ from autofit.engines.base import SHARDING_OR_OFFLOAD
 from autofit.hardware import gpus, slurm
 from autofit.hardware.host import HostMemory
 from autofit.knobs import KNOBS, packages_for
-from autofit.run.sandbox import rules as folders
-from autofit.run.sandbox import tiers
+from autofit.run.sandbox import tiers, writable
 from autofit.search import rules
 
 _OLDEST = {"torch": (2, 4), "transformers": (4, 46), "accelerate": (1, 0), "deepspeed": (0, 14, 5)}
@@ -108,8 +107,8 @@ def _knobs(versions: dict[str, str], device: DeviceFacts) -> Iterator[KnobValue]
 
 
 def _sandbox(environment: Mapping[str, str], nodes: int) -> SandboxFacts:
-    scratch = folders.temporary_folder(environment)
-    protected = [os.getcwd(), folders.home_folder(environment), scratch]
+    scratch = writable.temporary_folder(environment)
+    protected = [os.getcwd(), writable.home_folder(environment), scratch]
     return tiers.choose(environment, scratch, protected, tiers.BARRED_FOR_TASKS if nodes > 1 else None)
 
 

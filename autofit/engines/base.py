@@ -42,7 +42,7 @@ class EngineConfig:
 
 
 class EngineSettings:
-    """One engine's settings in one job. As it stands, it is plain DDP's: in use where no other engine is."""
+    """One engine's settings in one job. By default it is plain DDP's: in use where no other engine is."""
 
     def __init__(self, script: ScriptSettings, launcher: Launcher, *, by_script: bool = False) -> None:
         """`by_script`: the program must be told itself, since it loads and saves by its own setting for the engine."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from autofit.core.explanation import Cure
-from autofit.diagnose.spellings import Cause
+from autofit.diagnose.error_messages import Cause
 from autofit.engines.deepspeed.cures import OFFLOAD_OPTIMIZER, SHARD_WEIGHTS
 from autofit.knobs import KNOBS, allocator
 

@@ -8,8 +8,8 @@ from autofit.core.explanation import Cure, Explanation, Figures
 from autofit.core.plan import Forecast, Plan
 from autofit.core.units import size
 from autofit.diagnose import frames
+from autofit.diagnose.error_messages import Cause
 from autofit.diagnose.finding import Finding
-from autofit.diagnose.spellings import Cause
 from autofit.explain import cures, figures
 from autofit.hardware import catalog
 from autofit.planning.plan import plan

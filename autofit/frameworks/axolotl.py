@@ -57,7 +57,7 @@ class _Command(FrameworkCommand):
         if name not in _LAUNCHERS:
             raise UsageError(f"Axolotl has no launcher {name!r}", choices_hint(name, _LAUNCHERS))
         # It hands the launcher whatever it does not know, also from before the "--".
-        options = own.take_out(_LAUNCHERS[name].telltale) + words[end + 1 :]
+        options = own.take_out(_LAUNCHERS[name].launcher_only) + words[end + 1 :]
         return cls(_LAUNCHERS[name], program, options, "train", own.words)
 
     def join(self, options: list[str], arguments: list[str]) -> list[str]:
@@ -183,7 +183,7 @@ class Axolotl(Framework):
     default_knobs = {"cutoff": 512}  # noqa: RUF012
     default_paths = {"output_dir": "model-out"}  # noqa: RUF012
     offload_key = "activation_offloading"
-    trainer_shows = ()
+    trusted_from_trainer = ()
     loads_for_engine = True
     script_class = _Settings
     engine_classes = (_Fsdp,)

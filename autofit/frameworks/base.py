@@ -25,7 +25,7 @@ from autofit.launchers.python import Python
 
 
 class FrameworkCommand(Command, Program):
-    """A framework's own command. As it stands, that is `PROGRAM train ARGUMENTS`, which trains in its own process."""
+    """A framework's own command. By default that is `PROGRAM train ARGUMENTS`, which trains in its own process."""
 
     @classmethod
     def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
@@ -48,7 +48,11 @@ class Framework:
     offload_key: str | None = None  # the switch that keeps checkpoints on the host, if it is not the usual one
     variables_key: str | None = None  # the section of its config that it exports to the environment
     uses_trainer = True
-    trainer_shows: tuple[str, ...] = ("on", "offload", "off")  # the values of switches that TrainingArguments prove
+    trusted_from_trainer: tuple[str, ...] = (
+        "on",
+        "offload",
+        "off",
+    )  # the values of switches that TrainingArguments prove
     loads_for_engine = False  # it loads and saves the model as each engine needs, and must be told of the engine itself
     is_only_reader = True  # the settings go straight to it, with no code of the user's in between
     refuses_repeated_keys = False  # in its YAML

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from autofit.config.refs import SettingRef, VariableRef, inside, truth, whole_number
 from autofit.config.script_settings import ScriptSettings
-from autofit.config.settings import Setting
+from autofit.config.setting_roles import Setting
 from autofit.core.candidate import Candidate, Value, Values
 from autofit.core.errors import UsageError
 from autofit.core.problem import Constraint, JobConstraints, Obstacle
@@ -201,7 +201,7 @@ def decode(knob: str, spelling: Spelling, raw: object) -> Value:
     return None
 
 
-def names_split(name: str) -> bool:
+def is_batch_setting(name: str) -> bool:
     usual = any(name in spelling.names for knob in SPLIT for spelling in SPELLINGS[knob])
     return usual or any(pattern.match(name) for pattern in (UPDATE, *(LIKELY[knob] for knob in SPLIT)))
 

@@ -149,7 +149,7 @@ class LlamaFactory(Framework):
     default_knobs = {"cutoff": 2048}  # noqa: RUF012
     default_paths = {"dataset_dir": "data", "output_dir": None}  # noqa: RUF012
     offload_key = "use_unsloth_gc"
-    trainer_shows = ("on", "offload")
+    trusted_from_trainer = ("on", "offload")
     loads_for_engine = True
     refuses_repeated_keys = True  # OmegaConf does
     script_class = _Settings

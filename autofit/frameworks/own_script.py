@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autofit.analysis.code import text_of
-from autofit.config.diagnostics import Diagnostic, name_here, unknown_keys
+from autofit.config.diagnostics import Diagnostic, installed_name, unknown_keys
 from autofit.config.refs import SettingRef, as_mapped
 from autofit.core.candidate import Candidate, Value, Values
 from autofit.core.problem import JobConstraints, Obstacle, Problem
@@ -100,7 +100,7 @@ class OwnScript(Framework):
         yield from super().review()
         if self.code.sources and self.script.fields:
             known = self.script.fields | set(re.findall(r"^[ \t]+(\w+) ?:", self.code.text, re.M))  # its own fields too
-            renamed = {name: ref for name, ref in self.script.top_level().items() if name_here(name, known)}
+            renamed = {name: ref for name, ref in self.script.top_level().items() if installed_name(name, known)}
             fate = None if self.is_only_reader else "the script may not either"
             yield from unknown_keys(renamed, known, self._libraries[-1], fate)
 

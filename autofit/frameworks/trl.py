@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autofit.analysis.code import Code
 from autofit.config.argv import Argv, canonical
-from autofit.config.diagnostics import Diagnostic, name_here, unknown_keys
+from autofit.config.diagnostics import Diagnostic, installed_name, unknown_keys
 from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed
 from autofit.config.reading import parse, read_text
@@ -29,9 +29,9 @@ from autofit.launchers.torchrun import Torchrun
 
 _GENERATING = re.compile(r"\b(GRPO|RLOO|PPO|OnlineDPO|GKD|NashMD|XPO|Distillation)Trainer\(")
 _TRAINERS = ("sft", "dpo", "kto", "reward")
-_TORCHRUN_OPTIONS = (*Torchrun.telltale, "node_rank", "master_addr", "master_port", "max_restarts", "local_addr")
+_TORCHRUN_OPTIONS = (*Torchrun.launcher_only, "node_rank", "master_addr", "master_port", "max_restarts", "local_addr")
 _ACCELERATE_OPTIONS = (
-    *Accelerate.telltale,
+    *Accelerate.launcher_only,
     *("accelerate_config", "config_file", "main_process_ip", "mixed_precision", "dynamo_backend", "use_deepspeed"),
     *("deepspeed_config_file", "zero_stage", "zero3_init_flag", "zero3_save_16bit_model", "offload_param_device"),
     *("offload_optimizer_device", "fsdp_version", "fsdp_sharding_strategy", "fsdp_reshard_after_forward"),
@@ -161,7 +161,7 @@ class Trl(OwnScript):
             # The command hands what is unknown to its launcher, which refuses it unless it is one of its own options.
             known = self.script.fields | {"config", "env"}
             refs = self.script.top_level()
-            renamed = {name: refs.pop(name) for name in list(refs) if name_here(name, known)}
+            renamed = {name: refs.pop(name) for name in list(refs) if installed_name(name, known)}
             yield from unknown_keys(renamed, known, self.name)
             yield from unknown_keys(refs, known, self.name, "hands it to its launcher")
 

@@ -14,7 +14,7 @@ from autofit.config.argv import Argv, canonical
 from autofit.config.diagnostics import Diagnostic, refuse_faults
 from autofit.config.editor import JobEditor, RenderedJob
 from autofit.config.installed import Installed, locate
-from autofit.config.settings import Setting, in_files
+from autofit.config.setting_roles import Setting, in_files
 from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts
@@ -62,7 +62,7 @@ class Job:
         self.warnings = self._check()
         self.rendezvous = self._own.launcher.rendezvous()
         # If the job may run on other nodes next time, no node's name, port or job id may stay in what is written.
-        self.moves = self.rendezvous.launchers > 1 or slurm.job_id(environment) is not None
+        self.may_move_nodes = self.rendezvous.launchers > 1 or slurm.job_id(environment) is not None
         self.packages = self._installed.versions_with(self._framework.package)
 
     def _check(self) -> list[Diagnostic]:
@@ -127,7 +127,7 @@ class Job:
         return [*lasting, Setting("ranks", self.world_size(None))]
 
     def _names_nodes(self, setting: Setting) -> bool:
-        is_option = setting.label.startswith("launcher") and setting.name in self._parts.launcher.naming_nodes
+        is_option = setting.label.startswith("launcher") and setting.name in self._parts.launcher.node_specific
         return is_option or setting.name == hostfile.ACCELERATE_KEY
 
     def outputs(self, folder: Path | None = None) -> list[Path]:
@@ -181,6 +181,6 @@ class Job:
         if port and self.rendezvous.launchers > 1:
             placement = Placement(rendezvous=rendezvous.afresh(port))
         else:
-            placement = Placement(rendezvous=rendezvous if self.moves else None, port=port)
+            placement = Placement(rendezvous=rendezvous if self.may_move_nodes else None, port=port)
         opened.launcher.apply(placement)
         return opened.editor.finish()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from autofit.analysis.saving import needs_whole_weights
 from autofit.config.refs import KeyRef
-from autofit.config.settings import in_files
+from autofit.config.setting_roles import in_files
 from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import JobConstraints, Problem
 from autofit.engines import ENGINES, engine_of
@@ -47,7 +47,7 @@ class OpenJob:
                 "fused_loss": "on" if trainer.use_liger_kernel else "off",
                 "checkpointing": switched_on if trainer.gradient_checkpointing else "off",
             }
-            values |= {knob: value for knob, value in switches.items() if value in self.framework.trainer_shows}
+            values |= {knob: value for knob, value in switches.items() if value in self.framework.trusted_from_trainer}
         elif self.engine_config.accumulation:
             values["accumulation"] = self.engine_config.accumulation
         elif (facts.accelerator_accumulation or 1) > 1:

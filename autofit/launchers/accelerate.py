@@ -42,11 +42,11 @@ class Accelerate(Launcher):
         *("--same_network", "-m", "--module", "--no_python", "--tpu_cluster", "--no_tpu_cluster", "--tpu_use_sudo"),
         *("--downcast_bf16", "--fp8_use_autocast_during_eval"),
     )
-    telltale = (
+    launcher_only = (
         *("num_processes", "num_machines", "machine_rank", "main_process_port"),
         *("multi_gpu", "use_fsdp", "gpu_ids"),
     )
-    naming_nodes = (hostfile.ACCELERATE_KEY, "role")
+    node_specific = (hostfile.ACCELERATE_KEY, "role")
 
     def __init__(self, editor: JobEditor, config_flag: str = "--config_file") -> None:
         super().__init__(editor)

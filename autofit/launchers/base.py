@@ -88,8 +88,8 @@ class Launcher(Program, ABC):
     """The launcher of one job. Its class's name is part of the job's fingerprint."""
 
     valueless: tuple[str, ...] = ()  # every other option takes one value
-    telltale: tuple[str, ...] = ()  # options that a script hardly ever has too
-    naming_nodes: tuple[str, ...] = ()  # options that, on several nodes, differ between allocations of one shape
+    launcher_only: tuple[str, ...] = ()  # options that a script hardly ever has too
+    node_specific: tuple[str, ...] = ()  # options that, on several nodes, differ between allocations of one shape
 
     def __init__(self, editor: JobEditor) -> None:
         self.editor = editor
@@ -109,7 +109,7 @@ class Launcher(Program, ABC):
         """Faults and slips in how it is called."""
         target = self.editor.target
         for use in self.editor.arguments.uses():
-            if canonical(use.name) in self.telltale:
+            if canonical(use.name) in self.launcher_only:
                 message = f"{use.name} comes after {target}, so the script gets it and the launcher does not"
                 yield Diagnostic(message, f"if it is meant for the launcher, move it before {target}.", is_fault=False)
 

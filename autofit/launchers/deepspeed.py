@@ -21,8 +21,8 @@ class DeepSpeed(Launcher):
         *("-h", "--help", "--module", "--no_python", "--no_local_rank", "--no_ssh", "--no_ssh_check", "--force_multi"),
         *("--save_pid", "--elastic_training", "--bind_cores_to_rank", "-q", "--quiet"),
     )
-    telltale = ("num_gpus", "num_nodes", "hostfile", "no_ssh")
-    naming_nodes = ("hostfile", "H", "include", "i", "exclude", "e")
+    launcher_only = ("num_gpus", "num_nodes", "hostfile", "no_ssh")
+    node_specific = ("hostfile", "H", "include", "i", "exclude", "e")
 
     def _gpus_by_host(self) -> dict[str, list[int]]:
         """Empty for a job on one host."""

@@ -26,8 +26,8 @@ class Torchrun(Launcher):
         *("-h", "--help", "--standalone", "-m", "--module", "--no_python", "--run_path", "--virtual_local_rank"),
         "--use_env",
     )
-    telltale = ("nproc_per_node", "nnodes", "standalone", "rdzv_endpoint", "rdzv_backend", "rdzv_id")
-    naming_nodes = ("local_addr", "role")
+    launcher_only = ("nproc_per_node", "nnodes", "standalone", "rdzv_endpoint", "rdzv_backend", "rdzv_id")
+    node_specific = ("local_addr", "role")
 
     def _value(self, name: str) -> str | None:
         """Every option has a variable, which the flag beats."""
@@ -83,7 +83,7 @@ class Torchrun(Launcher):
         if rendezvous.launchers > 1:  # run.sh does not have the variables that they may have come from
             self.options.update(**{name: self._value(name) for name in ("nnodes", "nproc_per_node", "rdzv_backend")})
         if rendezvous.is_for_anywhere:
-            self.options.remove(*self.naming_nodes)
+            self.options.remove(*self.node_specific)
 
     def _bind(self, port: int) -> None:
         if self.options.find("--rdzv_endpoint") or self.options.get("--rdzv_backend") == "c10d":

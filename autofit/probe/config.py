@@ -20,7 +20,7 @@ class SweepPoint:
 
     micro_batch: int | None = None
     checkpointing: bool | None = None
-    accumulation: int | None = None  # that it stands for, where the launch has a shorter one
+    accumulation: int | None = None  # to extrapolate to; the launch may run a shorter one
 
 
 class Confinement(Record):

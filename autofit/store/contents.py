@@ -11,9 +11,9 @@ from pathlib import Path
 
 import yaml
 
-from autofit.config.settings import Setting
+from autofit.config.setting_roles import Setting
 from autofit.core.units import MiB
-from autofit.frameworks.knob_settings import names_split
+from autofit.frameworks.knob_settings import is_batch_setting
 
 WHOLE_BYTES = 16 * MiB
 _EDGE_BYTES = MiB
@@ -55,7 +55,7 @@ def settings_in(path: str) -> list[Setting] | None:
 
 def of_split(path: str) -> str:
     """What a config says of the batch. A flag that autofit adds would hide a change to it."""
-    return of_settings(setting for setting in settings_in(path) or () if names_split(setting.name))
+    return of_settings(setting for setting in settings_in(path) or () if is_batch_setting(setting.name))
 
 
 def of_volatile(path: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from autofit.config.editor import mentioned_paths
-from autofit.config.settings import Setting, is_carried
+from autofit.config.setting_roles import Setting, is_carried
 from autofit.core.facts import Facts
 from autofit.core.units import GiB, size
 from autofit.hardware import amd, slurm

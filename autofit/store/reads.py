@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from autofit.config.settings import matters
+from autofit.config.setting_roles import matters
 from autofit.core.candidate import Values
 from autofit.core.paths import portable
 from autofit.job.job import Job

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autofit.config.editor import mentioned_paths
-from autofit.config.settings import Setting, matters
+from autofit.config.setting_roles import Setting, matters
 from autofit.core.paths import portable
 from autofit.core.units import MiB
 from autofit.job.job import Job

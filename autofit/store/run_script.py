@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autofit.config.editor import RenderedJob
-from autofit.config.settings import is_carried
+from autofit.config.setting_roles import is_carried
 from autofit.hardware import slurm
 from autofit.launchers.base import MARK, reference
 from autofit.report.phrases import counted

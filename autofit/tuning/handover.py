@@ -36,7 +36,7 @@ def train(context: Context, result: Result) -> NoReturn:
     candidate = result.candidate
     fraction = result.memory_fraction
     # Jobs that share a node would all take the launcher's default.
-    port = free_port() if job.moves and job.rendezvous.port is None and not context.leader.members else None
+    port = free_port() if job.may_move_nodes and job.rendezvous.port is None and not context.leader.members else None
     rendered = context.folder.place_config(lambda home: job.write(candidate, problem, home, port, fraction))
     context.folder.hold_config(rendered)
     request = LaunchRequest(job=rendered, candidate=candidate, problem=problem, memory_fraction=fraction)

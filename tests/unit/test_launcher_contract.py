@@ -65,7 +65,7 @@ def test_it_finds_the_script(job):
 
 
 def test_it_warns_of_its_own_option_after_the_script(job, desk):
-    for option in named_by(job.command).telltale:
+    for option in named_by(job.command).launcher_only:
         warnings = desk.job(f"{' '.join(job.command)} --{option} 2").warnings
         assert any(warning.message.startswith(f"--{option} comes after") for warning in warnings)
 

@@ -1,6 +1,6 @@
 """Memory and speed. `driver` has the order of a trial, and `stepper` makes the job's loop take each update.
 
 `feed` makes the batches, from `sample_sizes` and `typical_updates`. `memory` holds peaks against the budget, `speed`
-times updates with the help of `shapes` and `close_calls`, and `eval_and_save` has the parts for the rest of the job.
+times updates with the help of `new_shapes` and `close_calls`, and `eval_and_save` checks the rest of the job.
 `meters` read the device: `cpu_meter`, or `cuda_meter` with `allocator_cap` and `out_of_memory`.
 """

@@ -40,7 +40,7 @@ class CudaMeter(Meter):
         self._own_fraction = self._cap  # a cap that the job sets itself
         self._cache_cap: float | None = None
         self._cached_by_loading: list[dict[str, Any]] | None = None
-        self._settle()
+        self._update_cap()
         session.heartbeat.gauge = lambda: self.strain()[1]
         out_of_memory.watch(session, self.device)
 
@@ -77,7 +77,7 @@ class CudaMeter(Meter):
             return own, free
         return max(reserved, total - free - self._session.config.held_before_bytes.get(self._uuid, 0)), free
 
-    def _settle(self) -> tuple[int, int]:
+    def _update_cap(self) -> tuple[int, int]:
         """The context's size and this process's capacity. The context grows with use, so the cap is set anew."""
         own, free = self._own_and_free()
         context = own - torch.cuda.memory_reserved(self.device)
@@ -96,7 +96,7 @@ class CudaMeter(Meter):
 
     def peak(self, phase: str, setting: int) -> events.Memory:
         torch.cuda.synchronize(self.device)
-        context, capacity = self._settle()
+        context, capacity = self._update_cap()
         peak = events.Memory(
             phase=phase,
             setting=setting,
@@ -131,7 +131,7 @@ class CudaMeter(Meter):
             if segment["address"] not in kept and not segment.get("is_expandable")
             if segment["stream"] == 0 and segment["segment_type"] == "large"
         ]
-        context, capacity = self._settle()
+        context, capacity = self._update_cap()
         room = capacity - context - torch.cuda.memory_reserved(self.device)
         blocks = []
         for size in sorted(lost_sizes):
@@ -142,13 +142,13 @@ class CudaMeter(Meter):
         torch.cuda.reset_peak_memory_stats(self.device)
 
     def cap_for(self, share: float) -> float:
-        context, capacity = self._settle()
+        context, capacity = self._update_cap()
         return max(capacity * share - context, 1) / self._total_bytes
 
     def hold_cache(self, cap: float | None) -> None:
         if cap != self._cache_cap:
             self._cache_cap = cap
-            self._settle()
+            self._update_cap()
             self.drop_cache()
 
     def tries_workspaces(self) -> bool:
@@ -168,7 +168,7 @@ class CudaMeter(Meter):
         return stats["num_alloc_retries"], stats["allocated_bytes"]["all"]["current"]
 
     def describe(self, world_size: int) -> events.Device:
-        context, capacity = self._settle()
+        context, capacity = self._update_cap()
         return events.Device(
             device="cuda",
             world_size=world_size,

@@ -143,8 +143,8 @@ class TrialDriver:
         peak = yield from self._look_at_worst()
         self._session.emit(peak.event)
         # Where the training can get no cap, the rest of the job must pass with the card as full as it will be.
-        if peak.fits and self._config.whole_job and setting.training_cap is None and not setting.is_left_to_fill:
-            setting.is_left_to_fill = True
+        if peak.fits and self._config.whole_job and setting.training_cap is None and not setting.runs_uncapped:
+            setting.runs_uncapped = True
             self._stepper.switch(setting)
             yield from self._look_at_worst()
         return peak.fits

@@ -57,7 +57,7 @@ def read(stepper: Stepper, phase: str, projected_bytes: int = 0) -> Peak:
     budget = (usage.capacity_bytes or math.inf) * (1 - session.config.headroom)
     needed = usage.allocated_bytes + usage.context_bytes
     held = usage.held_bytes
-    if setting.is_left_to_fill:  # what is held then only tells the card's size
+    if setting.runs_uncapped:  # what is held then only tells the card's size
         held = needed
     total = needed + projected_bytes
     if projected_bytes and setting.training_cap:  # they must fit under the cap, which lies this far below the budget

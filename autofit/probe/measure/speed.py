@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from .. import events, ranks
 from ..loops.base import Batch
-from . import close_calls, memory, sample_sizes, shapes, typical_updates
+from . import close_calls, memory, new_shapes, sample_sizes, typical_updates
 from .stepper import Setting, Stepper, Steps
 
 BLOCK_SECONDS = 0.4  # of one setting's turn in a sweep
@@ -176,9 +176,9 @@ def _report_shapes_and_memory(stepper: Stepper, block: Block) -> None:
     steady = [step.working_seconds() for step in block.steady().values()]
     if not steady:
         session.emit_once(events.NewShapes(never_repeat=True))
-    elif seconds := shapes.cost_seconds(cold, steady):
+    elif seconds := new_shapes.cost_seconds(cold, steady):
         in_epoch = stepper.feed.shapes_in_epoch(stepper.current.micro_batch)
-        session.emit_once(events.NewShapes(seconds=seconds, count=in_epoch, cause=shapes.likely_cause()))
+        session.emit_once(events.NewShapes(seconds=seconds, count=in_epoch, cause=new_shapes.likely_cause()))
     if cold and session.meter.tries_workspaces():
         memory.read(stepper, "step")  # which starts the next reading without the benchmark's workspace
     elif not session.meter.slows_steps:

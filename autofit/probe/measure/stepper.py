@@ -15,7 +15,7 @@ from .. import events, ranks
 from ..knobs import checkpointing
 from ..loops.base import Batch, TrainingLoop
 from .feed import Feed
-from .shapes import shape_of
+from .new_shapes import shape_of
 
 Steps = Generator[Batch, None, None]
 
@@ -29,13 +29,13 @@ class Setting:
     index: int
     micro_batch: int
     checkpointing: bool | None
-    accumulation: int | None = None  # that it stands for, where the launch has a shorter one
+    accumulation: int | None = None  # to extrapolate to; the launch may run a shorter one
     fits: bool = False
     needed_share: float = 0.0  # of the budget, in the last reading
     has_overflowed: bool = False  # the cache alone went over the budget, after the worst step had fitted
     cap: float | None = None  # the share of the card that holds its cache within the budget
     training_cap: float | None = None  # the same, if the training can be given it too
-    is_left_to_fill: bool = False  # the trial has lifted the cap, since the training will have none
+    runs_uncapped: bool = False  # the trial has lifted the cap, since the training will have none
     expected_seconds: float = 0.0  # of an update
     sample_seconds: list[float] = field(default_factory=list)  # of each timed update
 
@@ -70,7 +70,7 @@ class Stepper:
     def switch(self, setting: Setting) -> None:
         had_checkpointing = bool(self.current.checkpointing)
         self.current = setting
-        self.session.meter.hold_cache(None if setting.is_left_to_fill else setting.cap)
+        self.session.meter.hold_cache(None if setting.runs_uncapped else setting.cap)
         wanted = bool(setting.checkpointing)
         if wanted == had_checkpointing:
             return

@@ -17,7 +17,7 @@ from autofit.hardware.node import Node, node_name
 from autofit.job.job import Job
 from autofit.probe import events
 from autofit.probe.config import Confinement, ProbeConfig
-from autofit.run.sandbox import blame, prepared, rules, tiers
+from autofit.run.sandbox import blame, prepared, tiers, writable
 from autofit.run.sandbox.files import free_bytes, nearest_folder, new_root, remove, within
 from autofit.run.sandbox.home import Home
 from autofit.run.trial.events import TrialEvents
@@ -50,11 +50,11 @@ class SandboxPolicy:
         home = scratch / f"autofit-{uuid.uuid4().hex[:12]}"
         if self._has_followers:
             self._barred |= tiers.BARRED_FOR_TASKS
-            self._layers = [rules.node_layer(node.name) for node in nodes]
+            self._layers = [writable.node_layer(node.name) for node in nodes]
             home = result_folder / "cache" / "sandbox" / uuid.uuid4().hex[:12]
-            remove(rules.real(home.parent))  # of a tuning whose every process was killed
+            remove(writable.real(home.parent))  # of a tuning whose every process was killed
         self.facts = self._choose()
-        self._home = Home(rules.real(home))
+        self._home = Home(writable.real(home))
         self._trouble = ""  # with making the layers for this launch
         self._started_ns = 0
         self._has_passed = False
@@ -67,7 +67,7 @@ class SandboxPolicy:
         kept = [os.path.join(self._home.path, "bytecode")]
         if not self._withheld:
             kept.append(self._data_of(config).tree)
-        outputs = filter(rules.can_be_protected, map(rules.real, config.outputs))
+        outputs = filter(writable.can_be_protected, map(writable.real, config.outputs))
         protected = list(dict.fromkeys([*self._protected, *outputs]))
         sandbox = Confinement(
             tier=self.facts.tier, home=self._home.path, kept=kept, protected=protected, node_layer=self._layers[0]
@@ -135,7 +135,7 @@ class SandboxPolicy:
         changed = data.changed()
         outputs = [*config.outputs, *(output.path for output in seen.all(events.Output))]
         # A job that saves into its working folder prepares its data there too.
-        outputs = [path for path in map(rules.real, outputs) if not within(os.getcwd(), path)]
+        outputs = [path for path in map(writable.real, outputs) if not within(os.getcwd(), path)]
         if (ready := seen.last(events.DataReady)) and not (broke and data.stamps):
             self._never_kept += changed  # the job writes them anew or appends to them, so they save it nothing
             data.take(written, ready, self._started_ns, outputs + self._never_kept)
@@ -164,7 +164,7 @@ class SandboxPolicy:
             return Interference(reason)
         # Folders of other owners can be overlaid once they are known.
         folders = [nearest_folder(path) for path in blame.paths_in(line) if not os.path.isfile(path)]
-        unknown = [path for path in folders if path not in self._protected and rules.can_be_protected(path)]
+        unknown = [path for path in folders if path not in self._protected and writable.can_be_protected(path)]
         if unknown and "too large for defined" in line:
             self._protected += unknown
             return Interference(reason, retry=True)
@@ -192,7 +192,7 @@ def for_follower(config: ProbeConfig, job: Job) -> ProbeConfig:
     tier = config.sandbox.tier
     if tier == "landlock":
         tier = tiers.choose({**job.environment, tiers.VARIABLE: tier}, os.path.dirname(config.scratch), protected).tier
-    layer = rules.node_layer(node_name(job.environment))
+    layer = writable.node_layer(node_name(job.environment))
     sandbox = dataclasses.replace(config.sandbox, tier=tier, protected=protected, node_layer=layer)
     return dataclasses.replace(config, sandbox=sandbox)
 
@@ -206,9 +206,9 @@ def _evidence(observation: Observation, logged: list[str]) -> list[str]:
 
 
 def _protected(job: Job, outputs: list[str]) -> list[str]:
-    usual = [os.getcwd(), rules.home_folder(job.environment), rules.temporary_folder(job.environment)]
-    paths = map(rules.real, [*usual, *outputs, *_named_paths(job)])
-    return list(dict.fromkeys(filter(rules.can_be_protected, paths)))
+    usual = [os.getcwd(), writable.home_folder(job.environment), writable.temporary_folder(job.environment)]
+    paths = map(writable.real, [*usual, *outputs, *_named_paths(job)])
+    return list(dict.fromkeys(filter(writable.can_be_protected, paths)))
 
 
 def _named_paths(job: Job) -> Iterator[str]:

@@ -48,7 +48,7 @@ def lay_shadow(sandbox: Confinement, layer: int) -> None:
 
 
 def keep_bytecode(written: dict[str, str], tree: str) -> None:
-    """That of installed libraries goes where Python would have put it. The project's own stays in `tree`."""
+    """Installed libraries' bytecode goes where Python would have put it. The project's own stays in `tree`."""
     for path, file in written.items():
         folder, name = os.path.split(path)
         source = os.path.join(os.path.dirname(folder), name.partition(".")[0] + ".py")

@@ -14,7 +14,7 @@ from autofit.core.errors import UsageError, choices_hint
 from autofit.core.sandbox import SandboxFacts
 from autofit.probe.config import Confinement
 from autofit.run.processes import command_for
-from autofit.run.sandbox import entry, landlock, rules
+from autofit.run.sandbox import entry, landlock, writable
 from autofit.run.sandbox.files import SHM, SYSTEM, nearest_folder, remove, within
 
 VARIABLE = "AUTOFIT_SANDBOX"
@@ -59,13 +59,13 @@ def _test(tier: str, environment: Mapping[str, str], scratch: str, protected: Se
     if sys.platform != "linux":
         return "it needs Linux"
     name = f".autofit-{uuid.uuid4().hex[:12]}"
-    own = os.path.join(rules.real(scratch), name)
+    own = os.path.join(writable.real(scratch), name)
     folders = {nearest_folder(path) for path in protected}
-    folders = {folder for folder in folders if rules.can_be_protected(folder) and os.access(folder, os.W_OK)}
+    folders = {folder for folder in folders if writable.can_be_protected(folder) and os.access(folder, os.W_OK)}
     if tier == "landlock":
         folders = {folder for folder in folders if not within(folder, SHM)}
     # Few jobs write straight into these, so it is enough if they are read-only.
-    optional = {rules.home_folder(environment), rules.temporary_folder(environment), "/"} - {os.getcwd()}
+    optional = {writable.home_folder(environment), writable.temporary_folder(environment), "/"} - {os.getcwd()}
     sandbox = Confinement(
         tier=tier, home=f"{own}/home", protected=list(protected), writable=[*SYSTEM, f"{own}/scratch"]
     )

@@ -21,7 +21,7 @@ from autofit.probe import events
 from autofit.probe.config import CONFIG_VARIABLE, ROOM_FILE
 from autofit.run.request import LaunchRequest
 from autofit.run.runner import POLL_SECONDS, Launch
-from autofit.run.sandbox import blame, rules
+from autofit.run.sandbox import blame, writable
 from autofit.run.sandbox.files import free_bytes
 from autofit.run.sandbox.scratch import FilesInMemory
 from autofit.run.trial import LOG, RECORDS
@@ -40,7 +40,7 @@ class TrialLaunch(Launch):
     def __init__(self, request: LaunchRequest, host: HostMemory, secrets: Secrets, keep_open: Sequence[int] = ()):
         assert request.probe
         environment = request.job.environment
-        config = self._config = rules.for_this_node(request.probe, environment, secrets.hide)
+        config = self._config = writable.for_this_node(request.probe, environment, secrets.hide)
         self._host = host
         self._secrets = secrets
         self._folder = Path(config.records).parent
@@ -61,10 +61,10 @@ class TrialLaunch(Launch):
                 keep_open,
                 log,
                 environment=environment | self._inject_probe(environment),
-                scratch=rules.real(config.scratch),
+                scratch=writable.real(config.scratch),
                 sandbox=dataclasses.asdict(config.sandbox),
-                caches=rules.caches(config, environment),
-                temporary=rules.temporary_folder(environment),
+                caches=writable.caches(config, environment),
+                temporary=writable.temporary_folder(environment),
             )
         self._vitals = Vitals(self.guardian.pid, self._log, host, self._files)
 
@@ -79,7 +79,7 @@ class TrialLaunch(Launch):
             CONFIG_VARIABLE: str(self._folder / "plan.json"),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(self._probe_home), environment.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
-            "TORCHINDUCTOR_CACHE_DIR": rules.inductor_cache(environment),
+            "TORCHINDUCTOR_CACHE_DIR": writable.inductor_cache(environment),
         }
 
     def poll(self, wait_seconds: float = POLL_SECONDS) -> list[events.Event]:

@@ -89,7 +89,7 @@ class Vitals:
         return left - _host_reserve(limit)
 
     def short_of_host(self, seen: TrialEvents) -> str | None:
-        """Why the job itself is, whatever the trial's files take."""
+        """Why the job is short of host memory, not counting the trial's files."""
         reserve = _host_reserve(self._host.limit_bytes)
         left = self._host.available_bytes()
         self._files.count(now=left < reserve)
@@ -103,7 +103,7 @@ class Vitals:
         return self._files.total_bytes > _host_reserve(self._host.limit_bytes) // 4
 
     def is_crowded_by_files(self, seen: TrialEvents) -> bool:
-        """Or will be by the next look: a tmpfs takes gigabytes a second, which may be more than the reserve."""
+        """Whether files leave too little memory, now or by the next look: a tmpfs takes gigabytes a second."""
         growth = max(self._files.total_bytes - self._last_file_bytes, 0)
         self._last_file_bytes = self._files.total_bytes
         return self.has_large_files() and self.room_bytes(seen) < growth

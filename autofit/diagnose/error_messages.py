@@ -140,7 +140,7 @@ _GAP = rf"(?:[ │]*\n(?:{PREFIX})*[ │]*| +)"
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ErrorMessage:
     cause: Cause
     word: str
     expression: str
@@ -152,20 +152,20 @@ class Spelling:
         return re.compile(self.expression, re.M)
 
 
-def _spelling(cause: Cause, phrase: str) -> Spelling:
+def _message(cause: Cause, phrase: str) -> ErrorMessage:
     # A class of characters and a look-behind keep their spaces.
     parts = re.split(r"(\(\?<[^)]*\)|(?<!\\)\[[^]]*\])", phrase)
     pattern = "".join(part if index % 2 else part.replace(" ", _GAP) for index, part in enumerate(parts))
-    return Spelling(cause, re.split(r"\W", phrase)[0], pattern, phrase == REQUEST)
+    return ErrorMessage(cause, re.split(r"\W", phrase)[0], pattern, phrase == REQUEST)
 
 
 # Whatever follows a traceback's last frame, since not every exception's name ends in "Error".
 _ANY_RAISED = rf"line \d+, in \S+\n(?:(?:{PREFIX}){{0,3}}    .*\n){{0,12}}(?:{PREFIX}){{0,3}}({EXCEPTION})"
-SPELLINGS = (
-    *(_spelling(cause, phrase) for cause, phrases in _PHRASES for phrase in phrases),
-    Spelling(Cause.ERROR, ", in ", _ANY_RAISED),
+MESSAGES = (
+    *(_message(cause, phrase) for cause, phrases in _PHRASES for phrase in phrases),
+    ErrorMessage(Cause.ERROR, ", in ", _ANY_RAISED),
 )
 
 
 def cause_in(text: str) -> Cause | None:
-    return next((s.cause for s in SPELLINGS if s.word in text and s.pattern.search(text)), None)
+    return next((s.cause for s in MESSAGES if s.word in text and s.pattern.search(text)), None)
