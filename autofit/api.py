@@ -1,7 +1,5 @@
 """The commands as functions. Each runs in a process of its own, since a tuning handles signals and may exec."""
 
-from __future__ import annotations
-
 import json
 import os
 import shlex

@@ -1,7 +1,5 @@
 """What a script's code declares, read without running it: its parser's options, and literals in its calls."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import re

@@ -3,8 +3,6 @@
 A trial never reaches the end of the script, so this is read from its source.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The command line that `launch` and `tune` share: autofit's options, then the job."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """`autofit doctor`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

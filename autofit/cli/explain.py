@@ -1,7 +1,5 @@
 """`autofit explain`."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools

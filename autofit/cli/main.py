@@ -1,7 +1,5 @@
 """`autofit`: picks the command, and turns errors and signals into exit statuses."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import errno

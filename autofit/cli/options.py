@@ -1,7 +1,5 @@
 """From the command line and autofit.yaml to Options. The command line wins."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import yaml

@@ -1,7 +1,5 @@
 """`autofit sbatch`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re

@@ -1,7 +1,5 @@
 """One `autofit tune` or `autofit launch`: it finds its place in the job, and then leads or follows."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """What the tasks tell the leader when they join, and whether they make one job."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 from autofit.cluster import identity

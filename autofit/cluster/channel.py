@@ -1,7 +1,5 @@
 """JSON messages over TCP, each signed with the job's key. They are not encrypted, and carry no secret."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import hmac

@@ -1,7 +1,5 @@
 """How the tasks find the leader: it leaves its address and a fresh key in a file that only the job's owner can read."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import ipaddress

@@ -1,7 +1,5 @@
 """What every task but the first does: it runs the leader's launches on its own node, and then the leader's answer."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

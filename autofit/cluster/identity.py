@@ -1,7 +1,5 @@
 """Which of a job's tasks this autofit is."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import socket

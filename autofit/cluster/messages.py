@@ -1,7 +1,5 @@
 """What the leader and a follower say to each other."""
 
-from __future__ import annotations
-
 from dataclasses import field
 from typing import Any
 

@@ -3,8 +3,6 @@
 Inside an allocation srun does that. Outside, it is ssh, which pdsh would have used.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

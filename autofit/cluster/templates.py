@@ -1,7 +1,5 @@
 """The scripts of launch_templates/, filled in. A user's text is quoted for the shell, or for sbatch's own reader."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Mapping, Sequence

@@ -4,8 +4,6 @@ autofit puts itself directly in front of the launcher and becomes that command. 
 once in each task, after the shell has put in each task's own variables.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Who may read a written config: nobody who cannot read the files that it was made from."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import stat

@@ -1,7 +1,5 @@
 """A list of command-line words that is edited in place. Dashes and underscores in a flag's name are alike."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What is wrong with a job's settings, such as keys and values that the installed versions do not take."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """An editable copy of a job's command, environment and files, and what it becomes when it is written."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Configs that autofit does not edit and that a script may still print: those that others include, and Hydra's."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

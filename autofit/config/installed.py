@@ -1,7 +1,5 @@
 """What is installed where the job runs, read from the files: importing a framework takes seconds, and torch with it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """From a config file's bytes to a Document, with every fault on the way named by line and cure."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Where one setting lives. Whoever edits through a SettingRef need not know which kind it is."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A script's settings: its flags, the config files that they name, its overrides and the variables that it reads."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

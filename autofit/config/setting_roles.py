@@ -1,7 +1,5 @@
 """Sorts a job's settings and variables by name: outputs, inputs, and what cannot change memory or speed."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """How a search ended."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from autofit.core.result import LeftOut

@@ -1,7 +1,5 @@
 """What `autofit doctor --json` prints."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from autofit.core.sandbox import SandboxFacts

@@ -1,7 +1,5 @@
 """Failures that are the user's to mend, and the exit statuses."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 from enum import IntEnum

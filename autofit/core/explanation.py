@@ -1,7 +1,5 @@
 """What `autofit explain --json` prints. docs/troubleshooting.md describes each key."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from autofit.core.plan import Plan

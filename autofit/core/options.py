@@ -1,7 +1,5 @@
 """What the user asks of autofit, whether on the command line or in autofit.yaml."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Paths as they are stored."""
 
-from __future__ import annotations
-
 import os
 
 

@@ -1,7 +1,5 @@
 """What `autofit plan --json` prints. Every figure in it is predicted. docs/plan.md describes each key."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from autofit.core.candidate import Values

@@ -1,7 +1,5 @@
 """A job as the search sees it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """The answer, as result.json holds it. docs/results.md describes each key."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple

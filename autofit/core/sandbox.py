@@ -1,7 +1,5 @@
 """What kept a job's trials from changing the user's files."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

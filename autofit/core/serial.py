@@ -1,7 +1,5 @@
 """Dataclasses to JSON and back."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

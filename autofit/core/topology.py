@@ -1,7 +1,5 @@
 """A job's ranks and nodes. Outside the probe, nothing else turns a rank's batch into a global one, or back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Sizes and durations, as people type and read them."""
 
-from __future__ import annotations
-
 import re
 
 from autofit.core.errors import UsageError

@@ -1,6 +1,4 @@
-"""How each cause of failure is spelled, by torch, its libraries, the launchers and SLURM."""
-
-from __future__ import annotations
+"""The messages by which torch, its libraries, the launchers and SLURM tell each cause of failure."""
 
 import functools
 import re

@@ -1,7 +1,5 @@
 """A failed trial's verdict."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

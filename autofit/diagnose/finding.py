@@ -1,7 +1,5 @@
 """One place in a log that tells of a failure, with what stands around it."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from dataclasses import dataclass

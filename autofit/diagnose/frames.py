@@ -1,7 +1,5 @@
 """Where a job was, by the frames of its traceback."""
 
-from __future__ import annotations
-
 import re
 
 # From the outside in: the first that any frame has is the phase.

@@ -1,7 +1,5 @@
 """The first real failure in a log, in one pass and in bounded memory."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import gzip

@@ -1,7 +1,5 @@
 """A log of any size, as pieces of plain text."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections.abc import Iterator

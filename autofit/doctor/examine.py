@@ -1,7 +1,5 @@
 """What this machine and this environment can do. Nothing is imported from them, so it is quick and cannot crash."""
 
-from __future__ import annotations
-
 import dataclasses
 import importlib.metadata
 import os

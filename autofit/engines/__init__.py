@@ -4,8 +4,6 @@ Each has a folder with its `Engine` and rules, its `settings` and its `cost`. `r
 No other package compares an engine's name; it asks the `Engine` that `engine_of` gives.
 """
 
-from __future__ import annotations
-
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
 from autofit.engines.base import SHARDING_OR_OFFLOAD, Engine

@@ -1,7 +1,5 @@
 """How accelerate is told which engine to use: by the YAML and flags of its own launcher, or else by variables."""
 
-from __future__ import annotations
-
 from autofit.config.argv import canonical
 from autofit.config.document import Document
 from autofit.config.refs import KeyRef, SettingRef, VariableRef, truth

@@ -4,8 +4,6 @@ An engine may be turned on in the script's settings (Trainer's `deepspeed` and `
 that stays with its engine is edited where it stands. One that moves has the old engine cleared from both.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 

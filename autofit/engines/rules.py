@@ -1,7 +1,5 @@
 """Dead ends that hold for more than one engine."""
 
-from __future__ import annotations
-
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.engines import engine_of, master_bits, shards_weights

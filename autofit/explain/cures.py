@@ -1,7 +1,5 @@
 """What each failure means and what to change, without the job's own files. Lines are in Trainer's names."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

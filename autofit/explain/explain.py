@@ -1,7 +1,5 @@
 """From a log's first real failure, and the job if it is known, to what to change."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from autofit.core.explanation import Cure, Explanation, Figures

@@ -1,7 +1,5 @@
 """The figures in torch's out-of-memory message, in each of its forms, and what they mean."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator

@@ -4,8 +4,6 @@
 `describing` finds the model and the method. `literals` finds the knobs that a script fixes in its code.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

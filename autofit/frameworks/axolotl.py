@@ -1,7 +1,5 @@
 """Axolotl: one flat YAML, which flags may override. It drops keys that it does not know without a word."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """What a framework declares, and the few methods that it may override."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -52,7 +50,7 @@ class Framework:
         "on",
         "offload",
         "off",
-    )  # the values of switches that TrainingArguments prove
+    )  # values that TrainingArguments prove in force
     loads_for_engine = False  # it loads and saves the model as each engine needs, and must be told of the engine itself
     is_only_reader = True  # the settings go straight to it, with no code of the user's in between
     refuses_repeated_keys = False  # in its YAML

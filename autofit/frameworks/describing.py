@@ -1,7 +1,5 @@
 """A job's model, method and precision, from its settings and its code, by their usual names."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -60,7 +58,7 @@ class Describer:
         if not optimizer and self.declared.literals.get("fused"):
             optimizer = "adamw_torch_fused"
         reentrant = self.value("use_reentrant", "use_reentrant_gc")
-        found = {
+        found: dict[str, Any] = {
             "model": model if isinstance(model, str) else None,
             "task": "dpo" if re.search(r"\b(DPO|CPO|ORPO)Trainer\(", self.code) else None,
             "weight_bits": next((bits for bits in (16, 32) if str(bits) in dtype), None),

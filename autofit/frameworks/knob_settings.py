@@ -1,7 +1,5 @@
 """Reads and writes any knob in a script's settings, by the knob's spellings."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import replace

@@ -3,8 +3,6 @@
 The line reads a variable, so the script's parser and its behaviour without autofit stay as they are.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

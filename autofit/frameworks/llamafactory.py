@@ -1,7 +1,5 @@
 """LLaMA-Factory: a YAML with `key=value` overrides after it, or flags alone."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

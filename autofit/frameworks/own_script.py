@@ -1,7 +1,5 @@
 """The user's own script, on Trainer or on a plain Accelerate loop."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

@@ -1,7 +1,5 @@
 """TRL: `trl sft`, `trl dpo`, and scripts built on its parser, by flags or with --config."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Whether two launches got the same loss and gradient in their first update."""
 
-from __future__ import annotations
-
 import math
 
 from autofit.core.facts import Gradient

@@ -1,7 +1,5 @@
 """Whether a launch runs with the values that its files ask for."""
 
-from __future__ import annotations
-
 from autofit.core.candidate import Candidate
 from autofit.core.facts import Facts
 from autofit.core.problem import Problem

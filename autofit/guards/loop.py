@@ -1,7 +1,5 @@
 """Whether a loop makes the same updates, at the same learning rates, under two splits of its batch."""
 
-from __future__ import annotations
-
 import math
 
 from autofit.core.answer import Objection

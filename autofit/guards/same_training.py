@@ -1,7 +1,5 @@
 """Whether a launch's first updates have the job's own optimizer, precision, clipping and learning rate."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 

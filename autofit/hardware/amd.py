@@ -1,7 +1,5 @@
 """AMD's GPUs, from the files of the kernel's compute driver, kfd."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Cards by name, for planning where there is none. The rates are NVIDIA's and AMD's published peaks."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The GPUs as CUDA's driver lists them, for machines on which NVML does not."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import json

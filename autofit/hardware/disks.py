@@ -1,7 +1,5 @@
 """What kind of file system a folder is on."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys

@@ -1,7 +1,5 @@
 """The GPUs that a job would see."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

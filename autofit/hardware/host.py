@@ -1,7 +1,5 @@
 """Host memory: the job's limit, which may be well below the machine's."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The SLURM allocation that autofit runs in, if any."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

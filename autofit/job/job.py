@@ -1,7 +1,5 @@
 """What the user asked to run."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

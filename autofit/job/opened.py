@@ -1,7 +1,5 @@
 """One editable copy of a job, in the hands of its launcher, its framework and the engines."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 

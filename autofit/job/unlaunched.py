@@ -1,7 +1,5 @@
 """What a launch would have told of a job, as far as its command, files and code tell it too."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from autofit.analysis.declared import Declared

@@ -4,8 +4,6 @@ A knob's file has all that is known of it without an engine or a framework: see 
 guards, `plan`, `doctor` and the report work from that. CONTRIBUTING.md shows how to add one.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 

@@ -1,7 +1,5 @@
 """Whether torch's CUDA allocator has expandable segments, and the variable that configures it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 

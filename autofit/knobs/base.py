@@ -1,7 +1,5 @@
 """What a knob's file declares."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

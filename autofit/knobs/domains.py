@@ -1,7 +1,5 @@
 """The values that a knob can take: a few named choices, or whole numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

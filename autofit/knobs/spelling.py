@@ -1,7 +1,5 @@
 """The names and values by which a script takes a knob."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

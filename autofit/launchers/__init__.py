@@ -3,8 +3,6 @@
 A framework's own command, such as `axolotl train`, starts one of them, and stands with its framework.
 """
 
-from __future__ import annotations
-
 from autofit.core.errors import UsageError
 from autofit.launchers.accelerate import Accelerate
 from autofit.launchers.base import Command, Launcher

@@ -1,7 +1,5 @@
 """`accelerate launch`. Its flags beat its YAML, and without --config_file the user's default YAML applies."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Mapping

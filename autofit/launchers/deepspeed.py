@@ -1,7 +1,5 @@
 """The `deepspeed` launcher."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from autofit.config.diagnostics import Diagnostic

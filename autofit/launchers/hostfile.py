@@ -1,7 +1,5 @@
 """DeepSpeed's hostfile: a line "NAME slots=N" for each node. And .deepspeed_env, with those nodes' variables."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """A bare interpreter: one process, which may be one rank of many."""
 
-from __future__ import annotations
-
 from autofit.config.refs import whole_number
 from autofit.hardware import slurm
 from autofit.launchers.base import Launcher, Placement, Rendezvous, is_python, python_options_end

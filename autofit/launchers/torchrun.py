@@ -1,7 +1,5 @@
 """`torchrun`, and the modules behind it."""
 
-from __future__ import annotations
-
 import re
 
 from autofit.config.refs import whole_number

@@ -1,7 +1,5 @@
 """An option as the lines that a user would change."""
 
-from __future__ import annotations
-
 import difflib
 import shlex
 from collections.abc import Iterator

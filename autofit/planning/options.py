@@ -1,7 +1,5 @@
 """What else could run: the fastest configs that fit, the longest cutoff, and the fewest GPUs."""
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import math

@@ -1,7 +1,5 @@
 """One whole plan."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from autofit.core.candidate import Candidate

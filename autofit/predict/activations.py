@@ -1,7 +1,5 @@
 """What a step holds beyond weights and gradients, at a candidate's batch and length."""
 
-from __future__ import annotations
-
 from autofit.core.candidate import Candidate
 from autofit.core.workload import Shape
 from autofit.engines import engine_of

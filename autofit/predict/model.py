@@ -1,7 +1,5 @@
 """A model's shape and the traces of its step, from the tracer's process."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

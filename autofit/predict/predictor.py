@@ -1,7 +1,5 @@
 """A candidate's memory and speed."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

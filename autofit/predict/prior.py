@@ -1,7 +1,5 @@
 """The predictor for a job that a trial has seen: what the search expects of a candidate before it measures it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -3,8 +3,6 @@
 It is for ranking. The two efficiencies are set from measured Mistral-7B runs on A100s; the rest are round assumptions.
 """
 
-from __future__ import annotations
-
 from autofit.engines.cost import EngineCost
 from autofit.hardware.catalog import Card
 from autofit.predict.activations import Activations

@@ -1,7 +1,5 @@
 """The geometry of the page's charts. The template draws them as SVG."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

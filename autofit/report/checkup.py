@@ -1,7 +1,5 @@
 """A checkup in words."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """An explanation in words."""
 
-from __future__ import annotations
-
 import re
 
 from autofit.core.explanation import Explanation

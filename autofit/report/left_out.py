@@ -1,7 +1,5 @@
 """Why the search has left a setting out, in the user's words. A rule brings its own reason."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from autofit.core.answer import Objection

@@ -1,7 +1,5 @@
 """What a result says of its confirmed config: what it costs, what was not checked, and what else is good to know."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """report.html: one page with no script and nothing to fetch. The template escapes all text."""
 
-from __future__ import annotations
-
 import difflib
 import re
 import shlex

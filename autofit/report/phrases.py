@@ -1,7 +1,5 @@
 """Short phrases for configs, speeds and verdicts, which all that the user reads has in common."""
 
-from __future__ import annotations
-
 from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Speed, Verdict
 from autofit.core.units import size

@@ -1,7 +1,5 @@
 """A plan in words."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from autofit.core.plan import Forecast, Plan

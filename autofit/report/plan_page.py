@@ -1,7 +1,5 @@
 """The page for a plan."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from autofit.core.plan import Forecast, Plan

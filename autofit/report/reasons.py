@@ -1,7 +1,5 @@
 """Why a result is not vetted, and what the user can do about it. Each kind of ending has its status and its words."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

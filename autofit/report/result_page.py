@@ -1,7 +1,5 @@
 """The page for a result, from its trials."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The closing summary, which `autofit show` prints again."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 

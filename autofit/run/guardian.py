@@ -5,8 +5,6 @@ and `deepspeed` abandons its ranks, so it adopts orphans as a subreaper and kill
 library alone. The socket's first line is its order as JSON, and its exit status is the launcher's.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import json

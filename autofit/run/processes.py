@@ -1,7 +1,5 @@
 """Starting and ending processes, with the standard library alone."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -1,7 +1,5 @@
 """What to launch."""
 
-from __future__ import annotations
-
 from autofit.config.editor import RenderedJob
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem

@@ -1,7 +1,5 @@
 """Starts, watches and stops one launch on all its nodes."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import signal

@@ -1,7 +1,5 @@
 """Which tier to look in. An estimate alone never gives up the training as it is, nor shows that nothing fits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from autofit.core.candidate import Candidate

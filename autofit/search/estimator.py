@@ -4,8 +4,6 @@ What is learned are factors on the prediction's parts, some shared by all candid
 value of a knob. So one launch corrects the others as far as they are alike.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

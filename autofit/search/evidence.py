@@ -1,7 +1,5 @@
 """What the trials so far have shown to fit, and what they rule out: only what is sure to fail too."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace

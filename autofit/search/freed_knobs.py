@@ -1,7 +1,5 @@
 """What freeing a knob that is fixed in code is expected to bring. Every figure here is predicted."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -3,8 +3,6 @@
 A reference is another launch that computes the same gradient by other code.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from autofit.core.candidate import Candidate

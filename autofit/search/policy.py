@@ -1,7 +1,5 @@
 """autofit's own sampler: of all launches, the one with the greatest expected gain, if that is worth its time."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Which of the configs that fit is the winner. A job that fits as given is changed only for a clear gain."""
 
-from __future__ import annotations
-
 import math
 
 from autofit.core.candidate import Candidate

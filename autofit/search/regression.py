@@ -1,7 +1,5 @@
 """Bayesian linear regression on named features, whose weights all start as standard normal."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
 from statistics import NormalDist

@@ -1,7 +1,5 @@
 """Why a candidate is not worth a trial. The rules themselves stand with their knobs and engines."""
 
-from __future__ import annotations
-
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.engines import ENGINES, can_resume, engine_of, rules, value_of

@@ -1,7 +1,5 @@
 """Prune, rank, measure, pick, confirm."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace

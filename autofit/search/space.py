@@ -1,7 +1,5 @@
 """The candidates that may be tried, for `tune` and `plan` alike. It follows from the knobs' own declarations."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence

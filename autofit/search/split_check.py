@@ -1,7 +1,5 @@
 """Whether a confirmed config with another split trains as the job does, and which launch would tell."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The state of a search after some trials: what fits, and what is still open."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """The Optuna study that the search runs on: a parameter for each knob, and the speed to maximise."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 
 import optuna

@@ -1,7 +1,5 @@
 """What one launch can measure together, and what that is worth. A sweep times several candidates of one layout."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Mapping
 

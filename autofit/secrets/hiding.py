@@ -1,7 +1,5 @@
 """Replaces secrets in text, in records, in shell scripts and in the lines of a config that are shown."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import re

@@ -1,7 +1,5 @@
 """Tells a secret by the name of its setting, and by its value where the name leaves doubt."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import os

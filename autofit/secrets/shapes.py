@@ -1,7 +1,5 @@
 """Finds secrets in free text: by their shape, or by a name that stands before them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The secrets in a job's environment, command and config files, each with the variable that stands for it."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

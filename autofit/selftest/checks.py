@@ -1,7 +1,5 @@
 """The checks, and how each is judged from its figures."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The GPUs of the self-test. It shares no code with the probe, whose figures it is to check."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass
 

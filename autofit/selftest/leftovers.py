@@ -1,7 +1,5 @@
 """Finds the processes, GPU memory and files that a tuning leaves behind."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The folder in which the self-test plays a user, and the commands that it runs there."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import fcntl

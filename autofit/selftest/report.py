@@ -1,7 +1,5 @@
 """The report. It is written anew after each step, so that a run that is cut off still tells."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """One whole self-test."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import sys

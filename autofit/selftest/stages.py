@@ -1,7 +1,5 @@
 """The stages of the self-test: the commands that each one runs, and the checks that it gives."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys

@@ -1,7 +1,5 @@
 """What reuse needs besides result.json: its seal, records of what was read, and earlier vetted results."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from pathlib import Path

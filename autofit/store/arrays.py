@@ -1,7 +1,5 @@
 """A result folder for each task of a SLURM array: they run at the same time, and locks may not hold between nodes."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

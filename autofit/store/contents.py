@@ -1,7 +1,5 @@
 """Hashes of values and of files, such that a copy has the same and a new learning rate changes nothing."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

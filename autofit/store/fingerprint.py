@@ -1,7 +1,5 @@
 """What is known of a job without a launch, as named parts, so that a change can be told in words."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """What a job's trials read, as hashes and file stamps, and what of it has changed since."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

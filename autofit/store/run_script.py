@@ -1,7 +1,5 @@
 """run.sh: a rendered job as a shell script that needs no autofit."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """How long tuning may take."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Checkpoints that the job may resume from, and what they tell of the config that wrote them."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """From the search's answer to the Result: its status and its figures. `report` puts the reasons and notes in words."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

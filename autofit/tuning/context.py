@@ -1,7 +1,5 @@
 """A job on these nodes with these options: all that is known before any trial."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from autofit.cluster.leader import Leader

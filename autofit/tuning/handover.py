@@ -1,7 +1,5 @@
 """Starts the training in place of autofit, on all nodes."""
 
-from __future__ import annotations
-
 import os
 from typing import NoReturn
 

@@ -1,7 +1,5 @@
 """Runs the launches of a tuning, and stores each as a trial with what it read."""
 
-from __future__ import annotations
-
 import functools
 import os
 import time

@@ -1,7 +1,5 @@
 """Gets a result from trials: by confirming a stored winner again, or else by a search."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Gives the search its prior, on a traced model where that can be had."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math

@@ -1,7 +1,5 @@
 """After a change to the job: one launch of the stored winner, which saves a new search if it still holds."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Whether a stored result still answers today's command, or a job that SLURM has requeued."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace

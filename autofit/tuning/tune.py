@@ -1,7 +1,5 @@
 """The flow of a tuning: check the input, reuse a result or measure one, write it out and sum it up."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from dataclasses import replace

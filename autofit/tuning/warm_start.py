@@ -1,7 +1,5 @@
 """Earlier trials of the same model on the same kind of hardware: in this result folder, and in those beside it."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Writes what the user gets besides result.json: config/, run.sh or proposal.sh, and report.html."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from autofit.config.editor import RenderedJob

@@ -1,7 +1,5 @@
 """DDP's memory and time: a whole copy on each rank, and one all-reduce in each update."""
 
-from __future__ import annotations
-
 from autofit.engines.cost import EngineCost, EngineMemory, Extra, Traffic
 
 

@@ -1,7 +1,5 @@
 """DeepSpeed's ZeRO, stages 1 to 3."""
 
-from __future__ import annotations
-
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine

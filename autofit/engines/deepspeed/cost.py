@@ -1,7 +1,5 @@
 """ZeRO's memory and time. Stage 1 partitions the optimizer's state, stage 2 the gradients too, stage 3 the weights."""
 
-from __future__ import annotations
-
 from autofit.core.workload import ZeroBuffers
 from autofit.engines.cost import EngineCost, EngineMemory, Extra, Traffic
 

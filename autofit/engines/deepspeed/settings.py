@@ -1,7 +1,5 @@
 """ZeRO: in the user's DeepSpeed JSON, in accelerate's shorthand for one, or in a JSON made for the job."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from autofit.config.diagnostics import Diagnostic, unknown_value

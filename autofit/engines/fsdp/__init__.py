@@ -1,7 +1,5 @@
 """torch's FullyShardedDataParallel, versions 1 and 2."""
 
-from __future__ import annotations
-
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine

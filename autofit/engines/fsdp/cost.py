@@ -1,7 +1,5 @@
 """FSDP's memory and time: a rank keeps its shard, and gathers each layer to compute with it."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from autofit.engines.cost import EngineCost, EngineMemory, Extra, Traffic

@@ -1,7 +1,5 @@
 """FSDP1 and FSDP2: in Trainer's `fsdp` and `fsdp_config`, or in accelerate's settings."""
 
-from __future__ import annotations
-
 from autofit import engines
 from autofit.config.installed import at_least
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef, inside, truth, whole_number

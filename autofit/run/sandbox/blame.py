@@ -1,7 +1,5 @@
 """Tells the failures that the sandbox may have caused from the job's own."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection, Iterator

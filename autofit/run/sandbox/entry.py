@@ -1,7 +1,5 @@
 """What the guardian does around a launcher: it makes the trial's folders, confines its child, and clears up."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

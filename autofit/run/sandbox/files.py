@@ -1,7 +1,5 @@
 """Small operations on paths and trees."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

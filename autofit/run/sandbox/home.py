@@ -1,7 +1,5 @@
 """The folder that holds a tuning's layers and prepared data, and is removed however autofit ends."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

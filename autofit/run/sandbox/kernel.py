@@ -1,7 +1,5 @@
 """The system calls for namespaces and mounts, which the standard library lacks before Python 3.12."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """The tier "landlock": the kernel refuses every write outside the writable folders."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import struct

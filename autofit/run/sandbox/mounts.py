@@ -1,7 +1,5 @@
 """The tier "overlay": a private copy of the mount tree, read-only but for overlays and the writable folders."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import itertools

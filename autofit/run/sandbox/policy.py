@@ -1,7 +1,5 @@
 """The sandbox of one tuning: which tier its trials get, and which of their failures are the sandbox's."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """Carries what one trial prepared over to the later trials of a tuning."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Where trials write. On a tmpfs or ramfs their files take host memory, which the job itself would not need."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

@@ -1,7 +1,5 @@
 """The tiers, what each cannot stop, and the test of whether one works on a job's own mounts."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

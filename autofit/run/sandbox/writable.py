@@ -1,7 +1,5 @@
 """Which folders take a trial's real writes on this node."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import getpass

@@ -1,7 +1,5 @@
 """The events of one trial so far, and the facts and measurements that follow from them."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import statistics

@@ -1,7 +1,5 @@
 """From what was observed to a verdict on each candidate."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import statistics

@@ -1,7 +1,5 @@
 """One node's part of a trial, while it runs."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """A trial's log, of bounded size."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

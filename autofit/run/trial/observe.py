@@ -1,7 +1,5 @@
 """Follows a trial on all its nodes until it is over, and says what ended it."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import time

@@ -1,7 +1,5 @@
 """Reads the events that the probe writes as JSON."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json

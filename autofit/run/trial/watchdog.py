@@ -1,7 +1,5 @@
 """Whether a trial is stuck or short of host memory: each node has `Vitals`, and the first has the `Watchdog`."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time
