@@ -41,10 +41,11 @@ class Candidate(dict[str, Value]):
     def __hash__(self) -> int:  # type: ignore[override]
         return self._hash
 
-    def __setitem__(self, *_: object) -> NoReturn:
+    def __setitem__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a Candidate is read-only; use replace()")
 
-    __setattr__ = __delitem__ = __setitem__
+    __setattr__ = __delitem__ = __ior__ = __setitem__
+    update = pop = popitem = setdefault = clear = __setitem__
 
     def __reduce__(self) -> tuple[type[Candidate], tuple[Values]]:
         return Candidate, (dict(self),)

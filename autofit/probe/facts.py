@@ -160,6 +160,9 @@ class TrainingFacts(Record):
     script_stepped: bool = True  # False: the engine updated before the script asked it to
 
 
+CLIPPING = "gradient clipping"  # its key in a loop's settings
+
+
 class LoopCourse(Record):
     """When a training loop would stop, and with what learning rates it would get there."""
 

@@ -38,7 +38,7 @@ def tier_to_try(state: SearchState, reached: Tier | None) -> Tier | None:
     possible: list[Tier] = []
     for tier in tiers[1 : tiers.index(reached) if reached else None]:
         lean = leanest(state, tier)
-        if lean is None or (any(map(tier.holds, missed)) and _lean_one_has_failed(state, tier)):
+        if lean is None or (any(map(tier.holds, missed)) and _near_leanest_ran_out(state, tier)):
             continue
         if state.estimator.likely(lean):
             likely.append(tier)
@@ -49,7 +49,7 @@ def tier_to_try(state: SearchState, reached: Tier | None) -> Tier | None:
             break
     if likely or possible:
         return (likely or possible)[-1]
-    return last if last and not reached and not _lean_one_has_failed(state, last) else None
+    return last if last and not reached and not _near_leanest_ran_out(state, last) else None
 
 
 def leanest(state: SearchState, tier: Tier) -> Candidate | None:
@@ -79,11 +79,11 @@ def _leanest_has_failed(state: SearchState, tier: Tier) -> bool:
         if failure is None:
             return False
         if failure.verdict.lacks_device_memory:
-            return failure.phase != "step" or _lean_one_has_failed(state, tier)
+            return failure.phase != "step" or _near_leanest_ran_out(state, tier)
     return True
 
 
-def _lean_one_has_failed(state: SearchState, tier: Tier) -> bool:
+def _near_leanest_ran_out(state: SearchState, tier: Tier) -> bool:
     """Whether a config that is about as lean as any has really run out of memory, here or with a leaner training."""
     floor_bytes = state.estimator.prior.floor_bytes
     candidates = list(_lean_first(state, tier))

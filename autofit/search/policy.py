@@ -92,7 +92,7 @@ class PolicySampler(optuna.samplers.BaseSampler):  # type: ignore[misc]
         return self._pick({candidate: gains[candidate] for candidate in worthy}) if worthy else None
 
     def _launches_since_first_fit(self) -> int:
-        """With the one that found it. The job as given does not count."""
+        """It counts the launch that found the fit. The job as given does not count."""
         for index, trial in enumerate(self._state.trials):
             if index and any(o.verdict is Verdict.FITS and self._tier.holds(o.candidate) for o in trial.outcomes):
                 return len(self._state.trials) - index

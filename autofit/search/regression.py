@@ -19,7 +19,7 @@ class BayesianLinearModel:
         self._covariance = numpy.zeros((0, 0))
 
     def _vector(self, features: Features) -> tuple[numpy.ndarray, float]:
-        """And the variance from features that nothing has been learned about."""
+        """The known features as a vector, and the variance from those that nothing has been learned about."""
         vector = numpy.zeros(len(self._indices))
         unseen = 0.0
         for name, value in features.items():

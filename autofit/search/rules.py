@@ -10,7 +10,7 @@ def objection(candidate: Candidate, problem: Problem) -> str | None:
     return barred_by_job(candidate, problem) or dead_end(candidate, problem)
 
 
-def mention(knob: str) -> bool:
+def are_about(knob: str) -> bool:
     """Whether any rule is about this knob."""
     groups = [rules.RULES, *(each.rules for each in KNOBS.values()), *(engine.rules for engine in ENGINES)]
     return any(knob in rule.knobs for group in groups for rule in group)
@@ -26,7 +26,8 @@ def dead_end(candidate: Candidate, problem: Problem) -> str | None:
         if package and package not in problem.packages:
             return f"install {package} to bring it in"
     of_knobs = (rule for knob in KNOBS.values() for rule in knob.rules)
-    for rule in sorted((*of_knobs, *engine_of(candidate).rules, *rules.RULES), key=lambda rule: rule.has_cure):
+    every_rule = (*of_knobs, *engine_of(candidate).rules, *rules.RULES)
+    for rule in sorted(every_rule, key=lambda rule: (rule.has_cure, rule.advisory)):
         if rule.applies(candidate, problem):
             return rule.reason.format(constraints=problem.constraints)
     return None

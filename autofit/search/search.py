@@ -88,7 +88,7 @@ def next_step(state: SearchState, make_sampler: MakeSampler, hurried: bool) -> R
     numerics = numerics_check.check(confirmed, state)
     if not (numerics.is_settled or hurried) and (reference := numerics_check.next_reference(confirmed, state, tier)):
         return reference
-    if state.reject(numerics.objection) or _holds_numerics(state, tier, confirmed, numerics):
+    if state.reject(numerics.objection) or _keeps_own_numerics(state, tier, confirmed, numerics):
         return next_step(state, make_sampler, hurried)
     answer = _with_winner(state, tier, confirmed, numerics, split)
     not_worth_more = isinstance(sampler, PolicySampler) and sampler.not_worth_more
@@ -104,14 +104,14 @@ def _measure_next(state: SearchState, tier: Tier, sampler: BaseSampler) -> Reque
     return sweeps.request_for(chosen, state, tier) if chosen else None
 
 
-def _holds_numerics(state: SearchState, tier: Tier, confirmed: Trial, numerics: numerics_check.Finding) -> bool:
+def _keeps_own_numerics(state: SearchState, tier: Tier, confirmed: Trial, numerics: numerics_check.Finding) -> bool:
     """A job that fits does not get other kernels or another engine on trust."""
     if numerics_of(confirmed.request.launched) == numerics_of(state.problem.given):
         return False
     has_gradients = not (confirmed.loop and confirmed.loop.blank)
     if has_gradients and not numerics.agrees and Ranking(state, tier).own:
-        state.holds_numerics = True
-    return state.holds_numerics
+        state.keeps_own_numerics = True
+    return state.keeps_own_numerics
 
 
 def _best_confirmed(state: SearchState) -> Answer:
@@ -125,7 +125,7 @@ def _best_confirmed(state: SearchState) -> Answer:
             split = split_check.check(confirmed, state.trials, state.problem)
             numerics = numerics_check.check(confirmed, state)
             is_refused = state.object_to_split(split.objection) or numerics.objection
-            if not is_refused and not _holds_numerics(state, tier, confirmed, numerics):
+            if not is_refused and not _keeps_own_numerics(state, tier, confirmed, numerics):
                 return _with_winner(state, tier, confirmed, numerics, split)
     return _without_winner(state)
 
@@ -133,7 +133,7 @@ def _best_confirmed(state: SearchState) -> Answer:
 def _without_winner(state: SearchState) -> Answer:
     by_rules = state.space.left_out()
     held_by = state.split_objection if state.holds_split() else None
-    by_trials = left_out.by_trials(state.evidence.outcomes, held_by, state.holds_numerics)
+    by_trials = left_out.by_trials(state.evidence.outcomes, held_by, state.keeps_own_numerics)
     return Answer(
         left_out=by_rules | by_trials,
         notable=left_out.notable(by_rules, by_trials, state.problem.options),

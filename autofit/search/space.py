@@ -105,7 +105,8 @@ class Space:
 
         A dozen cutoffs make dozens of tiers, and it would take seconds to apply the rules to each.
         """
-        interchangeable = [name for name in self.tiers[0].values if not KNOBS[name].choices and not rules.mention(name)]
+        numbers = [name for name in self.tiers[0].values if not KNOBS[name].choices]
+        interchangeable = [name for name in numbers if not rules.are_about(name)]
         given = self.problem.given
         resumed = self.problem.resumed or given
         first: dict[tuple[object, ...], Tier] = {}

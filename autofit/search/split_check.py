@@ -36,7 +36,7 @@ def check(confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> Findin
     if confirmed.loop is None:
         return Finding(left_out.LOOP_NOT_SEEN)
     comparison = _Comparison(confirmed, confirmed.loop, trials, problem)
-    course = comparison.of_course()
+    course = comparison.compare_course()
     return course if course.objection else replace(comparison.of_gradient(), own_stop=course.own_stop)
 
 
@@ -58,7 +58,7 @@ class _Comparison:
         self._decisive = [trial for trial in others if numerics_of(trial.request.launched) == numerics_of(winner)]
         self._others = self._decisive + [trial for trial in others if trial not in self._decisive]
 
-    def of_course(self) -> Finding:
+    def compare_course(self) -> Finding:
         """The number of updates, and the learning rate of each."""
         own_size = self._problem.given.micro_batch
         for trial in self._others:

@@ -24,7 +24,7 @@ class SearchState:
         self.space = space
         self.problem = space.problem
         self.trials = [trial for count, trial in enumerate(trials, 1) if not outside_fault(trials[:count])]
-        self.holds_numerics = False  # another engine or kernel was faster, but its gradients could not be compared
+        self.keeps_own_numerics = False  # another engine or kernel was faster, but its gradients could not be compared
         self.split_objection = self._earlier_split_objection()
         self.lean_first: dict[Tier, list[Candidate]] = {}  # each tier's order, once `escalation` has sorted it
         self._estimate = estimate
@@ -72,7 +72,7 @@ class SearchState:
     def is_permitted(self, candidate: Candidate) -> bool:
         if candidate.micro_batch != self.problem.given.micro_batch and self.holds_split():
             return False
-        return not (self.holds_numerics and numerics_of(candidate) != numerics_of(self.problem.given))
+        return not (self.keeps_own_numerics and numerics_of(candidate) != numerics_of(self.problem.given))
 
     def is_open(self, candidate: Candidate) -> bool:
         return self.is_permitted(candidate) and not self.ruled_out(candidate)

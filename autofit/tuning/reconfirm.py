@@ -12,6 +12,7 @@ from autofit.engines import engine_of
 from autofit.guards import loop
 from autofit.guards.gradients import disagreement, same_start
 from autofit.knobs import SPLIT
+from autofit.probe.facts import CLIPPING
 from autofit.report import phrases
 from autofit.report.progress import say
 from autofit.search import split_check
@@ -19,7 +20,7 @@ from autofit.store.reads import Kind
 from autofit.tuning import conclusion
 from autofit.tuning.context import Context
 from autofit.tuning.launches import Launches
-from autofit.tuning.reuse import Match, told
+from autofit.tuning.reuse import Match, describe_changes
 
 _FOLLOWED = ("cutoff", "eval_batch")  # the job's own new value is kept, where the winner had its old one
 _ROOMIER = 1.25  # with this much more memory to spare, a faster config is likely to fit
@@ -30,7 +31,7 @@ class OutdatedError(Exception):
 
 
 def reconfirm(context: Context, match: Match, launches: Launches) -> Result | None:
-    say(f"the stored result no longer holds as it is. Changed: {told(match.changes)}")
+    say(f"the stored result no longer holds as it is. Changed: {describe_changes(match.changes)}")
     try:
         return _Reconfirmation(context, match, launches).run()
     except OutdatedError as reason:
@@ -65,7 +66,7 @@ class _Reconfirmation:
         self._check_same_job(confirmed)
         problem = self._context.problem(self._todays_facts(confirmed.facts), self._given)
         answer = self._check_same_training(confirmed, problem)
-        changed = told(self._match.changes)
+        changed = describe_changes(self._match.changes)
         return conclusion.confirmed_again(self._stored, answer, problem, self._launches.trials, changed)
 
     def _launch(self, request: Request, problem: Problem) -> Trial:
@@ -140,7 +141,7 @@ class _Reconfirmation:
             return True
         if confirmed.variant != self._stored.variant:  # a new learning rate would hide one that now follows the split
             return False
-        settings = {name: value for name, value in before.settings.items() if name != "gradient clipping"}
+        settings = {name: value for name, value in before.settings.items() if name != CLIPPING}
         before = replace(before, settings=settings)
         if loop.settings_differ(before, now, ""):
             return False

@@ -27,7 +27,7 @@ class Match:
     changes: list[Change]
 
 
-def told(changes: list[Change]) -> str:
+def describe_changes(changes: list[Change]) -> str:
     names = list(dict.fromkeys(change.what for change in changes))
     if len(names) > 5:
         names[5:] = [f"and {len(names) - 5} more"]
@@ -74,7 +74,7 @@ def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bo
     result = _under_todays_options(context, stored)
     if result is None:
         if changes:
-            refuse(f"the stored result no longer holds. Changed: {told(changes)}")
+            refuse(f"the stored result no longer holds. Changed: {describe_changes(changes)}")
         return None
     has_budget = context.options.time_budget_seconds is not None
     if not changes and stored.too_short_at and (has_budget or stored.too_short_at != fingerprint.length(context.job)):

@@ -63,6 +63,9 @@ def test_a_candidate_is_a_value_and_keeps_a_knob_that_it_has_no_attribute_for():
     assert (stored["workers"], Candidate()["workers"]) == (0, None)
     with pytest.raises(TypeError):
         candidate.micro_batch = 4
+    for change in (lambda: candidate.update(micro_batch=4), lambda: candidate.pop("workers"), candidate.clear):
+        with pytest.raises(TypeError, match="read-only"):
+            change()
 
 
 def test_ranks_that_share_a_sequence_count_once_in_the_global_batch():
@@ -83,3 +86,9 @@ def test_a_cure_is_advised_only_if_no_other_rule_stands_behind_it():
 
     assert "set bf16 or fp16" in reason()
     assert "device_map" in reason(placed_by_map=True)
+
+
+def test_what_cannot_run_is_told_before_what_is_only_unwise():
+    given = Candidate(sharding="zero2", optimizer="8bit")
+    problem = Problem(given=given, facts=Facts(device=DeviceFacts(device="cuda", world_size=2)))
+    assert dead_end(given.replace(offload="full"), problem) == "only ZeRO-3 and FSDP offload weights"

@@ -14,6 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import events, ranks
+from ..facts import CLIPPING
 from ..loops.base import Batch, Course
 from ..measure.stepper import Stepper, Steps
 from . import exits, fixed_randomness
@@ -77,7 +78,7 @@ class LoopCheck:
         self._settings.update(update.settings)
         if not self._was_skipped(update):
             self._rates[len(self._rates)] = update.rate
-            self._settings["gradient clipping"] = update.clipping()
+            self._settings[CLIPPING] = update.clipping()
         if self._course:
             self._report(self._rates, window)
         else:
