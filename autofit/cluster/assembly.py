@@ -20,7 +20,7 @@ def hello(job: Job | UsageError, environment: Mapping[str, str]) -> Hello:
         hide = Secrets([], environment).hide
         return Hello(node=Node.here(environment), error=Error(message=hide(str(job)), hint=hide(job.hint)))
     rendezvous = job.rendezvous
-    shared = [(one.name, one.value) for one in job.settings() if one.name not in (*_OF_THE_NODE, "config_file")]
+    shared = [(one.name, one.value) for one in job.settings if one.name not in (*_OF_THE_NODE, "config_file")]
     return Hello(
         node=Node.here(environment),
         rank=rendezvous.rank,

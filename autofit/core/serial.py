@@ -21,10 +21,10 @@ def build(kind: type[T], data: Any) -> T:
 
 
 def _convert(kind: Any, data: Any) -> Any:
+    if data is None or kind in (str, int, float, bool):
+        return data
     origin = typing.get_origin(kind)
     arguments = typing.get_args(kind)
-    if data is None:
-        return None
     if origin in (types.UnionType, typing.Union):
         options = [option for option in arguments if option is not type(None)]
         return _convert(options[0], data) if len(options) == 1 else data

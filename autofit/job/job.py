@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from autofit import frameworks
@@ -111,7 +112,8 @@ class Job:
     def world_size(self, gpus: int | None) -> int | None:
         return self._own.launcher.world_size(gpus)
 
-    def settings(self) -> list[Setting]:
+    @cached_property
+    def settings(self) -> Sequence[Setting]:
         """Everything that the command and its files set."""
         own = self._own
         found = [Setting("launcher", self._parts.launcher.__name__), Setting("script name", self.target)]
@@ -133,7 +135,7 @@ class Job:
         homes = [Path.cwd(), *(path.absolute().parent for path in self.config_paths)]
         if folder:
             homes += [(folder / name).parent for name in self.opened(Facts(), folder).editor.finish().files]
-        values = [setting.value for setting in self.settings() if setting.may_be_output]
+        values = [setting.value for setting in self.settings if setting.may_be_output]
         paths = [os.path.expandvars(os.path.expanduser(value)) for value in values]
         return list(dict.fromkeys(Path(os.path.normpath(home / path)) for path in paths for home in homes))
 
@@ -168,7 +170,7 @@ class Job:
 
     def _refer_to_job(self, editor: JobEditor, job_id: str) -> None:
         """Turns the job's id in a run's name back into $SLURM_JOB_ID. A short id could be any number, and stays."""
-        named = {setting.value for setting in self.settings() if setting.names_run and len(job_id) > 3}
+        named = {setting.value for setting in self.settings if setting.names_run and len(job_id) > 3}
         for words in (editor.arguments.words, editor.options.words):
             for index, word in enumerate(words):
                 if word in named or word.partition("=")[2] in named:

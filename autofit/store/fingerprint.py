@@ -41,7 +41,7 @@ def default_folder(job: Job) -> Path:
         stems[0] = job.target  # a module's name, of which the last part is no suffix
     name = re.sub(r"[^\w.-]+", "_", "-".join(dict.fromkeys(stems)))[:60]
     without_model = RUNS / f"{name}-{digest(paths)[:6]}"
-    models = [setting for setting in job.settings() if setting.names_model]
+    models = [setting for setting in job.settings if setting.names_model]
     if not models or _holds_result_for(without_model, models):
         return without_model
     return RUNS / f"{name}-{digest([paths, [_text(model, job, job.secrets) for model in models]])[:6]}"
@@ -60,10 +60,10 @@ def _holds_result_for(folder: Path, models: list[Setting]) -> bool:
 def _inputs(job: Job) -> Parts:
     """The files that the settings name. Folders, and all else that the job reads, are in its `Reads`."""
     homes = dict.fromkeys([Path.cwd(), *(path.absolute().parent for path in job.config_paths)])
-    outputs = (home / setting.value for setting in job.settings() if setting.is_output for home in homes)
+    outputs = (home / setting.value for setting in job.settings if setting.is_output for home in homes)
     skipped = {*(Path(os.path.normpath(path)) for path in outputs), *job.files}
     parts: Parts = {}
-    for text in {text for setting in job.settings() if setting.is_input for text in mentioned_paths(setting.value)}:
+    for text in {text for setting in job.settings if setting.is_input for text in mentioned_paths(setting.value)}:
         for path in (Path(os.path.normpath(home / os.path.expanduser(text))) for home in homes):
             if path not in skipped and os.path.isfile(path):
                 parts.setdefault(CONTENTS + text, contents.of_file(path))
@@ -85,7 +85,7 @@ def _text(setting: Setting, job: Job, secrets: Secrets) -> str:
 def take(job: Job, nodes: Sequence[Node], memory_limit_bytes: int | None, secrets: Secrets) -> Parts:
     """All but the sources, which only a launch shows."""
     parts = {}
-    for setting in job.settings():
+    for setting in job.settings:
         if not setting.is_volatile and not is_secret_name(setting.name):
             parts[setting.label] = _kept(_text(setting, job, secrets))
     carried = (name for name in job.environment if is_carried(name) and name != "PYTHONPATH")
@@ -122,7 +122,7 @@ def _tally(texts: Iterable[str]) -> str:
 
 def variant(job: Job) -> str:
     """Of what the fingerprint leaves out and the first updates depend on. Only launches that share it are compared."""
-    return contents.of_settings(setting for setting in job.settings() if setting.shapes_updates)
+    return contents.of_settings(setting for setting in job.settings if setting.shapes_updates)
 
 
 def differences(old: Parts, new: Parts) -> list[Change]:
@@ -141,11 +141,11 @@ def differences(old: Parts, new: Parts) -> list[Change]:
 
 def length(job: Job) -> str:
     """Of the settings that say how long it trains."""
-    volatile = (setting for setting in job.settings() if setting.is_volatile)
+    volatile = (setting for setting in job.settings if setting.is_volatile)
     return contents.of_settings(setting for setting in volatile if _LENGTH.search(setting.name))
 
 
 def schedule(job: Job, facts: Facts | None) -> str:
     """Of the length and the warm-up, but for Trainer's own settings, which it always counts in updates."""
     trainers = facts.trainer.fields if facts and facts.trainer else ()
-    return contents.of_settings(own for own in job.settings() if own.is_schedule and own.name not in trainers)
+    return contents.of_settings(own for own in job.settings if own.is_schedule and own.name not in trainers)

@@ -81,7 +81,7 @@ class Reads:
 
     def variables_beside_settings(self, job: Job) -> list[str]:
         """Those that the script reads and that are set. Their values are not stored, so run.sh cannot set them."""
-        settings = {setting.label for setting in job.settings()}
+        settings = {setting.label for setting in job.settings}
         is_set = (name for name in self.script_variables if name in self.variables and name in job.environment)
         return [name for name in is_set if name not in settings]
 
@@ -107,7 +107,7 @@ class Reads:
         for name in dict.fromkeys([*self.variables, *new]):
             if of_variable(name, job.environment) != self.variables.get(name, _UNSET):
                 yield Change(Kind.SETTING, f"the variable {name}")
-        values = {setting.label: setting.value for setting in job.settings()} if self.names else {}
+        values = {setting.label: setting.value for setting in job.settings} if self.names else {}
         yield from (Change(Kind.DATA, label) for label, was in self.names.items() if digest(values.get(label)) != was)
 
     def _places(self, path: str) -> list[str]:

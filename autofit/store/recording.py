@@ -44,7 +44,7 @@ def _on_disk(job: Job, settings: Iterable[Setting]) -> list[str]:
 
 def outputs_of(job: Job, result_folder: Path) -> list[str]:
     """Where the job and autofit write, as far as the settings tell."""
-    own = (one for one in job.settings() if one.is_output or one.is_derived or one.names_checkpoint)
+    own = (one for one in job.settings if one.is_output or one.is_derived or one.names_checkpoint)
     paths = [*_on_disk(job, own), str(result_folder), os.path.abspath(RUNS)]
     return [path for path in paths if not within(os.getcwd(), path)]
 
@@ -129,7 +129,7 @@ class Recorder:
     def _named(self, defaults: Iterable[str]) -> Iterator[str]:
         """What the settings name, since compiled code may read it unseen: paths, lists of them and patterns."""
         pairs = (default.partition("=") for default in defaults)
-        settings = [*self._job.settings(), *(Setting(name, path) for name, _, path in pairs)]
+        settings = [*self._job.settings, *(Setting(name, path) for name, _, path in pairs)]
         texts = {text for setting in settings if setting.is_input for text in mentioned_paths(setting.value)}
         parts = (Setting("", part.strip()) for text in texts for part in {text, *text.split(",")})
         for path in sorted(set(_on_disk(self._job, parts))):
@@ -183,7 +183,7 @@ class Recorder:
     def _add_names(self, opened: set[str]) -> None:
         """`--name` is usually the run's. Where the job opens a file by such a setting, it chooses an input."""
         inputs = [portable(path) for path in opened if not within_any(path, self._ours)]
-        for setting in self._job.settings():
+        for setting in self._job.settings:
             value = setting.value
             if setting.is_volatile and not setting.names_checkpoint and isinstance(value, str) and _WORD.search(value):
                 text = re.escape(portable(os.path.normpath(value))).replace("/", "(/|--)")  # "--" in the Hub's cache
@@ -193,7 +193,7 @@ class Recorder:
 
     def _add_outputs(self, written: list[str], read: list[str]) -> None:
         """Under whatever name: a folder in which the job writes and opens nothing is where it saves."""
-        for setting in self._job.settings():
+        for setting in self._job.settings:
             if not (isinstance(setting.value, str) and _is_path(setting)):
                 continue
             folder = os.path.abspath(os.path.expanduser(setting.value))

@@ -78,13 +78,13 @@ class Context:
     def outputs(self, facts: Facts) -> list[Path]:
         """A script may have its output folder in its code."""
         in_code = facts.trainer.output_dir if facts.trainer else None
-        if in_code and not any(setting.is_output for setting in self.job.settings()):
+        if in_code and not any(setting.is_output for setting in self.job.settings):
             return [*self.job.outputs(), Path(in_code)]
         return self.job.outputs()
 
     def resumed(self, facts: Facts, given: Candidate) -> Candidate | None:
         """What wrote the checkpoint that the job names, or the latest in its output folder."""
-        named = [setting.value for setting in self.job.settings() if setting.names_checkpoint]
+        named = [setting.value for setting in self.job.settings if setting.names_checkpoint]
         checkpoint = checkpoints.find(named, self.outputs(facts), of_trainer=facts.trainer is not None)
         if checkpoint is None:
             return None

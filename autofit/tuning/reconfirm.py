@@ -94,7 +94,7 @@ class _Reconfirmation:
         now = confirmed.facts
         defaults = {flag.names: flag.default for flag in before.flags}
         overridden = (flag for flag in now.flags if flag.value != flag.default and flag.names in defaults)
-        set_by_job = {setting.name for setting in self._context.job.settings()}
+        set_by_job = {setting.name for setting in self._context.job.settings}
         if any(defaults[flag.names] != flag.default and flag.dest not in set_by_job for flag in overridden):
             raise OutdatedError("the script has other defaults for what was tuned")
         if any(now.keys.get(key, default) != default for key, default in before.keys.items()):
@@ -157,7 +157,7 @@ class _Reconfirmation:
 
 def _with_stated_clipping(facts: Facts, context: Context) -> Facts:
     """A DeepSpeed config that autofit makes has the job's clipping in it, as a number."""
-    stated = [setting.clipping for setting in context.job.settings() if setting.clipping is not None]
+    stated = [setting.clipping for setting in context.job.settings if setting.clipping is not None]
     if not stated or isinstance(facts.engine_clipping, (int, float)):
         return facts
     if facts.trainer:

@@ -115,7 +115,7 @@ def _accepts(context: Context, stored: Result, proposal: Proposal) -> bool:
 def _start_name(context: Context) -> str | None:
     """One batch script may launch several jobs into one folder."""
     job_id = slurm.job_id(context.job.environment)
-    settings = [setting for setting in context.job.settings() if setting.is_input]
+    settings = [setting for setting in context.job.settings if setting.is_input]
     return f"{job_id}-{contents.of_settings(settings)}" if job_id else None
 
 

@@ -59,7 +59,7 @@ def _check_input(context: Context) -> None:
         if path.is_relative_to(context.folder.path / "config"):
             hint = "give it your own config, or another --out."
             raise UsageError(f"{path} is one of the files that autofit writes", hint)
-    for setting in context.job.settings():
+    for setting in context.job.settings:
         if setting.is_output_folder:
             _check_writable(Path(os.path.expanduser(setting.value)), f"change {setting.label}.")
     _check_writable(context.scratch, "name another folder with --scratch.")

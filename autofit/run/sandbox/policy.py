@@ -211,7 +211,7 @@ def _protected(job: Job, outputs: list[str]) -> list[str]:
 
 def _named_paths(job: Job) -> Iterator[str]:
     """Under any flag or key, since its name does not tell whether the job writes there."""
-    for setting in job.settings():
+    for setting in job.settings:
         for value in setting.value if isinstance(setting.value, list) else [setting.value]:
             if not isinstance(value, str) or "cache" in setting.name or not value.isprintable():
                 continue
