@@ -29,7 +29,7 @@ from autofit.run.request import LaunchRequest
 from autofit.run.runner import POLL_SECONDS, Launch, Runner
 from autofit.run.trial import judge
 from autofit.run.trial.observe import observe
-from autofit.run.trial.records import EventReader, parse, to_json
+from autofit.run.trial.records import EventReader
 from autofit.store.folder import put_on_disk
 from autofit.tuning.context import Context
 
@@ -45,21 +45,22 @@ class Playback(Launch):
         self._first = task * RANKS_PER_NODE
         self._world = tasks * RANKS_PER_NODE
         self._started = time.time()
-        self._script = [parse(data) for data in json.loads(Path("records.json").read_text())]
+        self._script = json.loads(Path("records.json").read_text())
+        self._reader = EventReader("")
 
     def poll(self, wait_seconds: float = POLL_SECONDS) -> list[events.Event]:
         time.sleep(wait_seconds)
-        news = []
-        while self._script and self._script[0].time <= time.time() - self._started:
-            event = self._script.pop(0)
-            if isinstance(event, events.Device):
-                event = dataclasses.replace(event, world_size=self._world)
-            if event.rank:
+        records = []
+        while self._script and self._script[0]["time"] <= time.time() - self._started:
+            record = self._script.pop(0)
+            if record["kind"] == events.Device.kind:
+                record["world_size"] = self._world
+            if record["rank"]:
                 ranks = range(self._first, self._first + RANKS_PER_NODE)
-                news += [dataclasses.replace(event, rank=rank, pid=rank + 1, time=time.time()) for rank in ranks]
+                records += [{**record, "rank": rank, "pid": rank + 1, "time": time.time()} for rank in ranks]
             elif self._first == 0:
-                news.append(dataclasses.replace(event, pid=1, time=time.time()))
-        return news
+                records.append({**record, "pid": 1, "time": time.time()})
+        return self._reader.events_in(records)
 
     def close(self) -> None:
         pass
@@ -89,7 +90,8 @@ def record_a_trial() -> None:
     command = [sys.executable, "-m", "autofit", "tune", "--out=real", *pins, "--", "torchrun", "--nproc_per_node=2"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     subprocess.run([*command, *SCRIPT], env=os.environ | loopback, check=True, stderr=subprocess.DEVNULL)
-    records = list(map(to_json, EventReader("real/trials/1/records").new()))
+    lines = (line for path in Path("real/trials/1/records").iterdir() for line in path.read_text().splitlines())
+    records = sorted(map(json.loads, lines), key=lambda record: record["time"])
     everyones = {record["kind"] for record in records if record["rank"]}
     records = [record for record in records if record["rank"] or record["kind"] not in everyones]
     end = max(record["time"] for record in records if record["kind"] == "done")

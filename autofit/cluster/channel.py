@@ -1,14 +1,13 @@
 """JSON messages over TCP, each signed with the job's key. They are not encrypted, and carry no secret."""
 
 import contextlib
-import dataclasses
 import hmac
 import json
 import secrets
 import socket
 
 from autofit.cluster.messages import Message
-from autofit.core.serial import build
+from autofit.core.serial import build, fields_of
 
 HANDSHAKE_SECONDS = 10.0
 _NONCE_BYTES = 16
@@ -17,6 +16,10 @@ _LARGEST_BYTES = 2**28
 # A node that has lost power closes nothing: the kernel finds that out within two minutes.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9, "TCP_USER_TIMEOUT": 120_000, "TCP_NODELAY": 1}
 _KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps([type(message).__name__, message], default=fields_of).encode() + b"\n"
 
 
 class Channel:
@@ -45,7 +48,9 @@ class Channel:
         return hmac.digest(self._key, b"%d %d " % (by_leader, count) + body, "sha256").hex().encode()
 
     def send(self, message: Message) -> None:
-        body = json.dumps([type(message).__name__, dataclasses.asdict(message)]).encode() + b"\n"
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, body: bytes) -> None:
         self._socket.sendall(self._signature(self._leads, self._sent, body) + b" " + body)
         self._sent += 1
 

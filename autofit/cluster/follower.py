@@ -24,7 +24,7 @@ from autofit.run.runner import Launch
 from autofit.run.sandbox import policy, scratch
 from autofit.run.trial import RECORDS
 from autofit.run.trial.launch import TrialLaunch
-from autofit.run.trial.records import to_json
+from autofit.run.trial.records import to_record
 from autofit.store.fingerprint import digest
 from autofit.store.folder import RUNS, is_on_disk, put_on_disk, task_folder
 
@@ -133,4 +133,4 @@ class Follower:
             return launch.last_events()
 
     def _send_news(self, events: list[Event]) -> None:
-        self._send(News(events=list(map(to_json, events)), sent_at=time.time()))
+        self._send(News(events=list(map(to_record, events)), sent_at=time.time()))

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from autofit.cluster.channel import Channel
+from autofit.cluster.channel import Channel, encode
 from autofit.cluster.messages import Error, Go, Hello, Message, News, Prepare, Ready, Recipe, Start, Stop
 from autofit.core.errors import NodeError, UsageError
 from autofit.core.options import Options
@@ -68,10 +68,11 @@ class Leader:
 
     def tell(self, order: Message) -> None:
         self._busy = list(self.members)
+        body = encode(order)
         for member in self.members:
             member.heard_at = time.monotonic()
             with contextlib.suppress(OSError):  # its listener reports the loss
-                member.channel.send(order)
+                member.channel.send_encoded(body)
 
     def start(self, request: LaunchRequest) -> None:
         self.tell(Start(recipe=_recipe(request), port=request.port, probe=request.probe))

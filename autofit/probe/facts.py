@@ -22,16 +22,20 @@ class Record:
     __dataclass_fields__: ClassVar[dict[str, Field[object]]]
     _defaults: ClassVar[dict[str, object]]  # MISSING for a field that has none
     _factories: ClassVar[dict[str, Callable[[], object]]]
+    _required: ClassVar[set[str]]
 
     def __init_subclass__(cls) -> None:
         dataclass(cls, init=False, repr=False, eq=False, kw_only=True)
         cls._defaults = {one.name: one.default for one in fields(cls)}
         cls._factories = {one.name: one.default_factory for one in fields(cls) if one.default_factory is not MISSING}
+        cls._required = {name for name, default in cls._defaults.items() if default is MISSING} - cls._factories.keys()
 
     def __init__(self, **values: object) -> None:
-        vars(self).update(self._defaults | {name: make() for name, make in self._factories.items()} | values)
-        if len(vars(self)) > len(self._defaults) or any(value is MISSING for value in vars(self).values()):
+        if not self._required <= values.keys() <= self._defaults.keys():
             raise TypeError(f"{type(self).__name__} has the fields {list(self._defaults)}, and got {list(values)}")
+        vars(self).update(self._defaults, **values)
+        for name in self._factories.keys() - values.keys():
+            vars(self)[name] = self._factories[name]()
 
     def __setattr__(self, name: str, value: object) -> None:
         raise FrozenInstanceError(name)

@@ -24,7 +24,7 @@ from autofit.probe import events
 from autofit.probe.config import ProbeConfig
 from autofit.run.request import LaunchRequest
 from autofit.run.trial.events import TrialEvents
-from autofit.run.trial.records import to_json
+from autofit.run.trial.records import to_record
 from tests.project import GiB, wait_until
 
 HELLO = Hello(node=Node(name="second", gpus=None, host_bytes=GiB))
@@ -98,7 +98,7 @@ def test_a_follower_gets_the_recipe_whole_and_its_error_stops_the_leader(pair):
 
 def test_events_come_in_the_leaders_time_whatever_the_nodes_clock(pair):
     leader, channel = pair
-    channel.send(News(events=[to_json(events.OutOfMemory(time=997.0))], sent_at=1000.0))
+    channel.send(News(events=[to_record(events.OutOfMemory(time=997.0))], sent_at=1000.0))
     channel.send(Ready())
     (event,) = leader.wait()
     assert (event.task, event.time) == (1, pytest.approx(time.time() - 3, abs=1))

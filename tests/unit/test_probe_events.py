@@ -6,7 +6,7 @@ import pytest
 
 from autofit.probe import events, facts
 from autofit.run.trial.events import TrialEvents
-from autofit.run.trial.records import EventReader, parse, to_json
+from autofit.run.trial.records import EventReader, parse, to_record
 
 
 def test_events_come_back_as_they_were_written(tmp_path):
@@ -19,7 +19,7 @@ def test_events_come_back_as_they_were_written(tmp_path):
     timing, training = reader.new()
     assert (timing.rank, timing.setting, timing.steps) == (3, 1, [step])
     assert timing.pid > 0 and training.optimizer is None
-    assert parse(json.loads(json.dumps(to_json(timing)))) == timing
+    assert parse(json.loads(json.dumps(to_record(timing), default=vars))) == timing
     assert reader.new() == []
 
 
@@ -57,3 +57,25 @@ def test_the_facts_of_a_trial_are_those_that_its_events_carried(tmp_path):
     found = seen.facts()
     assert (found.flags, found.training) == ((flag,), facts.TrainingFacts(optimizer=adam))
     assert {found.model} == {facts.ModelFacts(parameters=9, trainable=3, layer_classes=("Block",))}
+
+
+def test_only_the_earliest_of_a_read_that_several_processes_tell_is_passed_on(tmp_path):
+    def tell(pid, *reads):
+        with open(tmp_path / f"{pid}.jsonl", "a") as file:
+            for at, how, name in reads:
+                print(json.dumps({"kind": "read", "time": at, "pid": pid, "how": how, "name": name}), file=file)
+
+    tell(5, (1, "opened", "a"), (6, "opened", "b"))
+    tell(6, (2, "written", "a"), (3, "opened", "a"), (4, "opened", "b"))
+    reader = EventReader(str(tmp_path))
+    assert [read.time for read in reader.new()] == [1, 2, 4]
+    tell(7, (7, "opened", "a"), (8, "opened", "c"))
+    assert [read.name for read in reader.new()] == ["c"]
+
+
+def test_the_modules_of_a_process_are_passed_on_unless_another_had_the_same(tmp_path):
+    write = events.EventWriter(str(tmp_path))
+    for files in (["/a.py", "/b.py"], ["/b.py", "/a.py"], ["/a.py", "/c.py"]):
+        write(events.Installed(modules={"torch": files}))
+    told = [event.modules["torch"] for event in EventReader(str(tmp_path)).new()]
+    assert told == [["/a.py", "/b.py"], ["/a.py", "/c.py"]]

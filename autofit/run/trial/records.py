@@ -1,22 +1,32 @@
 """Reads the events that the probe writes as JSON."""
 
 import contextlib
-import dataclasses
 import json
 import os
+from collections.abc import Hashable
 from typing import Any
 
 from autofit.core.serial import build
-from autofit.probe.events import KINDS, Event
+from autofit.probe.events import KINDS, Event, Installed, Read
 
 
-def to_json(event: Event) -> dict[str, Any]:
-    return {"kind": event.kind, **dataclasses.asdict(event)}
+def to_record(event: Event) -> dict[str, Any]:
+    """Its kind and its fields, which are not copied."""
+    return {"kind": event.kind, **vars(event)}
 
 
 def parse(data: dict[str, Any]) -> Event | None:
     """None for a kind that this version does not know. Unknown keys are passed over."""
     return build(KINDS[data["kind"]], data) if data.get("kind") in KINDS else None
+
+
+def _used(record: dict[str, Any]) -> Hashable:
+    """What a Read or an Installed says that the job has used. None for any other kind."""
+    if record["kind"] == Read.kind:
+        return record["how"], record["name"]
+    if record["kind"] == Installed.kind:
+        return frozenset((package, frozenset(files)) for package, files in record["modules"].items())
+    return None
 
 
 class EventReader:
@@ -25,10 +35,11 @@ class EventReader:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._offsets: dict[str, int] = {}
+        self._used: set[Hashable] = set()
 
     def new(self) -> list[Event]:
         """Those of the whole lines written since the last call, oldest first."""
-        events = []
+        records = []
         for name in os.listdir(self._folder):
             with open(os.path.join(self._folder, name), "rb") as file:
                 file.seek(self._offsets.get(name, 0))
@@ -36,6 +47,17 @@ class EventReader:
             self._offsets[name] = self._offsets.get(name, 0) + len(lines) + len(newline)
             for line in lines.splitlines():
                 with contextlib.suppress(ValueError):  # torn by a full disk
-                    if event := parse(json.loads(line)):
-                        events.append(event)
-        return sorted(events, key=lambda event: event.time)
+                    records.append(json.loads(line))
+        return self.events_in(records)
+
+    def events_in(self, records: list[dict[str, Any]]) -> list[Event]:
+        """All ranks use much the same files and modules. Repeats of that are left out, or they would be most events."""
+        events = []
+        for record in sorted(records, key=lambda record: record["time"]):
+            used = _used(record)
+            if used and used in self._used:
+                continue
+            self._used.add(used)
+            if event := parse(record):
+                events.append(event)
+        return events
