@@ -7,8 +7,8 @@ import stat
 from collections.abc import Iterator
 
 from autofit.probe.config import Confinement
-from autofit.run.sandbox import home, landlock, mounts
-from autofit.run.sandbox.files import SHM, lineage, listing, new_root, remove, within_any
+from autofit.run.sandbox import caches, home, landlock, mounts
+from autofit.run.sandbox.files import SHM, listing, new_root, remove, within_any
 
 # A unix socket's path has 108 bytes, and multiprocessing and others add up to 50 to the temporary folder's.
 _LONGEST_TEMPORARY = 50
@@ -16,27 +16,18 @@ _MOST_ENTRIES = 1000  # of a folder that is linked or searched
 
 
 @contextlib.contextmanager
-def folders(sandbox: Confinement, scratch: str, caches: list[str]) -> Iterator[None]:
-    """A cache must exist before it can be let through. One that was made for this and stays empty goes again."""
+def folders(sandbox: Confinement, scratch: str, cache_folders: list[str]) -> Iterator[None]:
     home.hold(sandbox.home)
     # No mount or rule can cover a path that is yet to be made in a writable folder.
     exposed = [path for path in sandbox.protected if within_any(path, sandbox.writable) and not os.path.lexists(path)]
     exposed = list(map(new_root, exposed))
-    made = []
     try:
         os.makedirs(scratch, mode=0o700, exist_ok=True)
-        for cache in caches:
-            missing = [path for path in lineage(cache) if not os.path.isdir(path)]
-            with contextlib.suppress(OSError):
-                os.makedirs(cache)
-                made += missing
-        yield
+        with caches.held(cache_folders):
+            yield
     finally:
         for path in (*exposed, _short_link(scratch), scratch):
             remove(path)
-        for path in sorted(made, reverse=True):
-            with contextlib.suppress(OSError):
-                os.rmdir(path)
 
 
 def confine(sandbox: Confinement, scratch: str, temporary: str) -> dict[str, str]:
