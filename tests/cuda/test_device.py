@@ -148,3 +148,13 @@ def test_the_doctor_sees_the_cards_and_who_holds_one(project_on):
     assert stranger in [holder["pid"] for holder in held["holders"]]
     offered = {own["value"] for own in found["knobs"] if own["knob"] == "sharding" and own["offered"]}
     assert offered == {"none", "zero1", "zero2", "zero3", "fsdp_grad", "fsdp_full"}
+
+
+def test_an_evaluation_set_smaller_than_its_batch_is_measured_as_two_ranks_fill_it(project_on):
+    project = project_on(2, 8)
+    evaluation = "--eval_rows 2 --eval_length 1024 --per_device_eval_batch_size 8 --eval_strategy steps --eval_steps 1"
+    job = f"torchrun --nproc_per_node 2 {TINY} --vocabulary 8192 --per_device_train_batch_size 4 {evaluation}"
+    result = project.autofit(f"tune {pins(micro_batch=4)} -- {job}").result
+    with project.cards.watch() as peaks:
+        project.run(["result/run.sh"])
+    assert result["peak_device_bytes"] == pytest.approx(max(peaks.cards), rel=0.05)

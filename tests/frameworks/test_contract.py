@@ -94,7 +94,7 @@ VISION = "mllama --longest 512 --small"
 # Framework, inputs, settings, and sequences for each sample.
 KINDS = {
     "llamafactory dpo": (SHORT, {"stage": "dpo", "dataset": "pairs", "val_size": None}, 2),
-    "llamafactory vision": (VISION, {"dataset": "pictures", "template": "mllama"}, 1),
+    "llamafactory vision": (VISION, {"dataset": "pictures", "template": "mllama", "eval_strategy": "epoch"}, 1),
     "axolotl dpo": (SHORT, {"rl": "dpo", "datasets": PAIRS, "val_set_size": None}, 2),
     "axolotl packing": (SHORT, {"sample_packing": True, "sequence_len": 512, "eval_sample_packing": False}, 1),
     "axolotl vision": (

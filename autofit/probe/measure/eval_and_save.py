@@ -48,8 +48,10 @@ class ShortEvaluation:
         self.micro_batch = feed.micro_batch or 1
         self.is_whole &= feed.is_whole
         self.batches = max(self.batches, math.ceil(len(feed.rows) / self.micro_batch / ranks.world_size()))
+        # On several ranks, accelerate's even_batches fills a short batch by repeating samples.
+        samples = self.micro_batch if ranks.world_size() > 1 else min(self.micro_batch, len(feed.rows))
         loader.begin()
-        for batch in itertools.islice(feed.worst(min(self.micro_batch, len(feed.rows))), EVAL_BATCHES):
+        for batch in itertools.islice(feed.worst(samples), EVAL_BATCHES):
             self._loop.session.heartbeat.progress += 1
             yield loader.to_device(batch)
         loader.end()
