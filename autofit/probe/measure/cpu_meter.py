@@ -36,8 +36,11 @@ def _live_storages() -> dict[int, torch.UntypedStorage]:
     """Those of Python's tensors, by address."""
     storages = {}
     for item in gc.get_objects():
-        if issubclass(type(item), torch.Tensor) and item.device.type == "cpu":
-            with contextlib.suppress(RuntimeError, NotImplementedError):  # sparse and wrapper tensors have none
+        if not issubclass(type(item), torch.Tensor):
+            continue
+        # Sparse and wrapper tensors have no storage. On torch 2.4, one that gloo has just released has no device.
+        with contextlib.suppress(RuntimeError, NotImplementedError):
+            if item.device.type == "cpu":
                 storage = item.untyped_storage()
                 storages[storage.data_ptr()] = storage
     return storages
