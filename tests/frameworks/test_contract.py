@@ -90,13 +90,14 @@ def test_every_knob_comes_into_force(project_in, framework):
 
 PICTURES = [{"path": "data/pictures.jsonl", "ds_type": "json", "type": "chat_template"}]
 PAIRS = [{"path": "data/pairs/train.jsonl", "ds_type": "json", "split": "train", "type": "passthrough.default"}]
+PACKING = {"sample_packing": True, "sequence_len": 512, "eval_sample_packing": False}
 VISION = "mllama --longest 512 --small"
 # Framework, inputs, settings, and sequences for each sample.
 KINDS = {
     "llamafactory dpo": (SHORT, {"stage": "dpo", "dataset": "pairs", "val_size": None}, 2),
     "llamafactory vision": (VISION, {"dataset": "pictures", "template": "mllama", "eval_strategy": "epoch"}, 1),
     "axolotl dpo": (SHORT, {"rl": "dpo", "datasets": PAIRS, "val_set_size": None}, 2),
-    "axolotl packing": (SHORT, {"sample_packing": True, "sequence_len": 512, "eval_sample_packing": False}, 1),
+    "axolotl packing": (SHORT, {**PACKING, "eval_strategy": "epoch"}, 1),
     "axolotl vision": (
         VISION,
         {
