@@ -11,7 +11,7 @@ from typing import Any
 
 from . import events, failures, loops, parsers, patching, sandbox
 from .config import CONFIG_VARIABLE, ProbeConfig
-from .measure import allocator_cap
+from .measure import allocator_cap, counters
 from .patching import Original, after_import, around
 from .session import Session
 
@@ -30,6 +30,7 @@ def install() -> None:
     session.reads.install()
     parsers.watch(session)
     allocator_cap.watch()
+    counters.watch()
     after_import("torch", functools.partial(_hook_torch, session))
     after_import("numpy.random", lambda module: module.seed(0))  # `datasets` shuffles and splits by it
     _hook_libraries(session)

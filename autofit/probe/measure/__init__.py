@@ -2,5 +2,5 @@
 
 `feed` makes the batches, from `sample_sizes` and `typical_updates`. `memory` holds peaks against the budget, `speed`
 times updates with the help of `new_shapes` and `close_calls`, and `eval_and_save` checks the rest of the job.
-`meters` read the device: `cpu_meter`, or `cuda_meter` with `allocator_cap` and `out_of_memory`.
+`meters` read the device: `cpu_meter`, or `cuda_meter` with `counters`, `allocator_cap` and `out_of_memory`.
 """

@@ -15,7 +15,7 @@ import torch
 from .. import events
 from ..config import CONFIG_VARIABLE
 from ..session import Session
-from . import allocator_cap, out_of_memory
+from . import allocator_cap, counters, out_of_memory
 from .meters import Meter
 
 _HOST_RESERVE = 1 / 16  # of memory that the GPU shares with the host: the allocator must run out before the host does
@@ -97,15 +97,16 @@ class CudaMeter(Meter):
     def peak(self, phase: str, setting: int) -> events.Memory:
         torch.cuda.synchronize(self.device)
         context, capacity = self._update_cap()
+        counted = counters.read(self.device.index)
         peak = events.Memory(
             phase=phase,
             setting=setting,
-            held_bytes=torch.cuda.max_memory_reserved(self.device) + context,
-            allocated_bytes=torch.cuda.max_memory_allocated(self.device),
+            held_bytes=counted.peak_reserved_bytes + context,
+            allocated_bytes=counted.peak_allocated_bytes,
             context_bytes=context,
             capacity_bytes=capacity,
         )
-        torch.cuda.reset_peak_memory_stats(self.device)
+        counters.forget_peaks(self.device.index)
         if self._cached_by_loading is None:  # the first reading ends the loading
             self._cached_by_loading = [segment for segment in self._segments() if not segment["allocated_size"]]
         return peak
@@ -116,7 +117,7 @@ class CudaMeter(Meter):
 
     def drop_cache(self) -> None:
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(self.device)
+        counters.forget_peaks(self.device.index)
 
     def start_afresh(self) -> None:
         torch.cuda.synchronize(self.device)
@@ -139,7 +140,7 @@ class CudaMeter(Meter):
             if room > 0:
                 blocks.append(torch.empty(size, dtype=torch.uint8, device=self.device))
         blocks.clear()
-        torch.cuda.reset_peak_memory_stats(self.device)
+        counters.forget_peaks(self.device.index)
 
     def cap_for(self, share: float) -> float:
         context, capacity = self._update_cap()
@@ -164,8 +165,8 @@ class CudaMeter(Meter):
         return float(start.elapsed_time(end)) / 1000
 
     def strain(self) -> tuple[int, int]:
-        stats = torch.cuda.memory_stats_as_nested_dict(self.device)
-        return stats["num_alloc_retries"], stats["allocated_bytes"]["all"]["current"]
+        counted = counters.read(self.device.index)
+        return counted.retries, counted.allocated_bytes
 
     def describe(self, world_size: int) -> events.Device:
         context, capacity = self._update_cap()

@@ -11,6 +11,7 @@ from ..events import OutOfMemory
 from ..heartbeat import is_compiling
 from ..patching import Original, around
 from ..session import Session
+from . import counters
 
 _NO_PLAN = ("unable to find an engine", "Unable to find a valid cuDNN algorithm")
 
@@ -30,18 +31,15 @@ def watch(session: Session, device: torch.device) -> None:
             has_run_out = True
             session.emit(OutOfMemory())
 
-    def refusals() -> int:
-        return int(torch.cuda.memory_stats_as_nested_dict(device)["num_ooms"])
-
     def step_begins() -> None:
         nonlocal refusals_before
         if has_run_out:  # wait to be stopped, or a later setting would get the blame
             threading.Event().wait()
-        refusals_before = refusals()
+        refusals_before = counters.read(device.index).refusals
 
     def failed(error: BaseException) -> None:
         """When no plan's workspace fits, cuDNN's error does not mention memory."""
-        if any(words in str(error) for words in _NO_PLAN) and refusals() > refusals_before:
+        if any(words in str(error) for words in _NO_PLAN) and counters.read(device.index).refusals > refusals_before:
             session.emit(OutOfMemory(how="cuDNN found no plan whose workspace fits"))
 
     session.before_step = step_begins
