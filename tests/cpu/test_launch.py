@@ -22,6 +22,17 @@ max_steps: 3
 report_to: none
 output_dir: runs/one
 """
+PROFILED = """
+import accelerate, torch
+accelerator = accelerate.Accelerator()
+model = torch.nn.Linear(4, 1)
+loader = torch.utils.data.DataLoader(torch.zeros(12, 4))
+model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0), loader)
+with torch.profiler.profile():
+    for batch in loader:
+        accelerator.backward(model(batch).mean())
+        optimizer.step()
+"""
 
 
 def test_a_job_with_a_config_is_tuned_trained_and_reused(project):
@@ -182,3 +193,10 @@ def test_an_arrow_data_set_with_workers_and_paths_taken_from_the_configs_folder(
     result = project.autofit(f"launch {options} -- python arrow.py configs/job.json").result
     assert (result["facts"]["data"]["longest"], result["as_given"]["verdict"]) == (128, "over_limit")
     assert (project.path / "configs/model/model.safetensors").exists()
+
+
+def test_a_job_that_runs_torchs_profiler_is_not_vetted_on_the_cpu(project):
+    project.write("profiled.py", PROFILED)
+    result = project.autofit("tune -- python profiled.py", expect=2).result
+    assert result["status"] == "unvetted"
+    assert "it runs torch's profiler" in result["reason"]

@@ -1,6 +1,6 @@
 """The counters of torch's CUDA allocator, kept through the job's resets.
 
-Many jobs reset them for their own logs: Axolotl in every step, and DeepSpeed as it builds its optimizer.
+Many jobs reset them for their own logs: Axolotl in every step, and DeepSpeed in see_memory_usage.
 """
 
 from __future__ import annotations

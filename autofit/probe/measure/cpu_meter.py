@@ -11,6 +11,8 @@ import time
 import torch
 
 from .. import events
+from ..patching import Original, around
+from ..session import Session
 from .meters import Meter
 
 CURVE_POINTS = 80
@@ -58,6 +60,15 @@ class CpuMeter(Meter):
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
         self._counts_all_threads = _count_in_all_threads(True)
         self._start()
+
+    def refuse_other_profilers(self, session: Session) -> None:
+        """A thread has one profiler, so the job's own would end the count."""
+
+        @around(torch.autograd.profiler, "profile._prepare_trace")
+        def prepare(original: Original, profile: object) -> None:
+            if self._profile not in (None, profile):
+                session.give_up("it runs torch's profiler, which autofit needs to count memory on the CPU; turn it off")
+            original(profile)
 
     def _start(self) -> None:
         self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)

@@ -63,5 +63,7 @@ def for_device(session: Session, device: torch.device) -> Meter:
     if device.type == "cpu":
         from .cpu_meter import CpuMeter
 
-        return CpuMeter(device, session.config.memory_limit_bytes)
+        meter = CpuMeter(device, session.config.memory_limit_bytes)
+        meter.refuse_other_profilers(session)
+        return meter
     session.give_up(f"it trains on {device.type}, and autofit measures only CUDA and CPU")
