@@ -97,7 +97,8 @@ KINDS = {
     "llamafactory dpo": (SHORT, {"stage": "dpo", "dataset": "pairs", "val_size": None}, 2),
     "llamafactory vision": (VISION, {"dataset": "pictures", "template": "mllama", "eval_strategy": "epoch"}, 1),
     "axolotl dpo": (SHORT, {"rl": "dpo", "datasets": PAIRS, "val_set_size": None}, 2),
-    "axolotl packing": (SHORT, {**PACKING, "eval_strategy": "epoch"}, 1),
+    # With packing, Axolotl drops an evaluation batch that does not fill both ranks.
+    "axolotl packing": (SHORT, {**PACKING, "eval_strategy": "epoch", "val_set_size": 8}, 1),
     "axolotl vision": (
         VISION,
         {
