@@ -1,4 +1,4 @@
-"""Makes batches of any size from the job's own data set, collator and loader settings."""
+"""Makes the worst and the typical batches, of any size, from the job's own data set, collator and loader settings."""
 
 from __future__ import annotations
 
