@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autofit.core.answer import Answer
 from autofit.core.problem import Problem
-from autofit.core.result import Result, Status
+from autofit.core.result import LeftOut, Result, Status
 from autofit.core.trial import Outcome, Trial, Verdict, outcomes_of
 from autofit.core.units import size
 from autofit.predict.prior import Prior
@@ -59,6 +59,8 @@ def fits_only_as_given(trials: Sequence[Trial]) -> str:
 
 
 def nothing_fits(result: Result, answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Result:
+    if len(trials) == 1 and (barred := _barred_pins(answer, problem)):  # then memory is not the cause
+        return replace(result, status=Status.NOTHING_FITS, reason=barred, advice=["mend that, or change the --pin."])
     reason = _last_failure(trials)
     advice = list(_ways_to_fit(problem, trials))
     if answer.split_objection and answer.split_held and problem.given.micro_batch > 1:
@@ -70,6 +72,19 @@ def nothing_fits(result: Result, answer: Answer, problem: Problem, trials: Seque
     if answer.confirmed:
         reason = "the config below does, but it changes the training"
     return replace(result, status=Status.NOTHING_FITS, reason=reason, advice=advice)
+
+
+def _barred_pins(answer: Answer, problem: Problem) -> str | None:
+    """The pins of which no value may be tried, and why."""
+    pins, causes = [], []
+    for knob, values in problem.options.pins.items():
+        wanted = [LeftOut(knob, str(value)) for value in values]
+        if all(what in answer.left_out for what in wanted):
+            pins.append(f"{knob}={','.join(what.value for what in wanted)}")
+            causes += [answer.left_out[what] for what in wanted]
+    if not pins:
+        return None
+    return f"no config can have {' and '.join(pins)}: {'; '.join(dict.fromkeys(causes))}"
 
 
 def _last_failure(trials: Sequence[Trial]) -> str:

@@ -269,6 +269,28 @@ def test_a_failure_that_no_config_caused_is_tried_once_more_and_then_stops_the_s
         assert world.tune() == winner
 
 
+@pytest.mark.parametrize("need", [GiB, 2000 * GiB], ids=["fits as given", "too large as given"])
+@pytest.mark.parametrize(
+    ("pins", "reason"),
+    [
+        ({"sharding": ("zero2",)}, "no config can have sharding=zero2: ZeRO computes in 16 bits only with mixed"),
+        ({"sharding": ("zero2", "zero3")}, "no config can have sharding=zero2,zero3: ZeRO computes in 16 bits"),
+        ({"quantization": ("4bit",)}, "no config can have quantization=4bit: quantized weights cannot be trained"),
+    ],
+)
+def test_a_pin_that_a_rule_bars_is_the_reason_and_memory_is_not(pins, reason, need):
+    world = World(1, ranks=2, capacity=1000 * GiB, pins=pins)
+    facts = world.problem.facts
+    model = dataclasses.replace(facts.model, trainable_bits=16, frozen_bits=16)
+    facts = dataclasses.replace(facts, model=model, trainer=dataclasses.replace(facts.trainer, bf16=False))
+    world.problem = dataclasses.replace(world.problem, facts=facts)
+    world.need = lambda _: need
+    assert world.tune() is None
+    result = conclude(world.answer, world.problem, world.trials)
+    assert (result.status, result.advice) == ("nothing_fits", ["mend that, or change the --pin."])
+    assert result.reason.startswith(reason)
+
+
 def test_crashes_do_not_show_that_nothing_fits():
     world = World(1, device="cpu", capacity=10 * GiB, pins={"cutoff": (2048,), "optimizer": ("own",)})
     world.need = lambda candidate: 20 * GiB
