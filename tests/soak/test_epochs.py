@@ -84,6 +84,8 @@ def test_a_vetted_config_lasts_the_epoch(tmp_path, case, record_property):
     if job.cards > 1:  # one engine for each job keeps the launches few
         sharding = ("none", "zero2", "zero3", "fsdp_full")[case % 4]
         options += f" --pin offload=none --pin sharding={sharding}"
+    if sharding.startswith("zero") and "--dtype bfloat16" in job.flags:
+        job.flags += " --bf16"  # without it ZeRO would widen the weights, so autofit bars the pin
     launcher = "python" if job.cards == 1 else f"torchrun --nproc_per_node {job.cards}"
     command = f"{launcher} tiny.py --report_to none --output_dir output --disable_tqdm true {job.flags}"
     print(f"{job.cards} cards of {gib:.2f} GiB: autofit tune {options} -- {command}")
