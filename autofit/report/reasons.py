@@ -96,6 +96,10 @@ def _last_failure(trials: Sequence[Trial]) -> str:
         no_room = f", or has no room for its {model.parameters:,} weights and their optimizer state" if model else ""
         return f"the job's own config does not, and every other is left out{no_room}"
     last = failures[-1]
+    too_large = [outcome for outcome in outcomes_of(trials[1:]) if outcome.verdict.lacks_memory]
+    if too_large and last.verdict.is_breakdown:  # a last resort that crashed does not say what is too large
+        last = too_large[-1]
+        return f"the last config that was too large is {phrases.split(last.candidate)} ({phrases.verdict(last)})"
     return f"the last config that was tried is {phrases.split(last.candidate)} ({phrases.verdict(last)})"
 
 

@@ -291,6 +291,19 @@ def test_a_pin_that_a_rule_bars_is_the_reason_and_memory_is_not(pins, reason, ne
     assert result.reason.startswith(reason)
 
 
+def test_a_last_resort_that_crashes_does_not_hide_what_was_too_large():
+    world = World(1, device="cpu", capacity=1000 * GiB)
+    world.need = lambda _: 2000 * GiB
+    own = world.problem.given.cutoff
+    world.fault = lambda c: c.cutoff != own and {"verdict": Verdict.CRASHED, "reason": "IndexError"}
+    assert world.tune() is None
+    assert world.trials[-1].outcomes[-1].verdict is Verdict.CRASHED
+    result = conclude(world.answer, world.problem, world.trials)
+    assert result.status == "nothing_fits"
+    assert result.reason.startswith("the last config that was too large is 1 × ")
+    assert "IndexError" not in result.reason
+
+
 def test_crashes_do_not_show_that_nothing_fits():
     world = World(1, device="cpu", capacity=10 * GiB, pins={"cutoff": (2048,), "optimizer": ("own",)})
     world.need = lambda candidate: 20 * GiB

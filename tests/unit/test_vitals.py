@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from autofit.hardware.host import HostMemory
+from autofit.hardware.node import Node
 from autofit.probe.config import ProbeConfig
-from autofit.probe.events import Beat, Device, Pace, Phase
+from autofit.probe.events import Beat, Device, HostProjection, Pace, Phase
 from autofit.probe.heartbeat import host_bytes
 from autofit.run.sandbox.scratch import FilesInMemory
 from autofit.run.trial.events import TrialEvents
@@ -127,3 +128,13 @@ def test_a_hang_names_the_rank_that_is_behind(monkeypatch, progress, ending):
     assert watchdog.check(seen) is None
     clock[0] += 121
     assert watchdog.check(seen).reason.endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("taken", "projected", "start"),
+    [(200, 0, "it was stopped at"), (50, 150, "with the predictions that a whole evaluation keeps, it needs")],
+)
+def test_projected_host_memory_is_not_reported_as_taken(taken, projected, start):
+    seen = TrialEvents(nodes=[Node(name="n", gpus=None, host_bytes=100 * MiB)])
+    seen.add([Beat(progress=0, host_bytes=taken * MiB), HostProjection(bytes=projected * MiB)])
+    assert Watchdog().check(seen).reason == f"{start} 200 MiB of the job's 100 MiB of host memory"

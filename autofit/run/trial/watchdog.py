@@ -35,10 +35,13 @@ def _host_reserve(limit_bytes: int) -> int:
     return min(limit_bytes // 20, 4096 * MiB)
 
 
-def _over_host(taken_bytes: int, limit_bytes: int) -> str | None:
-    if taken_bytes > limit_bytes - _host_reserve(limit_bytes):
-        return f"it was stopped at {size(taken_bytes)} of the job's {size(limit_bytes)} of host memory"
-    return None
+def _over_host(seen: TrialEvents, taken_bytes: int, limit_bytes: int) -> str | None:
+    if taken_bytes <= limit_bytes - _host_reserve(limit_bytes):
+        return None
+    share = f"{size(taken_bytes)} of the job's {size(limit_bytes)} of host memory"
+    if any(projection.bytes for projection in seen.all(events.HostProjection)):
+        return f"with the predictions that a whole evaluation keeps, it needs {share}"
+    return f"it was stopped at {share}"
 
 
 @dataclass
@@ -94,7 +97,7 @@ class Vitals:
         left = max(left, self._host.available_bytes())  # files may have gone before they were counted
         if left + self._files.total_bytes < reserve:
             return f"it was stopped with {size(left)} of host memory left"
-        return _over_host(self._taken_bytes(seen), self._host.limit_bytes)
+        return _over_host(seen, self._taken_bytes(seen), self._host.limit_bytes)
 
     def has_large_files(self) -> bool:
         """Smaller ones come out of the reserve, or they would get the blame for a job that is still growing."""
@@ -151,7 +154,7 @@ class Watchdog:
         if short := seen.last(events.ShortOfHost):
             return Failure(Verdict.HOST_OOM, short.reason + seen.where(short.task))
         task, taken_bytes = seen.fullest_host()  # a node's tasks share its limit, and none of them sees the others
-        if seen.nodes and (reason := _over_host(taken_bytes, seen.nodes[task].host_bytes)):
+        if seen.nodes and (reason := _over_host(seen, taken_bytes, seen.nodes[task].host_bytes)):
             return Failure(Verdict.HOST_OOM, reason + seen.where(task))
         bound_seconds = self._bound_seconds(seen, is_compiling)
         if now - self._active_at <= bound_seconds:
