@@ -1,5 +1,6 @@
 """Generated jobs on emulated cards: whatever autofit vets must get through a whole epoch under its limit, and
-where it finds that the training cannot be kept, the leanest config must really be too large.
+where it finds that the training cannot be kept, the leanest config must really be too large, for the card
+or for the host.
 """
 
 import json
@@ -7,6 +8,8 @@ import math
 import random
 import re
 from dataclasses import dataclass
+
+import psutil
 
 from tests.emulator.cards import USABLE_SHARE, emulated_cards
 from tests.project import GiB, MiB, Project
@@ -22,6 +25,7 @@ class Drawn:
     flags: str
     steps: int
     samples_per_update: int  # on each card
+    kept_bytes: int  # of logits on the host, after an evaluation
 
 
 def draw_job(draw):
@@ -39,16 +43,19 @@ def draw_job(draw):
         draw.choice(["", "", "--lora_rank 8"]),
         draw.choice(["--save_strategy no", "--save_strategy epoch", "--save_strategy steps --save_steps 7"]),
     ]
+    kept_bytes = 0
     if draw.random() < 0.6:
-        flags.append(f"--eval_strategy steps --eval_steps 9 --eval_rows {draw.choice([8, 20, 40])}")
-        flags.append(f"--eval_length {draw.choice([longest // 2, longest, longest * 3 // 2])}")
-        flags.append(draw.choice(["", "", "", "--quirk keeps_logits --eval_accumulation_steps 1"]))
+        rows, length = draw.choice([8, 20, 40]), draw.choice([longest // 2, longest, longest * 3 // 2])
+        flags.append(f"--eval_strategy steps --eval_steps 9 --eval_rows {rows} --eval_length {length}")
+        if draw.choice([False, False, False, True]):
+            flags.append("--quirk keeps_logits --eval_accumulation_steps 1")
+            kept_bytes = cards * rows * length * vocabulary * 4  # every rank gathers all rows, as floats
     # Room for the weights and Adam, and for somewhere between one and all samples of a micro-batch.
     weights = 2 * vocabulary * hidden + 10 * layers * hidden**2
     sample = longest * (14 * vocabulary + 70 * layers * hidden)
     samples = math.exp(draw.uniform(0.2, math.log(micro_batch * 1.2)))
     limit = int((CONTEXT_BYTES + 20 * weights + samples * sample) * 1.05) // MiB * MiB
-    return Drawn(cards, limit, draw.random() < 0.5, " ".join(flags), steps, micro_batch * accumulation)
+    return Drawn(cards, limit, draw.random() < 0.5, " ".join(flags), steps, micro_batch * accumulation, kept_bytes)
 
 
 def assert_the_leanest_config_is_too_large(project, job, command, is_sharded):
@@ -99,7 +106,9 @@ def test_a_vetted_config_lasts_the_epoch(tmp_path, case, record_property):
         record_property("answer", "nothing fits" if vetted is None else "a proposal" if ran.status else "vetted")
         record_property("as given", result["as_given"]["verdict"])
         record_property("launches", result["launches"])
-        if ran.status:
+        if job.kept_bytes > psutil.virtual_memory().total:
+            assert vetted is None and "of host memory" in result["reason"]
+        elif ran.status:
             assert_the_leanest_config_is_too_large(project, job, command, is_sharded=sharding != "none")
         if vetted is None:
             return
