@@ -78,6 +78,29 @@ def test_torch_works_and_runs_out_of_memory_without_nvml(cards, state, error):
     assert evaluate(machine, PROCESSES + code, machine.uuids[0]) == [f"NVMLError_{error}", "out of memory"]
 
 
+@pytest.mark.emulator_only
+def test_a_job_ends_cleanly_while_a_thread_is_still_inside_torch(cards):
+    """Autograd's thread is there by chance after a last backward pass. This one is there for certain."""
+    code = """
+        import threading, time, torch
+        started = threading.Event()
+
+        def drop_tensors():
+            while True:
+                torch.empty(1, device="cuda")
+                started.set()
+
+        class SlowExit:  # lets the thread ask for the GIL while Python shuts down
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+
+        sys.modules["slow_exit"] = SlowExit()
+        threading.Thread(target=drop_tensors, daemon=True).start()
+        result = started.wait()
+    """
+    assert evaluate(cards(1, gib=4), code)
+
+
 def test_usable_capacity_and_context_are_a_real_cards(cards, record_property):
     """Measured: runs of fms-acceleration that filled an A100-80GB showed at most 81,214 MiB in nvidia-smi."""
     machine = cards(1)
