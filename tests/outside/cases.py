@@ -1,6 +1,7 @@
 """The jobs. docs/outside.md says how each limit was chosen."""
 
-from tests.outside.case import Case
+from tests.outside.case import TORCHRUN, Case
+from tests.outside.other_loops import OTHER_LOOPS
 from tests.outside.sources import Source
 from tests.project import GiB, MiB
 
@@ -12,7 +13,6 @@ def transformers_example(path: str) -> Source:
 # evaluate.load("accuracy") takes a folder of that name before it asks the Hub.
 ACCURACY = {"accuracy/accuracy.py": Source("huggingface/evaluate", "metrics/accuracy/accuracy.py")}
 ACCELERATE = "accelerate launch --num_processes 1"
-TORCHRUN = "torchrun --standalone --nproc-per-node 2"
 TRAINER = "--model_name_or_path model --output_dir output --report_to none --learning_rate 1e-3 --max_steps 4"
 BATCH = "--per_device_train_batch_size 32 --per_device_eval_batch_size 2"
 TEXT_FILES = "--train_file data/train.json --validation_file data/test.json"
@@ -148,20 +148,6 @@ AT_FULL_SIZE = [
         gpus=2,
         memory_bytes=12 * GiB,
     ),
-    Case(
-        name="full_size_nanogpt",
-        script=Source("karpathy/nanoGPT", "train.py"),
-        beside={name: Source("karpathy/nanoGPT", name) for name in ("model.py", "configurator.py")},
-        inputs={"data/openwebtext": "tokens"},
-        launcher=TORCHRUN,
-        # It evaluates before its first step, and would run out of memory there.
-        arguments="--compile=False --max_iters=3 --eval_iters=0 --gradient_accumulation_steps=4",
-        updates=4,
-        gpus=2,
-        memory_bytes=8 * GiB,
-        status="unvetted",
-        reason=(r"Trainer.*Accelerat", r"out of memory.*(training|step)"),
-    ),
 ]
 
-CASES = [*ON_CPU, *AT_FULL_SIZE]
+CASES = [*ON_CPU, *AT_FULL_SIZE, *OTHER_LOOPS]

@@ -36,3 +36,25 @@ karpathy/nanoGPT:
     train.py: 413bd97b40bb400a2a0d01230e2946f056c263ebac1b7281c2367d964a123085
     model.py: 7c01703240dbec5d554527dc666e35b3df8391d0b117fddc07afcf325a21d11c
     configurator.py: 5cc23aca26b4ab3c0d9e5f82740f4781f9444f42718c15abcee70d93c5aabe8f
+deepspeedai/DeepSpeedExamples:
+  commit: 45b4b7156c8794a3452a5a7d03dbd8d797068569
+  files:
+    training/HelloDeepSpeed/train_bert_ds.py: d4804b67d9fd2153123ac9417422a7f68c9c6f8b34cc9e19017ba5385468a420
+    training/cifar/cifar10_deepspeed.py: 4ae71cfb528a3b91b8f95eddeb0787eba98db2b4b5b48631f5248f6765234666
+# Release 0.21.0.
+pytorch/vision:
+  commit: 7af698794eded568735f9519593603c1ec889eba
+  files:
+    references/classification/train.py: 50e351e18f825fe8c87ba1cf0182c93b66f7351dab4588d20acdd5962a1076b9
+    references/classification/presets.py: 99e2fcea703726c31d3621806b895a56010d1501bc312b56a05401b0cc177a4e
+    references/classification/sampler.py: 2f1a5540a2b4c44ae45f1c0cd3a52c101e79d51a5b7b25f37b388f6b8cea4d24
+    references/classification/transforms.py: 8827fd2ca0d1222018f4590e0fa51a8c156b27a1703094fa80c74d147a309233
+    references/classification/utils.py: 8f891cd8e2b948c484cb45764a4a517bb1b103470f10b7646330824fd8ef279f
+Lightning-AI/pytorch-lightning:
+  commit: 7f0c3436cd3f6ad3753125672024fc415cbcb414
+  files:
+    examples/pytorch/domain_templates/imagenet.py: a7892e5f7fbc0b21d1a6512a899639d69b82037bb0ecc6acfe4366e4700efcd7
+Lightning-AI/litgpt:
+  commit: 26857050fe3ff627cd714fe92f5838f51a3d5efa
+  files:
+    config_hub/finetune/llama-3.2-1B/full.yaml: af65796a0dfae8c9a68b4d7d6c908197f8b569f140c27b4870899ba405dd6a5e

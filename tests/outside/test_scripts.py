@@ -39,7 +39,9 @@ def test_script(case, new_workspace, row):
 def train_alone(case, new_workspace):
     """Shows that the job needs more memory than the case gives it, unless it is meant to fit, and trains it."""
     if case.gpus:
-        failed = new_workspace("too-small").train(case.command, expect=1)
+        # Lightning kills its first rank when another one ends before it, so the status is not always 1.
+        failed = new_workspace("too-small").train(case.command, expect=None)
+        assert failed.ran.status != 0
         assert "CUDA out of memory" in failed.ran.err
     alone = new_workspace("alone", gpu_bytes=80 * GiB).train(case.command)
     assert len(alone.losses) == case.updates

@@ -27,21 +27,27 @@ class Workspace(Project):
     def __init__(self, case: Case, folder: Path, inputs: Path, machine_env: dict[str, str]):
         env = {
             **machine_env,
-            "PATH": os.pathsep.join([str(PROGRAMS), os.defpath]),
+            "PATH": os.pathsep.join([str(PROGRAMS), str(folder / "bin"), os.defpath]),
             # Some scripts end by uploading their model, so they get neither the Hub nor a stored token.
             "HF_HUB_OFFLINE": "1",
             "HF_HOME": str(folder / "cache"),
             "USE_HUB_KERNELS": "0",
+            "TORCH_EXTENSIONS_DIR": str(ROOT / "build" / "extensions"),  # DeepSpeed compiles its ops once
             # ROOT makes it this checkout's autofit, whichever one the environment was made from.
             "PYTHONPATH": os.pathsep.join([str(STARTUP), str(ROOT)]),
         }
         env.pop("HF_TOKEN", None)
+        if not case.cudnn:
+            env["OUTSIDE_NO_CUDNN"] = case.script_name
         super().__init__(folder / "project", env, python=PROGRAMS / "python")
         self.case = case
+        _write_deepspeed_launcher(folder / "bin" / "deepspeed")
         # Project begins with this repository's own jobs.
         shutil.rmtree(self.path)
         for name, source in {case.script_name: case.script, **case.beside}.items():
             self.write(name, source.read())
+        for name, text in case.written.items():
+            self.write(name, text)
         for name, made in case.inputs.items():
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             # Unlike shutil, cp keeps the holes in a full-size model's files.
@@ -79,6 +85,13 @@ class Workspace(Project):
             learning_rates=[update["learning_rate"] for update in updates],
             peak_tensor_bytes=peak,
         )
+
+
+def _write_deepspeed_launcher(path: Path) -> None:
+    """The environment borrows DeepSpeed's package, which comes without its programs."""
+    path.parent.mkdir()
+    path.write_text(f"#!{PROGRAMS / 'python'}\nfrom deepspeed.launcher.runner import main\n\nmain()\n")
+    path.chmod(0o755)
 
 
 def _sha256(path: Path) -> str:

@@ -3,13 +3,32 @@
 import os
 import sys
 
-if "OUTSIDE_UPDATES" in os.environ and os.environ.get("RANK", "0") == "0":
+
+def runs(script):
+    """Whether this process is Python on that script, and not a launcher of it."""
+    return next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "").endswith(script)
+
+
+# The ranks that Lightning starts have only LOCAL_RANK.
+if "OUTSIDE_UPDATES" in os.environ and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
     import update_log
 
     update_log.observe(os.environ["OUTSIDE_UPDATES"])
 
 # This script reads DistributedType.TPU, which accelerate 1.0 removed, so it cannot run even alone without the old name.
-if any(word.endswith("run_clm_no_trainer.py") for word in sys.orig_argv[1:3]):
+if runs("run_clm_no_trainer.py"):
     from accelerate import DistributedType
 
     DistributedType.TPU = DistributedType.XLA
+
+# torchvision downloads CIFAR-10 unless its files have the md5 sums of the real ones.
+if runs("cifar10_deepspeed.py"):
+    from torchvision.datasets import cifar
+
+    cifar.check_integrity = lambda path, md5: os.path.isfile(path)
+
+# The emulator lacks cuDNN's batch norm, so this script gets torch's own.
+if "OUTSIDE_NO_CUDNN" in os.environ and runs(os.environ["OUTSIDE_NO_CUDNN"]):
+    import torch
+
+    torch.backends.cudnn.enabled = False

@@ -5,7 +5,7 @@ import json
 
 def observe(path):
     import torch
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    from torch.optim.optimizer import register_optimizer_step_post_hook
 
     losses = []
     backward = torch.Tensor.backward
@@ -14,8 +14,9 @@ def observe(path):
         losses.append(loss.item())
         return backward(loss, *args, **kwargs)
 
-    def before_step(optimizer, args, kwargs):
-        # An optimizer that wraps another steps twice for one update.
+    # After it, since Lightning runs the last backward in a closure that the step calls.
+    def after_step(optimizer, args, kwargs):
+        # One update can take several steps: of an optimizer that wraps another, or of one for each part of the weights.
         if not losses:
             return
         # Loops scale each micro-batch's loss before backward, so the sum is what the update descends.
@@ -25,4 +26,4 @@ def observe(path):
             print(json.dumps(update), file=file)
 
     torch.Tensor.backward = noting_the_loss
-    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
