@@ -11,7 +11,7 @@ BARE := .venv-bare
 IN_CPU := PATH="$(CURDIR)/$(CPU)/bin:$$PATH"
 IN_CUDA := PATH="$(CURDIR)/$(CUDA)/bin:$$PATH"
 STACKS := $(foreach name,llamafactory axolotl trl oldest oldest-cuda,.venv-$(name)/stack)
-ENGINES := dev,transformers,deepspeed,bitsandbytes
+ENGINES := dev,test-loops,transformers,deepspeed,bitsandbytes
 CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
 
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
@@ -102,7 +102,7 @@ clean:
 	rm -rf $(CPU) $(CUDA) $(GPU) $(BARE) $(dir $(STACKS)) .venv-outside build
 
 $(CPU)/ready: pyproject.toml
-	REUSE_TORCH=1 scripts/make-env $(CPU) 2.13.0 dev,test-scripts,transformers
+	REUSE_TORCH=1 scripts/make-env $(CPU) 2.13.0 dev,test-scripts,test-loops,transformers
 	touch $@
 
 # The emulator is built against this torch.

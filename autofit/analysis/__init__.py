@@ -1,1 +1,2 @@
-"""Reads a script's `code` without running it: its `declared` options and literals, and its way of `saving`."""
+"""Reads a script's `code` without running it: its `declared` options and literals, its `python_settings`,
+and its way of `saving`."""

@@ -1,6 +1,6 @@
 """Finds a script's own saving code that works only while every rank holds the whole model.
 
-A trial never reaches the end of the script, so this is read from its source.
+A trial may not reach that code, and a file of shards is written without an error, so this is read from the source.
 """
 
 import ast

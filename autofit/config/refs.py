@@ -90,6 +90,9 @@ class FlagRef(SettingRef):
     def set(self, value: object) -> None:
         if value is None:
             self.clear()
+        elif any(flag.is_python for flag in self.parsed_as):
+            self.clear()  # the last word counts, also against a config file among them
+            self.argv.words.append(f"{self.name}={value}")
         elif isinstance(value, bool):
             self._switch(value)
         else:

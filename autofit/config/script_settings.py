@@ -23,7 +23,7 @@ from autofit.config.refs import (
 )
 from autofit.config.setting_roles import Setting
 from autofit.core.errors import UsageError
-from autofit.core.facts import Facts
+from autofit.core.facts import Facts, Flag
 
 _CONFIG_FLAG = re.compile(r"c|cfg|conf|yaml|recipe|params|hparams|args_file|((train|training)_)?config(_file|_path)?")
 # Their keys have the names of knobs and mean something else.
@@ -43,6 +43,10 @@ class ScriptSettings:
         self.fields = editor.installed.fields(*schemas)  # that the program's source declares; empty if it is not known
         self._variables = {name.lower(): whole_number(default) for name, default in _VARIABLE.findall(code)}
         self._argv = editor.arguments
+        self._flags: dict[str | None, list[tuple[Flag, str]]] = {}  # by the last part of each of their names
+        for flag in facts.flags:
+            for typed in flag.names:
+                self._flags.setdefault(_leaf(canonical(typed)), []).append((flag, typed))
         self._argv.valueless |= {canonical(name) for flag in facts.flags if not flag.takes_value for name in flag.names}
         self.configs = [editor.follow(ref) for ref in self._arguments() if self._names_config(ref)]
 
@@ -64,11 +68,16 @@ class ScriptSettings:
 
     def _flag(self, name: str) -> SettingRef:
         """The parser's option of this name, if it has one."""
-        for flag in self.facts.flags:
-            if spelled := [typed for typed in flag.names if canonical(typed) == name]:
-                siblings = [other for other in self.facts.flags if other.dest == flag.dest and other is not flag]
-                return FlagRef(self._argv, spelled[0], [flag, *siblings])
-        return NOWHERE
+        if name not in self._flags:
+            return NOWHERE
+        flag, typed = min(self._flags[name], key=self._rank)
+        siblings = [other for other in self.facts.flags if other.dest == flag.dest and other is not flag]
+        return FlagRef(self._argv, typed, [flag, *siblings])
+
+    def _rank(self, spelled: tuple[Flag, str]) -> tuple[bool, ...]:
+        """A plain name comes first. Of dotted ones, one that the command has, and then one that holds a number."""
+        flag, typed = spelled
+        return (True, self._argv.find(typed) is None, flag.value is None) if "." in typed else ()
 
     def _variable(self, name: str) -> SettingRef:
         return VariableRef(self.editor.environment, name.upper()) if name in self._variables else NOWHERE
@@ -135,8 +144,15 @@ class ScriptSettings:
         """As the job sets it, or else its default."""
         return whole_number(self.get(name)) if self.find(name) else self.default(name)
 
+    def number_at(self, ref: SettingRef) -> int | None:
+        """The same for a setting that has been found already."""
+        if ref.present():
+            return whole_number(ref.get())
+        return next((self.default(name) for name in self.names() if self.offer(name) == ref), None)
+
     def default(self, name: str) -> int | None:
-        parsed = next((flag.value for flag in self.facts.flags if name in map(canonical, flag.names)), None)
+        flag = self._flag(name)
+        parsed = flag.parsed_as[0].value if isinstance(flag, FlagRef) else None
         composed = self.facts.overrides.get(self._override(name))
         defaults = (self.facts.keys.get(name), parsed, composed, self._variables.get(name))
         return next((default for default in defaults if default is not None), None)
@@ -159,7 +175,8 @@ class ScriptSettings:
     def mapped(self, knob: str, text: str) -> tuple[str, SettingRef]:
         """The name and the place of the setting that --map names."""
         if text.startswith("-"):
-            return canonical(text), self._flag(canonical(text)) or FlagRef(self._argv, text)
+            name = canonical(text)
+            return name.rpartition(".")[2], self._flag(name) or FlagRef(self._argv, text)
         if text.endswith("="):
             return text[:-1].rpartition(".")[2], OverrideRef(self._argv, text.lstrip("+"))
         file, _, keys = text.rpartition(":")

@@ -89,7 +89,7 @@ class Setting:
 
     @property
     def names_checkpoint(self) -> bool:
-        return self.name.startswith("resume") and self._is_text
+        return (self.name.startswith("resume") or self.name == "ckpt_path") and self._is_text
 
     @property
     def is_input(self) -> bool:

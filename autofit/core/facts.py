@@ -11,6 +11,7 @@ from autofit.probe.facts import Flag as Flag
 from autofit.probe.facts import LoopCourse, RankDevice, Record
 from autofit.probe.facts import ModelFacts as ModelFacts
 from autofit.probe.facts import OptimizerFacts as OptimizerFacts
+from autofit.probe.facts import ScriptFacts as ScriptFacts
 from autofit.probe.facts import TrainerFacts as TrainerFacts
 from autofit.probe.facts import TrainingFacts as TrainingFacts
 
@@ -47,6 +48,7 @@ class Facts(Record):
     keys: dict[str, int | None] = field(default_factory=dict)  # that its config parser takes, with their defaults
     overrides: dict[str, int | None] = field(default_factory=dict)  # Hydra's dotted keys, with their values
     trainer: TrainerFacts | None = None
+    script: ScriptFacts | None = None
     device: DeviceFacts | None = None
     model: ModelFacts | None = None
     data: DataFacts | None = None
@@ -58,11 +60,17 @@ class Facts(Record):
     training: TrainingFacts | None = None
     sources: tuple[str, ...] = ()  # the project's own modules that it imports
     output_follows_config: bool = False  # it takes a relative output path from its config's folder
+    has_ended: bool = False  # the script ran to its last line
+    open_connections: str = ""  # those that could still reach a server while it did
     length_is_stale: bool = False  # the job has since been given another number of steps
 
     @property
     def topology(self) -> Topology:
         return Topology(ranks=self.device.world_size, nodes=self.device.nodes) if self.device else Topology()
+
+    @property
+    def feeds_itself(self) -> bool:
+        return self.script is not None and self.script.feeds_itself
 
     def without_lengths(self) -> Facts:
         return replace(self, data=self.data and replace(self.data, lengths=()))
@@ -73,6 +81,7 @@ class Facts(Record):
         return replace(
             self,
             trainer=self.trainer or later.trainer,
+            script=self.script if self.data else later.script or self.script,
             device=self.device or later.device,
             model=model,
             data=self.data or (later.data if same_data else None),

@@ -1,6 +1,7 @@
 """The libraries that spread a model over the ranks: plain DDP, DeepSpeed's ZeRO and FSDP. `base` has the interface.
 
 Each has a folder with its `Engine` and rules, its `settings` and its `cost`. `rules` and `accelerate` serve them all.
+Where the script itself sets the engine up, one class stands for all: `in_code`, `lightning` or `deepspeed.own_api`.
 No other package compares an engine's name; it asks the `Engine` that `engine_of` gives.
 """
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from autofit.config.refs import NOWHERE, SettingRef
 from autofit.config.script_settings import ScriptSettings
 from autofit.core.candidate import Candidate, Values
-from autofit.core.problem import Constraint, Problem
+from autofit.core.problem import Constraint, FixedKnob, Obstacle, Problem
 from autofit.core.topology import Topology
 from autofit.core.workload import ZeroBuffers
 from autofit.engines.accelerate import ByLauncher, ByVariables
@@ -37,6 +37,10 @@ class EngineConfig:
     zero: ZeroBuffers | None = None
     fsdp_version: int | None = None
     forbidden: tuple[Constraint, ...] = ()
+    fixed: dict[str, Obstacle] = field(default_factory=dict)  # knobs that the way it is set up holds in place
+    in_code: tuple[FixedKnob, ...] = ()  # those of them that a line of the script would free
+    checkpoint_offload: SettingRef = NOWHERE  # its switch that keeps on the host what a model checkpoints through it
+    writes: tuple[str, ...] = ()  # knobs that it can set although the script has no setting for them
 
 
 class EngineSettings:
@@ -83,6 +87,7 @@ class Engine:
     settings: type[EngineSettings] = EngineSettings  # reads it from a job, and applies it to one
     cost: type[EngineCost]  # its memory and its time
     checkpoint_files: dict[str, str]  # by sharding, a pattern for a file of its checkpoints; the first match counts
+    in_lightning: str = "one file with the whole model"  # what Lightning's checkpoint is under it
     widens_always: bool = False  # it updates 32-bit weights, whatever width they were loaded in
     widens_if_mixed: bool = False  # it does so under mixed precision
     accumulates_itself: bool = False  # it counts micro-batches and updates, whatever the script's loop does

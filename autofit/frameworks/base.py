@@ -18,7 +18,7 @@ from autofit.core.workload import Workload
 from autofit.engines.base import EngineSettings
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.knob_settings import KnobSettings, Spellings
-from autofit.launchers.base import Command, Program
+from autofit.launchers.base import Command, Launcher, Program
 from autofit.launchers.python import Python
 
 
@@ -86,6 +86,10 @@ class Framework:
             if isinstance(ref, KeyRef) and ref.get() is False:
                 message = f"{where(ref)}: YAML reads a bare no as false, which is not one of {name}'s values"
                 yield Diagnostic(message, f'write {name}: "no".', is_fault=self.is_only_reader)
+
+    def engine_setup(self, launcher: Launcher) -> EngineSettings | None:
+        """Where the program itself sets its engine up, and not Trainer or accelerate: what stands for all engines."""
+        return None
 
     def read(self) -> Values:
         """The knobs that the job's flags and files state."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autofit.config.refs import SettingRef, VariableRef, inside, truth, whole_number
+from autofit.config.refs import NOWHERE, SettingRef, VariableRef, inside, truth, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.setting_roles import Setting
 from autofit.core.candidate import Candidate, Value, Values
@@ -35,6 +35,7 @@ class KnobSettings:
     ) -> None:
         self.script = script
         self.facts = script.facts
+        self.engine_offload = NOWHERE  # the engine's switch for checkpoints on the host, if the script heeds one
         self._own_spellings = own_spellings
         self._offload_key = offload_key
         self._mapped: dict[str, tuple[Spelling, SettingRef]] = {}
@@ -87,7 +88,7 @@ class KnobSettings:
 
     def _offload(self) -> SettingRef:
         """The framework's switch, or TRL's, or the key that transformers reads from the checkpointing options."""
-        switch = self.script.ref(self._offload_key or "activation_offloading")
+        switch = self.script.ref(self._offload_key or "activation_offloading") or self.engine_offload
         if switch or self._offload_key or not (self.facts.model and self.facts.model.can_offload_checkpoints):
             return switch
         newer = "activation_checkpointing_kwargs"
@@ -113,7 +114,7 @@ class KnobSettings:
                 names = (name for spelling in self.spellings(knob)[:1] for name in spelling.names)
                 defaults = (number_for(knob, self.script.default(name)) for name in names)
                 values[knob] = next((default for default in defaults if default is not None), None)
-        if self._offload().is_on():
+        if self._offload().is_on() and not (self.engine_offload and values.get("checkpointing") == "off"):
             values["checkpointing"] = "offload"
         named = [ref.get() for _, ref in self._present("optimizer")]
         optimizer = self.facts.trainer.optim if self.facts.trainer else str(named)
@@ -123,7 +124,8 @@ class KnobSettings:
 
     def can_write(self, knob: str, value: Value) -> bool:
         if (knob, value) == ("checkpointing", "offload"):
-            return self.can_write(knob, "on") and bool(self._offload())
+            is_on = self.facts.knobs.get(knob) == "on" and bool(self.engine_offload)
+            return (is_on or self.can_write(knob, "on")) and bool(self._offload())
         return self._ref_for(knob, value) is not None
 
     def constraints(self, given: Candidate, framework_name: str) -> JobConstraints:

@@ -73,6 +73,9 @@ def _missing(source: Source, knob: str, value: Value) -> tuple[int, str] | None:
     for name, call in named:
         if knob in _TRAINERS and _ARGUMENTS.search(name) and _TRAINERS[knob] not in text_of(call):
             return call.lineno, f"add {_TRAINERS[knob]}={_expression(knob, value)}"
+        is_lightning = re.fullmatch(r"((L|pl|lightning)\.)?Trainer", name) and "lightning" in source.text
+        if knob == "accumulation" and is_lightning and "accumulate_grad_batches" not in text_of(call):
+            return call.lineno, f"add accumulate_grad_batches={_expression(knob, value)}"
     for name, node in _bindings(source.tree):
         loads_model = isinstance(node, ast.Call) and re.search(r"Model|For[A-Z]", text_of(node.func))
         if knob == "checkpointing" and loads_model and "model" in name:

@@ -1,23 +1,31 @@
-"""The user's own script, on Trainer or on a plain Accelerate loop."""
+"""The user's own script, with any kind of loop."""
 
 import ast
 import functools
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from autofit.analysis.code import text_of
+from autofit.analysis import python_settings
+from autofit.analysis.code import Code, text_of
 from autofit.config.diagnostics import Diagnostic, installed_name, unknown_keys
+from autofit.config.editor import JobEditor
 from autofit.config.refs import SettingRef, as_mapped
 from autofit.core.candidate import Candidate, Value, Values
+from autofit.core.facts import Facts
 from autofit.core.problem import JobConstraints, Obstacle, Problem
 from autofit.core.topology import Topology
+from autofit.engines.base import EngineSettings
+from autofit.engines.deepspeed.own_api import OwnApi
+from autofit.engines.in_code import InCode
+from autofit.engines.lightning import STRATEGY_LOOPS, Strategy
 from autofit.frameworks import literals
 from autofit.frameworks.base import Framework
 from autofit.frameworks.knob_settings import LIKELY, UPDATE, KnobSettings, number_for
-from autofit.knobs import KNOBS
+from autofit.knobs import KNOBS, SPLIT
 from autofit.knobs.spelling import Spelling
+from autofit.launchers.base import Launcher
 
 TRAINER_SOURCES = ("transformers/training_args*.py",)
 _LENIENT = ("return_remaining_strings", "allow_extra_keys", "parse_known_args", "add_argument", "yaml.", "json.load")
@@ -61,6 +69,22 @@ class _GuessedKnobs(KnobSettings):
                 return ref, ranks
         return None
 
+    def _ranks_counted(self, knob: str, number: int | None) -> Topology:
+        """A script may divide its batch size or its accumulation among the ranks."""
+        in_force = self._in_force(knob)
+        ranks = self.facts.topology
+        is_divided = knob in SPLIT and isinstance(in_force, int) and number == ranks.global_batch(in_force)
+        return ranks if is_divided and self.facts.trainer is None else Topology()
+
+    def _may_hold(self, knob: str, spelling: Spelling, name: str, number: int | None) -> bool:
+        own = number and self._ranks_counted(knob, number).samples_per_rank(number)
+        return super()._may_hold(knob, spelling, name, own)
+
+    def _write_knob(self, knob: str, value: int | str) -> None:
+        if isinstance(value, int) and (chosen := self._ref_for(knob, value)):
+            value = self._ranks_counted(knob, self.script.number_at(chosen[1])).global_batch(value)
+        super()._write_knob(knob, value)
+
     def can_write(self, knob: str, value: Value) -> bool:
         return super().can_write(knob, value) or (knob == "accumulation" and self.update_size() is not None)
 
@@ -69,6 +93,23 @@ class OwnScript(Framework):
     knobs_class = _GuessedKnobs
     knobs: _GuessedKnobs
     _libraries: tuple[str, ...] = ("transformers",)
+
+    def __init__(self, editor: JobEditor, code: Code, facts: Facts, mapped: Mapping[str, str]) -> None:
+        own_flags = python_settings.flags(code, editor.arguments.words)
+        super().__init__(editor, code, replace(facts, flags=(*own_flags, *facts.flags)), mapped)
+
+    def engine_setup(self, launcher: Launcher) -> EngineSettings | None:
+        script = self.script.facts.script
+        kind = script.loop if script else ""
+        # Before any launch, the JSON must be found and checked all the same.
+        if (
+            not kind
+            and "deepspeed.initialize(" in self.code.text
+            and not re.search("Trainer|Accelerator", self.code.text)
+        ):
+            kind = "deepspeed"
+        setups = {"torch": InCode, "deepspeed": OwnApi, **dict.fromkeys(STRATEGY_LOOPS, Strategy)}
+        return setups[kind](self.script, launcher, self.code) if kind in setups else None
 
     @property
     def schemas(self) -> tuple[str, ...]:  # type: ignore[override]

@@ -19,6 +19,8 @@ def not_in_force(launched: Candidate, seen: Facts, problem: Problem) -> Fault | 
         wanted = launched[knob]
         if value == wanted or knob == "accumulation":
             continue
+        if knob == "eval_batch" and knob in problem.constraints.fixed:  # it may follow the micro-batch
+            continue
         is_unchanged = wanted == problem.given[knob]
         # What the job as given never got far enough to show was only assumed.
         if is_unchanged and knob not in problem.facts.knobs and knob != "sharding":

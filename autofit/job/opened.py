@@ -27,16 +27,21 @@ class OpenJob:
         self.editor = launcher.editor
         self._engines: dict[Engine, EngineSettings] = {}
         self.engine_config = EngineConfig()
+        own_setup = framework.engine_setup(launcher)
         for engine in ENGINES:
             kind = next((own for own in framework.engine_classes if engine.settings in own.__bases__), engine.settings)
-            self._engines[engine] = kind(self.script, launcher, by_script=framework.loads_for_engine)
-            self._engines[engine].read(self.engine_config)
+            self._engines[engine] = own_setup or kind(self.script, launcher, by_script=framework.loads_for_engine)
+        for settings in dict.fromkeys(self._engines.values()):
+            settings.read(self.engine_config)
+        framework.knobs.engine_offload = self.engine_config.checkpoint_offload
 
     def given(self) -> Candidate:
         facts = self.script.facts
         if facts.device is None or facts.device.device == "cuda":
             self._claim_allocator(facts.topology.ranks)
         values: Values = {"micro_batch": 8 if facts.trainer or not facts.model else 1}
+        if facts.script and facts.script.engine_micro_batch:
+            values["micro_batch"] = facts.script.engine_micro_batch
         values.update(self.framework.read(), allocator=allocator.read(self.editor.environment))
         if trainer := facts.trainer:
             values |= {knob: vars(trainer)[name] for knob, name in TRAINER_NUMBERS.items()}
@@ -52,7 +57,10 @@ class OpenJob:
             values["accumulation"] = facts.accelerator_accumulation
         if self.engine_config.checkpoints:
             values["checkpointing"] = "on"
-        return Candidate(values | facts.knobs)
+        in_force = dict(facts.knobs)
+        if in_force.get("checkpointing") == "off" and not (facts.trainer or facts.training):
+            del in_force["checkpointing"]  # it may have failed before the backward pass that would show it
+        return Candidate(values | in_force)
 
     def _claim_allocator(self, ranks: int) -> None:
         """Moves the allocator's settings to its variable from wherever they would overwrite that."""
@@ -65,8 +73,15 @@ class OpenJob:
 
     def constraints(self, given: Candidate) -> JobConstraints:
         constraints = self.framework.constraints(given)
+        engine = self.engine_config
+        # A loader's size that stands in the code does not follow the engine's.
+        literals = {one.knob for one in constraints.in_code if one.knob == "micro_batch"}
+        freed = set(engine.writes) - literals
+        in_code = [one for one in constraints.in_code if one.knob not in (*freed, *engine.fixed)]
         return replace(
             constraints,
+            fixed={knob: why for knob, why in constraints.fixed.items() if knob not in freed} | engine.fixed,
+            in_code=(*in_code, *engine.in_code),
             forbidden=(*self.engine_config.forbidden, *constraints.forbidden),
             bucket_elements=self.engine_config.bucket_elements,
             engine_owns_optimizer=self.engine_config.owns_optimizer,

@@ -7,6 +7,7 @@ from autofit.knobs.spelling import NOT_TRAINING, Spelling
 _NAMES = (
     *("gradient_accumulation_steps", "gradient_accumulation", "gradient_accumulate_every", "grad_accum"),
     *("grad_accum_steps", "grad_accumulation_steps", "accumulation_steps", "accum_steps", "accumulation"),
+    "accumulate_grad_batches",
 )
 
 KNOB = Knob(

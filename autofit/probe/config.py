@@ -55,6 +55,7 @@ class ProbeConfig(Record):
     outputs: list[str] = field(default_factory=list)  # where the job is known to save
     timed: bool = True
     whole_job: bool = False  # also evaluate and save
+    confirms: bool = False  # the result will rest on this launch, so nothing in it is spared
     checks_loop: bool = False  # begin with the updates that show how the loop trains
     shrinks_check: bool = True  # give those updates shortened samples or batches
     has_caches: bool = False  # an earlier trial has prepared the data

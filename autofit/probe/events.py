@@ -55,18 +55,32 @@ class Beat(ProbeEvent, kind="beat"):
     curve: Sequence[Sequence[float]] = ()  # pairs of epoch time and live tensor bytes
 
 
-class Forward(ProbeEvent, kind="forward"):
-    """The first forward pass of any module. A loop that the probe does not feed has no other phases."""
-
-
 class Phase(ProbeEvent, kind="phase"):
     phase: PhaseName
     setting: int = 0  # an index into ProbeConfig.settings, as in all events
     micro_batch: int = 1
 
 
+class OwnPhase(ProbeEvent, kind="own_phase"):
+    """What the script does of its own accord on this rank, until the rank's next Phase. The others may not follow."""
+
+    phase: PhaseName
+
+
+class Ending(ProbeEvent, kind="ending"):
+    """All is measured, and the script is let run to its end."""
+
+    cannot_stop: str = ""  # the connections that could still reach a server
+
+
+class Refused(ProbeEvent, kind="refused"):
+    servers: Sequence[str]  # that the script has tried to reach
+
+
 class Done(ProbeEvent, kind="done"):
     host_bytes: int
+    ends_trial: bool = False  # the other ranks may be waiting for this one, and cannot report
+    has_ended: bool = False  # the script has run to its last line
 
 
 class Unsupported(ProbeEvent, kind="unsupported"):
@@ -141,6 +155,16 @@ class EnginePlan(ProbeEvent, kind="accelerator"):
 
 class TrainerArguments(facts.TrainerFacts, ProbeEvent, kind="asked"):
     """As they were before the probe changed any."""
+
+
+class Script(facts.ScriptFacts, ProbeEvent, kind="script"):
+    """It replaces any earlier one."""
+
+
+class Precision(ProbeEvent, kind="precision"):
+    """For a loop that has no setting which tells."""
+
+    mixed: str  # as accelerate names it
 
 
 class Model(facts.ModelFacts, ProbeEvent, kind="model"):

@@ -60,6 +60,12 @@ class Flag(Record):
     default: int | None = None
     value: int | None = None
     text_is_true: bool = False  # argparse's type=bool reads any text but the empty one as true
+    is_python: bool = False  # it is given as --name=value, and the value is read as Python
+
+
+def python_flag(name: str, default: object) -> Flag:
+    number = default if isinstance(default, int) else None  # a string could be a secret
+    return Flag(names=(f"--{name}",), dest=name, default=number, value=number, is_python=True)
 
 
 class TrainerFacts(Record):
@@ -89,6 +95,18 @@ class TrainerFacts(Record):
     @property
     def saves_optimizer(self) -> bool:
         return self.save_strategy != "no" and not self.save_only_model
+
+
+class ScriptFacts(Record):
+    """What kind of loop the job has, and what that allows."""
+
+    loop: str  # its `kind`
+    feeds_itself: bool = False  # the probe gives it no batches, so a launch measures only the micro-batch that it has
+    engine_where: str = ""  # file and line at which the script makes its engine
+    engine_micro_batch: int | None = None  # as DeepSpeed's config has it
+    optimizes_manually: bool = False  # Lightning then refuses to accumulate
+    clips_by_norm: bool = False  # through Lightning, which refuses that under FSDP
+    has_host_optimizer: bool = False  # DeepSpeed's own, which its offload asks for
 
 
 class RankDevice(Record):
@@ -129,6 +147,7 @@ class ModelFacts(Record):
     batch_norm: bool = False
     placed_by_map: bool = False
     can_checkpoint: bool = True
+    switches_checkpointing: bool = True  # by transformers' attribute, which a sweep can turn off and on
     can_offload_checkpoints: bool = False
     attentions: tuple[str, ...] = ()
 

@@ -40,6 +40,8 @@ def _report(session: Session, error: BaseException) -> None:
     session.prepared_data.mark_after(error)
     if session.on_failure:
         session.on_failure(error)
+    if session.ending:
+        session.ending.report_refusals()
     summary = traceback.TracebackException.from_exception(error)
     in_probe = bool(summary.stack) and _is_probes_fault(summary.stack[-1])
     if not in_probe:

@@ -6,16 +6,19 @@ import functools
 import os
 import random
 import sys
+import weakref
 from types import ModuleType
 from typing import Any
 
 from . import events, failures, loops, parsers, patching, sandbox
 from .config import CONFIG_VARIABLE, ProbeConfig
+from .ending import saves
+from .loops.base import TrainingLoop
 from .measure import allocator_cap, counters
 from .patching import Original, after_import, around
 from .session import Session
 
-UNFED_STEPS = 3  # optimizer steps without a loader that the probe feeds, before the job counts as out of reach
+UNFED_STEPS = 3  # optimizer steps that no trial drives, before the job counts as out of reach
 
 
 def install() -> None:
@@ -34,6 +37,7 @@ def install() -> None:
     after_import("torch", functools.partial(_hook_torch, session))
     after_import("numpy.random", lambda module: module.seed(0))  # `datasets` shuffles and splits by it
     _hook_libraries(session)
+    saves.watch(session)
     loops.install(session)
 
 
@@ -45,16 +49,15 @@ def _hook_torch(session: Session, torch: ModuleType) -> None:
     def stepped(*_: object) -> None:
         session.optimizer_steps += 1
         if not session.is_feeding and session.optimizer_steps >= UNFED_STEPS:
-            session.give_up("it does not train from a data loader that Trainer or Accelerator.prepare has wrapped")
+            session.give_up(session.loop.why_unfed if session.loop else TrainingLoop.why_unfed)
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(stepped)
 
-    def first_forward(*_: object) -> None:
-        if not torch.compiler.is_compiling():
-            handle.remove()
-            session.emit(events.Forward())
-
-    handle = torch.nn.modules.module.register_module_forward_pre_hook(first_forward)
+    @around(torch.optim, "Optimizer.__init__")
+    def make_optimizer(original: Original, optimizer: object, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if not session.is_feeding:  # the probe makes some itself
+            session.optimizers.append(weakref.ref(optimizer))
 
     # SequentialLR and ChainedScheduler do not call their base class's __init__.
     for name in ("LRScheduler", "SequentialLR", "ChainedScheduler"):
@@ -63,6 +66,13 @@ def _hook_torch(session: Session, torch: ModuleType) -> None:
         def make_scheduler(original: Original, scheduler: object, *args: Any, **kwargs: Any) -> None:
             original(scheduler, *args, **kwargs)
             session.schedulers.append(scheduler)
+
+    @around(torch.optim.lr_scheduler, "OneCycleLR.get_lr")
+    def get_rate(original: Original, scheduler: Any) -> object:
+        """It raises after its last step, and a trial may make more updates than a short job."""
+        if scheduler.last_epoch >= scheduler.total_steps:
+            return [group["lr"] for group in scheduler.optimizer.param_groups]
+        return original(scheduler)
 
     @around(torch.nn.utils, "clip_grad_norm_")
     def clip(original: Original, parameters: object, max_norm: float, *args: Any, **kwargs: Any) -> object:

@@ -62,8 +62,8 @@ def describe(model: Module, provisional: bool = False) -> events.Model:
     inner = [module for layer in layers for module in layer.modules()]
     linear = [module for module in inner if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"]
     config = lookup(model, "config")
-    hidden = _dimension(config, "hidden_size", "d_model")
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    hidden = _dimension(config, "hidden_size", "d_model", "n_embd", "dim")
+    head = getattr(model, "get_output_embeddings", lambda: lookup(model, "lm_head"))()
     adapted = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
     lora_ranks = {name: module.r for name, module in adapted.items() if isinstance(vars(module).get("r"), dict)}
     experts = [module for module in model.modules() if hasattr(module, "experts") and module is not model]
@@ -83,8 +83,8 @@ def describe(model: Module, provisional: bool = False) -> events.Model:
         layer_classes=tuple(sorted({type(layer).__name__ for layer in layers})),
         expert_classes=tuple(sorted({type(module).__name__ for module in experts})),
         hidden=hidden,
-        layers=_dimension(config, "num_hidden_layers", "num_layers"),
-        heads=_dimension(config, "num_attention_heads"),
+        layers=_dimension(config, "num_hidden_layers", "num_layers", "n_layer", "n_layers"),
+        heads=_dimension(config, "num_attention_heads", "n_head", "n_heads"),
         intermediate=intermediate * max(1, _dimension(config, "num_experts_per_tok")),
         logits=_dimension(config, "vocab_size") if head is not None else 0,
         adapters=hasattr(model, "peft_config"),
@@ -93,6 +93,8 @@ def describe(model: Module, provisional: bool = False) -> events.Model:
         batch_norm=any(module.weight is not None for module in batch_norms),
         placed_by_map=bool(lookup(model, "hf_device_map")),
         can_checkpoint=bool(getattr(model, "supports_gradient_checkpointing", True)),
+        switches_checkpointing=any("gradient_checkpointing" in vars(module) for module in model.modules())
+        or hasattr(model, "gradient_checkpointing_enable"),
         can_offload_checkpoints="offload" in inspect.signature(enable_checkpointing).parameters,
         attentions=tuple(name for name, flags in _ATTENTION_FLAGS.items() if any(lookup(model, one) for one in flags)),
     )

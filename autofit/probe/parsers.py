@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import re
 import sys
@@ -28,20 +29,24 @@ class ParsedArguments:
 
     def __init__(self) -> None:
         self.namespaces: list[object] = []
-        self._own_limits: dict[tuple[int, str], int] = {}  # by the namespace's index and the limit's name
+        self._own_limits: dict[tuple[int, str], tuple[object, int]] = {}  # each with its namespace, by id and name
 
     def lift_step_limits(self) -> None:
         """For a script's own loop that would stop before the measurements do. Its schedule has been made by now."""
-        for index, namespace in enumerate(self.namespaces):
+        # A script without a parser keeps its settings as globals.
+        for namespace in self.namespaces or [sys.modules["__main__"]]:
             for name, value in list(vars(namespace).items()):
                 if _STEP_LIMIT.fullmatch(name) and type(value) is int and value > 0:
-                    self._own_limits.setdefault((index, name), value)
+                    self._own_limits.setdefault((id(namespace), name), (namespace, value))
                     setattr(namespace, name, max(value, _ENOUGH_STEPS))
+
+    def restore_step_limits(self) -> None:
+        for (_, name), (namespace, value) in self._own_limits.items():
+            setattr(namespace, name, value)
 
     @contextlib.contextmanager
     def own_step_limits(self) -> Iterator[None]:
-        for (index, name), value in self._own_limits.items():
-            setattr(self.namespaces[index], name, value)
+        self.restore_step_limits()
         try:
             yield
         finally:
@@ -71,6 +76,27 @@ def watch(session: Session) -> None:
         session.emit_once(events.ConfigKeys(keys={field.name: _plain(field.default) for field in fields}))
         return original(parser, *args, **kwargs)
 
+    @around("jsonargparse", "ArgumentParser.parse_args")
+    def parse_nested(original: Original, parser: Any, *args: Any, **kwargs: Any) -> object:
+        """LightningCLI's parser and LitGPT's. They take any setting as a dotted flag."""
+        parsed = original(parser, *args, **kwargs)
+        caller = sys._getframe(2).f_globals["__name__"]
+        if caller == "jsonargparse._cli" or not caller.startswith("jsonargparse"):  # it parses parts by itself too
+            settings = parsed
+            while settings.get("subcommand"):
+                settings = settings[settings.subcommand]
+            session.emit_once(events.Flags(flags=[_dotted_flag(*leaf) for leaf in _leaves(settings.as_dict())]))
+        return parsed
+
+    @around("fire.core", "_MakeParseFn")
+    def parse_for(original: Original, function: Any, *args: Any, **kwargs: Any) -> object:
+        """Fire makes a flag of each of the function's parameters."""
+        with contextlib.suppress(TypeError, ValueError):  # it has no signature
+            parameters = inspect.signature(function).parameters.values()
+            named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+            session.emit_once(events.Flags(flags=[facts.python_flag(one.name, one.default) for one in named]))
+        return original(function, *args, **kwargs)
+
     @around("hydra.core.utils", "run_job")
     def run_job(original: Original, *args: Any, **kwargs: Any) -> object:
         config = kwargs["config"]
@@ -89,6 +115,12 @@ def _leaves(settings: dict[object, object], prefix: str = "") -> Iterator[tuple[
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", _plain(value)
+
+
+def _dotted_flag(path: str, value: int | None) -> facts.Flag:
+    """jsonargparse takes an argument of a class with `init_args` before it, or without."""
+    names = dict.fromkeys((f"--{path.replace('.init_args.', '.')}", f"--{path}"))
+    return facts.Flag(names=tuple(names), dest=path, value=value)
 
 
 def _configs_in(home: str, config: Any) -> list[str]:

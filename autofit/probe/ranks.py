@@ -33,6 +33,14 @@ def largest(session: Session, *values: float) -> list[float]:
     return list(tensor.tolist())
 
 
+def total(session: Session, value: int) -> int:
+    if world_size() == 1:
+        return value
+    tensor = torch.tensor([value], dtype=torch.int64, device=session.meter.device)
+    dist.all_reduce(tensor)
+    return int(tensor.item())
+
+
 def barrier(session: Session) -> None:
     largest(session, 0)
 

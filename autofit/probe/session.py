@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NoReturn
 
@@ -21,6 +22,7 @@ from .sandbox.prepared_data import PreparedData
 if TYPE_CHECKING:
     import torch
 
+    from .ending.ending import Ending
     from .loops.base import Batch, Loader, TrainingLoop
     from .measure.meters import Meter
     from .same_training.update_watch import UpdateWatch
@@ -47,12 +49,17 @@ class Session:
         self.shapes_to_save: dict[str, list[int]] = {}  # by parameter
         self.schedulers: list[torch.optim.lr_scheduler.LRScheduler] = []
 
+        self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self.is_feeding = False  # a trial has begun to drive the loop
         self.fed_loader: Loader | None = None  # the loader in whose place the probe gives the batches
         self.batches: Iterator[Batch] = iter(())
         self.eval_batches: Callable[[Loader], Iterator[Batch]] | None = None  # during an evaluation
         self.has_trained = False  # on the probe's batches
         self.in_backward = False
         self.has_generated = False  # since the last batch was fetched, so for a loss and not for a log or an evaluation
+        self.has_evaluated_early = False  # at full size, before its first update
+        self.saves = 0  # that the script has made of its own accord
+        self.backward_passes = 0
         self.script_steps = 0  # updates that the loop has asked for
         self.optimizer_steps = 0  # calls of a torch optimizer's step
 
@@ -60,11 +67,8 @@ class Session:
         self.before_step: Callable[[], None] | None = None
         self.after_backward: Callable[[], None] | None = None
         self.watch: UpdateWatch | None = None
+        self.ending: Ending | None = None
         self.on_failure: Callable[[BaseException], None] | None = None
-
-    @property
-    def is_feeding(self) -> bool:
-        return self.fed_loader is not None
 
     def emit_once(self, event: events.ProbeEvent) -> None:
         """Reports something that is the same on every rank."""
@@ -94,11 +98,14 @@ class Session:
     @contextlib.contextmanager
     def backward(self, loss: torch.Tensor, options: Mapping[str, object]) -> Iterator[None]:
         """A loop makes each backward pass within this. `options` are the keyword arguments of that pass."""
-        if self.has_generated and self.is_feeding:
+        if self.has_generated and self.is_feeding and not self.ending:
             self.give_up("it generates while it trains, which cannot be vetted")
         self.in_backward = True
-        yield
-        self.in_backward = False
+        try:
+            yield
+        finally:
+            self.in_backward = False
+        self.backward_passes += 1
         self.has_trained = self.is_feeding
         self.heartbeat.progress += 1
         if self.after_backward:

@@ -7,7 +7,8 @@ from autofit.core.answer import Answer
 from autofit.core.problem import Gain, Problem
 from autofit.core.trial import Memory, NewShapes, Outcome, Purpose, Speed, Trial, outcomes_of
 from autofit.core.units import duration, size
-from autofit.engines import master_bits
+from autofit.engines import engine_of, master_bits
+from autofit.engines.lightning import STRATEGY_LOOPS
 from autofit.knobs import KNOBS, SPLIT, computes_otherwise, training_of
 from autofit.knobs.base import Effect
 from autofit.report import phrases
@@ -89,6 +90,8 @@ def of_config(
     if confirmed.loop and confirmed.loop.stop and answer.own_stop and confirmed.loop.stop != answer.own_stop:
         ends = f"{confirmed.loop.stop:,} updates, not {answer.own_stop:,}"
         yield f"it makes {ends}, since the short batches at the end of an epoch fall otherwise under this split"
+    if connections := confirmed.facts.open_connections:
+        yield f"its own evaluation and saving ran in trials, and this kernel could not stop {connections}"
     if answer.stopped_by:
         yield f"the search ended early, for a cause outside the config: {answer.stopped_by.reason}"
     if answer.ties:
@@ -113,6 +116,9 @@ def _of_training(confirmed: Trial, problem: Problem) -> Iterator[str]:
     own_bits = seen_bits or master_bits(problem.given, problem)
     if facts.training and (bits := facts.training.master_bits) and bits > own_bits:
         yield f"{candidate.sharding} keeps {bits}-bit master weights, where the job's own have {own_bits}"
+    has_new_engine = engine_of(candidate) is not engine_of(problem.given)
+    if has_new_engine and facts.script and facts.script.loop in STRATEGY_LOOPS:
+        yield f"under {engine_of(candidate).title}, Lightning's checkpoint is {engine_of(candidate).in_lightning}"
     has_new_split = candidate.micro_batch != problem.given.micro_batch
     is_uneven = facts.data is not None and len(facts.data.lengths) > 1
     if has_new_split and is_uneven and not (facts.trainer and facts.trainer.sums_tokens):

@@ -26,13 +26,6 @@ def outside_fault(result: Result, fault: Outcome, last: Trial) -> Result:
     return replace(result, status=Status.UNVETTED, reason=reason, error=last.error, advice=[advice])
 
 
-def other_loop(result: Result) -> Result:
-    where = "in a step of its own loop, without Trainer or Accelerator"
-    reason = f"it runs out of memory {where}, so no other config could be tried"
-    advice = "lower its batch size and raise its accumulation by the same factor."
-    return replace(result, status=Status.UNVETTED, reason=reason, advice=[advice])
-
-
 def job_failed(result: Result, own: Trial) -> Result:
     outcome = own.outcomes[0]
     step = "this is not about memory. Mend it and run the same command again"
@@ -48,7 +41,7 @@ def why_unmeasured(problem: Problem, trials: Sequence[Trial], crash: Outcome | N
         if trial.out_of_scope:
             return trial.out_of_scope
     if problem.facts.device is None:
-        return "it runs out of memory before it makes a Trainer or an Accelerator, whatever its settings"
+        return "it runs out of memory before its training begins, whatever its settings"
     if crash:
         return f"{phrases.split(crash.candidate)} may fit, but it failed for another cause: {crash.reason}"
     return None

@@ -118,6 +118,10 @@ class Evidence:
         is_ignored = any("eval_batch" in outcome.blame for outcome in self._failures)
         return [own] if is_ignored or "eval_batch" in self._problem.constraints.fixed else list(range(own, 0, -1))
 
+    def _evaluates_at_micro_batch(self) -> bool:
+        """A script with no setting for its evaluation's batch mostly takes it from the training's."""
+        return self._problem.facts.trainer is None and "eval_batch" in self._problem.constraints.fixed
+
     def with_eval_batch(self, candidate: Candidate) -> Candidate:
         """After one failure, at most the micro-batch, which fits with a backward pass as well. After two, the least."""
         failed = (o.candidate for o in self._failures if o.phase == "eval" and o.verdict.lacks_memory)
@@ -145,6 +149,8 @@ class Evidence:
             return is_the_one or _shares_the_blame(candidate, failure, given)
         if failure.phase == "eval" and failure.verdict.lacks_memory:
             if (failed.eval_batch or 1) > self._eval_batches()[-1] or not is_no_leaner(candidate, failed, ["cutoff"]):
+                return False
+            if self._evaluates_at_micro_batch() and candidate.micro_batch < failed.micro_batch:
                 return False
             # At the least batch, only freeing what stays on the device between steps can help.
             lacking_bytes = failure.memory.device_bytes - self._problem.budget_bytes if failure.memory else 0

@@ -87,7 +87,8 @@ class PolicySampler(optuna.samplers.BaseSampler):  # type: ignore[misc]
             self.not_worth_more = most_gain >= WORTH_A_LAUNCH
         # The largest batch is not always the fastest, so a layout that leads by default is swept whatever the estimate.
         leads_by_default = not explored or self._estimator.prior.doubt > 1
-        if not worthy and leads_by_default and layout_of(best) not in self._evidence.swept:
+        can_be_swept = layout_of(best) not in self._evidence.swept and not state.problem.facts.feeds_itself
+        if not worthy and leads_by_default and can_be_swept:
             worthy = [candidate for candidate in gains if layout_of(candidate) == layout_of(best)]
         return self._pick({candidate: gains[candidate] for candidate in worthy}) if worthy else None
 

@@ -21,12 +21,20 @@ def _must_not_accumulate(candidate: Candidate, state: SearchState) -> bool:
     return candidate.accumulation == 1 and (takes_memory or state.evidence.fails_accumulating(candidate))
 
 
+def launch_of(candidate: Candidate, state: SearchState) -> tuple[object, ...]:
+    """What the candidates of one sweep have in common."""
+    problem = state.problem
+    micro_batch = candidate.micro_batch if problem.facts.feeds_itself else None
+    checkpointing = None if problem.model.switches_checkpointing else candidate.checkpointing
+    return layout_of(candidate), micro_batch, checkpointing, _must_not_accumulate(candidate, state)
+
+
 def expected_gains(gains: Mapping[Candidate, float], state: SearchState) -> dict[Candidate, float]:
     """From what each candidate would gain if it fitted, what each launch is expected to, by its best candidate."""
     chance = state.estimator.chance
     launches = collections.defaultdict(list)
     for candidate in gains:
-        launches[layout_of(candidate), _must_not_accumulate(candidate, state)].append(candidate)
+        launches[launch_of(candidate, state)].append(candidate)
     expected = {}
     for candidates in launches.values():
         # They share one error of prediction, so a slower one counts only for the cases in which no faster fits.
@@ -42,7 +50,7 @@ def request_for(chosen: Candidate, state: SearchState, tier: Tier) -> Request:
     """A sweep of all that is worth measuring together with the chosen one. If nothing is, its confirmation."""
     suspects = state.evidence.count_suspects
     same = [c for c in state.open(tier) if layout_of(c) == layout_of(chosen) and suspects(c) <= suspects(chosen)]
-    group = [c for c in same if _must_not_accumulate(c, state) == _must_not_accumulate(chosen, state)]
+    group = [c for c in same if launch_of(c, state) == launch_of(chosen, state)]
     group = [c for c in group if c == chosen or _is_worth_timing(c, chosen, same, state)]
     window = min(max(c.accumulation for c in group), SWEEP_WINDOW)
     is_split_fixed = all(c.accumulation == state.problem.given.accumulation for c in same)

@@ -14,9 +14,9 @@ _NAME = re.compile(r"(checkpoint|step|epoch|global_step)[-_]?(\d+)")
 
 def find(named: Sequence[str], outputs: Sequence[Path], of_trainer: bool) -> Path | None:
     """A setting may name a checkpoint, or the folder that holds them. Without one, a job looks in its output."""
-    for name in filter(os.path.isdir, named):
+    for name in filter(os.path.exists, named):
         path = Path(os.path.abspath(os.path.expanduser(name)))
-        if _NAME.fullmatch(path.name):
+        if _NAME.fullmatch(path.name) or path.is_file():
             return path
         return _latest_in(path, of_trainer) or path
     for folder in outputs:

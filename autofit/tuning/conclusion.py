@@ -30,8 +30,6 @@ def without_search(problem: Problem, own: Trial) -> Result | None:
         return reasons.out_of_time(result)
     if outcome.verdict is Verdict.OUTSIDE_FAULT:
         return reasons.outside_fault(result, outcome, own)
-    if outcome.verdict.lacks_memory and own.facts.device is None and outcome.phase == "step":
-        return reasons.other_loop(result)
     if outcome.verdict.is_breakdown:
         return reasons.job_failed(result, own)
     return None

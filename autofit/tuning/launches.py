@@ -135,6 +135,7 @@ class Launches:
             settings=[] if request.purpose is Purpose.SPLIT_CHECK else points,
             timed=request.purpose not in (Purpose.REFERENCE, Purpose.SPLIT_CHECK),
             whole_job=request.purpose is Purpose.CONFIRM,
+            confirms=request.purpose is Purpose.CONFIRM,
             checks_loop=problem.topology.global_batch(launched.samples_per_rank) == problem.global_batch,
         )
         launch = LaunchRequest(job=rendered, port=port, candidate=launched, problem=problem)

@@ -26,6 +26,7 @@ DEEPSPEED = Engine(
     settings=DeepSpeedSettings,
     cost=DeepSpeedCost,
     checkpoint_files={"zero3": "*/zero_pp_rank_*model_states.pt", "zero2": "*/*zero_pp_rank_*optim_states.pt"},
+    in_lightning="a folder of shards; its convert_zero_checkpoint_to_fp32_state_dict makes one file of that",
     widens_always=True,
     offload_replaces_optimizer=True,
     accumulates_itself=True,

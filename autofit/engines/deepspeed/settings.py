@@ -13,26 +13,30 @@ from autofit.engines.accelerate import ByLauncher
 from autofit.engines.base import EngineConfig, EngineSettings
 from autofit.launchers.base import Placement
 
-_ZERO = "zero_optimization"
+ZERO = "zero_optimization"
 _OFFLOADED = ("offload_optimizer", "offload_param")
 _DEFAULT_BUCKET = 500_000_000
-_GATHER_ON_SAVE = (_ZERO, "stage3_gather_16bit_weights_on_model_save")
+_GATHER_ON_SAVE = (ZERO, "stage3_gather_16bit_weights_on_model_save")
 _SHORTHAND = {
-    (_ZERO, "stage"): "zero_stage",
-    (_ZERO, "offload_optimizer", "device"): "offload_optimizer_device",
-    (_ZERO, "offload_param", "device"): "offload_param_device",
+    (ZERO, "stage"): "zero_stage",
+    (ZERO, "offload_optimizer", "device"): "offload_optimizer_device",
+    (ZERO, "offload_param", "device"): "offload_param_device",
     _GATHER_ON_SAVE: "zero3_save_16bit_model",
     ("gradient_accumulation_steps",): "gradient_accumulation_steps",
 }
 
 
 class DeepSpeedSettings(EngineSettings):
+    reads_bom = False  # DeepSpeed does, but accelerate and Trainer open the file themselves
+
     def _in_script(self) -> SettingRef:
-        ref = self.script.find("deepspeed") or self.script.find("deepspeed_config")
-        value = ref.get()
-        # A script's own --deepspeed may be a mere switch.
-        names_config = isinstance(value, (str, dict)) and str(value).lower() not in ("true", "none", "null", "~")
-        return ref if names_config and ref.is_on() else NOWHERE
+        for ref in map(self.script.find, ("deepspeed", "deepspeed_config")):
+            value = ref.get()
+            # A script's own --deepspeed may be a mere switch.
+            names_config = isinstance(value, (str, dict)) and str(value).lower() not in ("true", "none", "null", "~")
+            if names_config and ref.is_on():
+                return ref
+        return NOWHERE
 
     def in_use(self) -> bool:
         return bool(self._in_script()) or self.accelerate.engine() == "deepspeed"
@@ -57,14 +61,14 @@ class DeepSpeedSettings(EngineSettings):
             found.forbidden += (Constraint({"sharding": ("zero3",)}, reason),)
         if not self.in_use():
             return
-        stage = whole_number(self._setting(_ZERO, "stage").get())
+        stage = whole_number(self._setting(ZERO, "stage").get())
         found.knobs = self._knobs(stage)
         found.zero = ZeroBuffers(
             reduce_bucket=self._size("reduce_bucket_size", _DEFAULT_BUCKET),
             prefetch=self._size("stage3_prefetch_bucket_size", 5e7),
             reuse_distance=self._size("stage3_max_reuse_distance", 1e9),
             sub_group=self._size("sub_group_size", 1e9),
-            overlaps=self._setting(_ZERO, "overlap_comm").is_on(),
+            overlaps=self._setting(ZERO, "overlap_comm").is_on(),
         )
         buckets = 2 if found.zero.overlaps and stage != 3 else 1  # before stage 3, overlap_comm keeps a second one
         found.bucket_elements = (found.zero.reduce_bucket or 0) * buckets
@@ -77,13 +81,13 @@ class DeepSpeedSettings(EngineSettings):
 
     def _size(self, key: str, default: float) -> int | None:
         """None for "auto"."""
-        value = self._setting(_ZERO, key).get()
+        value = self._setting(ZERO, key).get()
         return int(default) if value is None else whole_number(value)
 
     def _knobs(self, stage: int | None) -> Values:
         if stage == 0:
             return {}
-        offloaded = [part for part in _OFFLOADED if self._setting(_ZERO, part, "device").get() in ("cpu", "nvme")]
+        offloaded = [part for part in _OFFLOADED if self._setting(ZERO, part, "device").get() in ("cpu", "nvme")]
         offload = "optimizer" if "offload_optimizer" in offloaded else "none"
         if "offload_param" in offloaded and stage == 3:
             offload = "full"
@@ -91,17 +95,17 @@ class DeepSpeedSettings(EngineSettings):
 
     def _review(self) -> Iterator[Diagnostic]:
         source = self._in_script()
-        stage = self._setting(_ZERO, "stage")
+        stage = self._setting(ZERO, "stage")
         if fault := inline_json_fault(source):
             yield Diagnostic(f"{where(source)}: the DeepSpeed config is not JSON: {fault}", "use double quotes in it.")
         elif isinstance(stage, KeyRef):
             file = stage.document
-            if file.is_json and file.text.startswith("\ufeff"):
+            if file.is_json and file.text.startswith("\ufeff") and not self.reads_bom:
                 message = f"{file.path}, line 1: accelerate cannot read a JSON that begins with a byte order mark"
                 yield Diagnostic(message, "save it as UTF-8 without a BOM.")
             yield from unknown_value("the ZeRO stage", stage, ("0", "1", "2", "3", "auto"))
             for part in _OFFLOADED:
-                device = self._setting(_ZERO, part, "device")
+                device = self._setting(ZERO, part, "device")
                 yield from unknown_value(f"{part}'s device", device, ("cpu", "nvme", "none", "auto"))
 
     def _takes_leaf_modules(self) -> bool:
@@ -133,15 +137,15 @@ class DeepSpeedSettings(EngineSettings):
         if not self.in_use():
             self._turn_on(candidate, problem)
         stage = int(candidate.sharding[-1])
-        self._setting(_ZERO, "stage").set(stage)
+        self._setting(ZERO, "stage").set(stage)
         offloaded = {"offload_optimizer": candidate.offload != "none", "offload_param": candidate.offload == "full"}
         for part, wanted in offloaded.items():
-            device = self._setting(_ZERO, part, "device")
+            device = self._setting(ZERO, part, "device")
             before = device.get()
             if wanted != (before not in (None, "none")):
                 device.set("cpu" if wanted else "none")
                 if before is None:
-                    self._setting(_ZERO, part, "pin_memory").set(True)
+                    self._setting(ZERO, part, "pin_memory").set(True)
         if stage == 3 and problem.given.sharding != "zero3":
             self._setting(*_GATHER_ON_SAVE).set(True)  # or save_model leaves only shards
             if self.by_script and problem.facts.mixed_precision in ("bf16", "fp16"):
@@ -151,7 +155,7 @@ class DeepSpeedSettings(EngineSettings):
                 self.accelerate.setting("zero3_init_flag").set(True)
             if problem.model.expert_classes and self._takes_leaf_modules():
                 # Ranks route to different experts, and would wait for each other's gathers for ever.
-                self._setting(_ZERO, "leaf_module", "classes").set(list(problem.model.expert_classes))
+                self._setting(ZERO, "leaf_module", "classes").set(list(problem.model.expert_classes))
 
     def _turn_on(self, candidate: Candidate, problem: Problem) -> None:
         by_script = self.by_script or (problem.facts.trainer and not isinstance(self.accelerate, ByLauncher))
@@ -187,17 +191,23 @@ def bucket_elements(problem: Problem) -> int:
     return int(min(_DEFAULT_BUCKET, max(model.hidden**2 or model.parameters / 100, 1e4)))
 
 
+def bucket_sizes(candidate: Candidate, problem: Problem) -> dict[str, int]:
+    bucket = bucket_elements(problem)
+    if candidate.sharding != "zero3":
+        return {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    return {
+        "reduce_bucket_size": bucket,
+        "stage3_prefetch_bucket_size": int(0.9 * bucket),
+        "stage3_param_persistence_threshold": int(10 * bucket**0.5),
+        "stage3_max_live_parameters": 16 * bucket,
+        "stage3_max_reuse_distance": 16 * bucket,
+        "sub_group_size": 16 * bucket,
+    }
+
+
 def _generated(candidate: Candidate, problem: Problem) -> dict[str, object]:
     """With no optimizer or scheduler block, since either would replace the job's own."""
-    bucket = bucket_elements(problem)
-    zero: dict[str, object] = {"stage": int(candidate.sharding[-1]), "overlap_comm": True, "reduce_bucket_size": bucket}
-    if candidate.sharding == "zero3":
-        zero["stage3_prefetch_bucket_size"] = int(0.9 * bucket)
-        zero["stage3_param_persistence_threshold"] = int(10 * bucket**0.5)
-        zero["stage3_max_live_parameters"] = zero["stage3_max_reuse_distance"] = 16 * bucket
-        zero["sub_group_size"] = 16 * bucket
-    else:
-        zero["allgather_bucket_size"] = bucket
+    zero = {"stage": int(candidate.sharding[-1]), "overlap_comm": True, **bucket_sizes(candidate, problem)}
     return {
         "train_batch_size": "auto",
         # accelerate can fill this in only if the loop prepares its loader in the same call as its model.
@@ -206,5 +216,5 @@ def _generated(candidate: Candidate, problem: Problem) -> dict[str, object]:
         "gradient_clipping": problem.facts.clipping or 0.0,  # left out or "auto", it can mean 1.0
         "bf16": {"enabled": "auto"},
         "fp16": {"enabled": "auto"},
-        _ZERO: zero,
+        ZERO: zero,
     }

@@ -6,14 +6,18 @@ The micro-batch, the accumulation, the optimizer and the evaluation's batch are 
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import pkgutil
 
 from ..events import KnobValue
-from ..loops.base import TrainingLoop
+from ..loops.base import NoLoaderError, TrainingLoop
 
 
 def in_force(loop: TrainingLoop) -> dict[str, KnobValue]:
     names = [module.name for module in pkgutil.iter_modules(__path__)]
-    values = {name: importlib.import_module(f"{__name__}.{name}").read(loop) for name in names}
+    values = {}
+    for name in names:
+        with contextlib.suppress(NoLoaderError):
+            values[name] = importlib.import_module(f"{__name__}.{name}").read(loop)
     return {name: value for name, value in values.items() if value is not None}

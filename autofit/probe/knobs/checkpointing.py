@@ -1,5 +1,7 @@
 """Whether activations are recomputed, and whether those that are kept move to the host."""
 
+import sys
+
 import torch
 
 from ..loops.base import TrainingLoop
@@ -12,6 +14,12 @@ def read(loop: TrainingLoop) -> str:
     if any(map(_saves_on_host, modules)) or "OffloadWrapper" in classes or loop.state().offloads_activations:
         return "offload"
     return "on" if modules or "CheckpointWrapper" in classes else "off"
+
+
+def called_by_model() -> str:
+    """For a model that was seen to recompute. DeepSpeed's function for that has a switch for the host."""
+    deepspeed = sys.modules.get("deepspeed.runtime.activation_checkpointing.checkpointing")
+    return "offload" if lookup(deepspeed, "CPU_CHECKPOINT") else "on"
 
 
 def switched_on(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..loops.base import TrainingLoop
+from ..loops.base import DeepSpeedEngine, TrainingLoop
 
 FSDP1_STRATEGIES = {"FULL_SHARD": "fsdp_full", "SHARD_GRAD_OP": "fsdp_grad", "HYBRID_SHARD": "fsdp_hybrid"}
 
@@ -21,9 +21,7 @@ def read(loop: TrainingLoop) -> str:
 
 def layout(loop: TrainingLoop) -> Layout:
     if (engine := loop.engine) is not None:
-        parts = {"offload_optimizer": engine.zero_offload_optimizer(), "offload_param": engine.zero_offload_param()}
-        zero = {name: {"device": getattr(part.device, "value", part.device)} for name, part in parts.items() if part}
-        return of_zero({"stage": int(engine.zero_optimization_stage()), **zero})
+        return of_engine(engine)
     models = loop.state().models
     modules = [module for model in models for module in model.modules()]
     for module in modules:
@@ -31,6 +29,12 @@ def layout(loop: TrainingLoop) -> Layout:
             sharding = FSDP1_STRATEGIES.get(module.sharding_strategy.name, "none")
             return of_fsdp(sharding, module.cpu_offload.offload_params)
     return _of_fsdp2(models, modules)
+
+
+def of_engine(engine: DeepSpeedEngine) -> Layout:
+    parts = {"offload_optimizer": engine.zero_offload_optimizer(), "offload_param": engine.zero_offload_param()}
+    zero = {name: {"device": getattr(part.device, "value", part.device)} for name, part in parts.items() if part}
+    return of_zero({"stage": int(engine.zero_optimization_stage()), **zero})
 
 
 def of_zero(zero: dict[str, Any]) -> Layout:

@@ -1,7 +1,8 @@
 """The kinds of training loop that the probe can drive. Only these files know their libraries' loop objects.
 
 A new kind is one file with a subclass of `base.TrainingLoop`, and its name in `LOOPS`. tests/unit/test_loops.py has the
-contract that each must pass, and tests/unit/plain_torch_loop.py is the shortest whole example.
+contract that each must pass. `plain` hooks torch itself, with the help of `finding` and `model_calls`, and the loops
+after it in the list only add what their library knows. `fabric` is the shortest of those.
 """
 
 from __future__ import annotations
@@ -10,7 +11,14 @@ import importlib
 
 from ..session import Session
 
-LOOPS = ("accelerate.AccelerateLoop", "trainer.TrainerLoop")
+LOOPS = (
+    "accelerate.AccelerateLoop",
+    "trainer.TrainerLoop",
+    "plain.TorchLoop",
+    "deepspeed.DeepSpeedLoop",
+    "lightning.LightningLoop",
+    "fabric.FabricLoop",
+)
 
 
 def install(session: Session) -> None:

@@ -54,6 +54,9 @@ class PreparedLoader(Loader):
 
 
 class AccelerateLoop(TrainingLoop):
+    kind = "accelerate"
+    why_unfed = "it makes an Accelerator, but does not train from a data loader that Accelerator.prepare has wrapped"
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.accelerator: Accelerator = None  # the last that the job has made or prepared something with

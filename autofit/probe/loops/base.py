@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dataclasses
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .. import events
 from ..facts import Record
@@ -17,10 +18,17 @@ from ..session import Session
 if TYPE_CHECKING:
     import torch
 
+    from ..measure.feed import Feed
+    from ..measure.own_feed import OwnFeed
     from .packing import Packs
 
 Batch = Any  # whatever the job's collator makes
 DeepSpeedEngine = Any  # DeepSpeed is not installed where types are checked
+END_OF_EPOCH = object()  # a trial gives this in place of a batch
+
+
+class NoLoaderError(Exception):
+    """The job trains without a loader that the probe feeds."""
 
 
 class Loader:
@@ -78,10 +86,14 @@ class LoopState(Record):
 class TrainingLoop(abc.ABC):
     """One kind of training loop. A process has one of every kind, and the job's own makes itself `session.loop`."""
 
+    kind: ClassVar[str]  # as results store it
+    why_unfed = "its optimizer steps, but no torch module with its weights is called in a loop"
+    runs_to_end = True  # a trial ends by letting the script's own code evaluate and save
     saves_to_disk = False  # which takes long, so `save` is left out after an evaluation that does not fit
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self._script = events.Script(loop=self.kind)
 
     @abc.abstractmethod
     def install(self) -> None:
@@ -118,7 +130,20 @@ class TrainingLoop(abc.ABC):
         """Clips the gradient to no limit, so that `session.clipped` hears its norm."""
         sys.modules["torch"].nn.utils.clip_grad_norm_(self.model.parameters(), math.inf)
 
+    def prolong(self) -> None:
+        """Makes the loop go on for as long as the trial needs it."""
+        self.session.arguments.lift_step_limits()
+
+    def wind_down(self, window: int) -> None:
+        """Makes the loop end soon, as it would at the end of the training. An update has `window` batches."""
+        self.session.arguments.restore_step_limits()
+
     # What follows is the same for every loop.
+
+    def report(self, **facts: Any) -> None:
+        """Adds to what is known of the script."""
+        self._script = dataclasses.replace(self._script, **facts)
+        self.session.emit_once(self._script)
 
     @property
     def model(self) -> torch.nn.Module:
@@ -129,7 +154,8 @@ class TrainingLoop(abc.ABC):
     @property
     def loader(self) -> torch.utils.data.DataLoader:
         """The training's loader, without the loop's wrapper."""
-        assert self.session.fed_loader is not None
+        if self.session.fed_loader is None:
+            raise NoLoaderError
         return self.session.fed_loader.base
 
     def before_wrapping(self, *items: object) -> None:
@@ -161,21 +187,39 @@ class TrainingLoop(abc.ABC):
         is_fed = session.fed_loader is not None and session.fed_loader.given is loader.given
         # Until there has been a backward pass, the loop may only have peeked at the loader that is being fed.
         if not is_fed and (session.has_trained or not self.trains_on(loader)):
-            for batch in own_batches():
-                session.heartbeat.progress += 1
+            for batch in self.passed_on(loader, own_batches):
                 updates = self.updates()
                 yield batch
-                if self.updates() != updates:
+                if self.updates() != updates and not session.ending:
                     break  # a loop that trains without calling model.train()
             else:
                 return
             if session.has_trained:
                 session.give_up("it trains from more than one data loader")
         if not session.has_trained:
-            from ..measure.driver import TrialDriver
+            from ..measure.feed import Feed
 
+            if session.model is None:
+                session.give_up("its model does not go through Accelerator.prepare")
             session.fed_loader = loader
-            session.batches = iter(())  # closes the trial that a peek began, which takes its hooks away
-            session.batches = TrialDriver(self, loader).run()
+            session.emit(events.Phase(phase="scan"))
+            self.begin_trial(Feed(self, loader, session.config.scan_cache))
         for batch in session.batches:  # `yield from` would close the trial when the job leaves an epoch
+            if batch is END_OF_EPOCH:
+                return
             yield batch
+
+    def passed_on(self, loader: Loader, own_batches: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
+        """The job's own batches, for as long as the trial's ending has time for them."""
+        session = self.session
+        batches = own_batches()
+        for batch in session.ending.watched(loader, batches) if session.ending else batches:
+            session.heartbeat.progress += 1
+            yield batch
+
+    def begin_trial(self, feed: Feed | OwnFeed) -> None:
+        from ..measure.driver import TrialDriver
+
+        self.session.batches = iter(())  # closes the trial that a peek began, which takes its hooks away
+        self.session.is_feeding = True
+        self.session.batches = TrialDriver(self, feed).run()

@@ -27,6 +27,8 @@ _NOT_COPIED = ("fields", "trainer_classes", "sums_tokens", "output_dir")
 
 
 class TrainerLoop(AccelerateLoop):
+    kind = "trainer"
+    runs_to_end = False  # Trainer has methods that evaluate and save
     saves_to_disk = True
     _trainer: Trainer  # once this is the session's loop
     _train_loader: DataLoaderAdapter | None = None
@@ -89,6 +91,9 @@ class TrainerLoop(AccelerateLoop):
         folder.clear()
         partial = f"the model was saved, but no checkpoint: {lack}" if lack else None
         return events.Saved(partial=partial, fault=fault)
+
+    def prolong(self) -> None:
+        """`_take_over` has done that, before Trainer counted its steps."""
 
     def trains_on(self, loader: Loader) -> bool:
         return loader.given is self._train_loader and not self.session.is_feeding

@@ -134,11 +134,18 @@ class CpuMeter(Meter):
                 unseen += storage.nbytes()
         return unseen
 
-    def close(self) -> None:
+    def pause(self) -> None:
+        """torch goes on keeping its total, which costs little."""
         if self._profile is not None:
             self._stop()
-            _count_in_all_threads(False)
             torch.autograd.profiler._is_profiler_enabled = False
+
+    def resume(self) -> None:
+        self._start()
+
+    def close(self) -> None:
+        self.pause()
+        _count_in_all_threads(False)
 
     def mark(self) -> float:
         return time.perf_counter()

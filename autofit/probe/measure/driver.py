@@ -7,31 +7,29 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from .. import events, knobs, ranks
-from ..loops.base import Batch, Loader, TrainingLoop
+from ..ending.ending import Ending
+from ..loops.base import Batch, TrainingLoop
 from ..same_training.loop_check import OVERFLOW_TRIES, LoopCheck
 from ..same_training.update_watch import UpdateWatch
 from . import memory, speed
 from .feed import Feed
+from .own_feed import OwnFeed
 from .stepper import Setting, Stepper, Steps
 
 
 class TrialDriver:
     """One rank's trial, from the loop's first fetch of a batch to the end of the process."""
 
-    def __init__(self, loop: TrainingLoop, loader: Loader) -> None:
+    def __init__(self, loop: TrainingLoop, feed: Feed | OwnFeed) -> None:
         session = loop.session
-        if session.model is None:
-            session.give_up("its model does not go through Trainer or Accelerator.prepare")
-        session.emit(events.Phase(phase="scan"))
-        feed = Feed(loop, loader, session.config.scan_cache)
+        loop.report(feeds_itself=isinstance(feed, OwnFeed))
         if feed.micro_batch is None:
             session.give_up("its data loader has no fixed batch size")
         in_force = knobs.in_force(loop)
         session.emit_once(feed.describe())
         session.emit_once(events.KnobsInForce(knobs={**in_force, "micro_batch": feed.micro_batch}))
-        loader.begin()
-        if loop.state().course is None:
-            session.arguments.lift_step_limits()
+        feed.begin()
+        loop.prolong()
         session.reads.take_stock(session.arguments.namespaces)
         session.prepared_data.mark(is_last=True)  # what the job writes from here on is no longer data that it prepares
 
@@ -44,7 +42,7 @@ class TrialDriver:
 
     def run(self) -> Steps:
         session = self._session
-        loaded = memory.measure(self._stepper, "load", is_final=True)
+        loaded = memory.measure(self._stepper, "eval" if session.has_evaluated_early else "load", is_final=True)
         if loaded.fits and self._config.checks_loop:
             self._stepper.enter("loop_check")
             yield from LoopCheck(self._stepper).run()
@@ -53,12 +51,20 @@ class TrialDriver:
         if loaded.fits and self._config.settings:
             yield from self._first_update()
             yield from self._climb()
-        if self._config.whole_job and any(setting.fits for setting in self._stepper.settings):
+        checks_rest = self._config.whole_job and any(setting.fits for setting in self._stepper.settings)
+        runs_to_end = checks_rest and self._loop.runs_to_end
+        if checks_rest:
             yield from self._evaluate_and_save()
-        self._meter.close()
+        if runs_to_end:
+            self._meter.pause()
+        else:
+            self._meter.close()
         if self._config.timed:
             yield from speed.take_turns(self._stepper)
         session.reads.take_stock(session.arguments.namespaces)
+        if runs_to_end:
+            self._meter.resume()
+            yield from Ending(self._stepper).run()
         ranks.barrier(session)
         session.emit(events.Done(host_bytes=session.heartbeat.peak_host_bytes()))
         ranks.barrier(session)  # the launcher ends every rank as soon as one has left
@@ -80,9 +86,8 @@ class TrialDriver:
         seen: dict[str, events.KnobValue] = {}
         if update.optimizer:
             seen["optimizer"] = "8bit" if update.optimizer.state_bits == 8 else "own"
-        if update.recomputed and not stepper.current.checkpointing:  # the model calls torch's checkpoint itself
-            seen["checkpointing"] = "on"
-            stepper.current.checkpointing = True
+        if update.recomputed:
+            stepper.note_recomputing()
         self._session.emit_once(events.KnobsInForce(knobs=seen, stepped=True))
 
     def _climb(self) -> Steps:
@@ -177,6 +182,7 @@ class TrialDriver:
 
     def _evaluate_and_save_once(self, *, is_warm_up: bool = False, is_final: bool = False) -> None:
         read = memory.read if is_warm_up else functools.partial(memory.measure, is_final=is_final)
+        modes = {module: module.training for model in self._loop.state().models for module in model.modules()}
         evaluated, projected_bytes = self._loop.evaluate()
         self._session.emit_once(evaluated)
         if not (evaluated.absent or evaluated.unchecked):
@@ -184,6 +190,8 @@ class TrialDriver:
             if self._loop.saves_to_disk and (is_warm_up or not peak.fits):
                 return
         self._stepper.enter("save")
-        self._session.emit_once(self._loop.save())
+        saved = self._loop.save()
+        self._session.emit_once(saved)
         read(self._stepper, "save")
-        self._loop.model.train()
+        for module, is_training in modes.items():
+            module.training = is_training

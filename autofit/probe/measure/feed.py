@@ -64,6 +64,16 @@ class Feed:
         (own_targets,) = ranks.largest(self._session, sample_sizes.has_own_targets(self._batch(self._ranked[:1])))
         self._target_sizes = self._scan(f"{cache}.targets", targets=True) if own_targets else None
 
+    @property
+    def starts_slowly(self) -> bool:
+        return bool(self.streams or self.loader.base.num_workers)
+
+    def begin(self) -> None:
+        self.loader.begin()
+
+    def to_device(self, batch: Batch) -> Batch:
+        return self.loader.to_device(batch)
+
     def _tick(self) -> None:
         self._session.heartbeat.progress += 1
 

@@ -10,6 +10,7 @@ import math
 from dataclasses import replace
 
 from .. import events, facts, ranks
+from ..session import Session
 from .stepper import Stepper
 
 ROOMY_SHARE = 0.93  # of the budget: tensors that need no more than this leave the allocator room to work in
@@ -32,10 +33,8 @@ class Peak(facts.Record):
         return self.held_share > 1 >= self.needed_share
 
 
-def hold_cache(stepper: Stepper) -> None:
-    """Caps the current setting. All ranks get the same cap, since run.sh has only one."""
-    session = stepper.session
-    setting = stepper.current
+def agree_on_cap(session: Session) -> tuple[float, bool]:
+    """The cap that keeps every rank within its budget, and whether the training can be given it: run.sh has one."""
     own = session.meter.cap_for(1 - session.config.headroom - CONTEXT_GROWTH)
     device = session.meter.describe(ranks.world_size())
     card_bytes = device.card_bytes or 0
@@ -43,8 +42,14 @@ def hold_cache(stepper: Stepper) -> None:
     lowest, cannot, largest, smallest = ranks.largest(
         session, -own, not device.cap_by_variable, card_bytes, -card_bytes
     )
-    setting.cap = math.floor(-lowest * 10_000) / 10_000  # as it is written
-    if not cannot and largest == -smallest:
+    return math.floor(-lowest * 10_000) / 10_000, not cannot and largest == -smallest  # rounded as it is written
+
+
+def hold_cache(stepper: Stepper) -> None:
+    """Caps the current setting."""
+    setting = stepper.current
+    setting.cap, can_be_given = agree_on_cap(stepper.session)
+    if can_be_given:
         setting.training_cap = setting.cap
     stepper.switch(setting)
 

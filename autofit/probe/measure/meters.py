@@ -31,6 +31,13 @@ class Meter(Protocol):
         """Stops whatever slows the steps."""
         return
 
+    def pause(self) -> None:
+        """As `close`, but `resume` can follow."""
+        return
+
+    def resume(self) -> None:
+        return
+
     def drop_cache(self) -> None:
         return
 

@@ -140,12 +140,14 @@ def _spread(count: int) -> Iterator[int]:
     return (step * stride % count for step in range(count))
 
 
-def scan(dataset: Any, collate: Collate, tick: Callable[[], None], targets: bool) -> array.array[int]:
+def scan(
+    dataset: Any, collate: Collate, tick: Callable[[], None], targets: bool, seconds: float | None = None
+) -> array.array[int]:
     """Each sample's size. Those that the time did not reach are UNSCANNED."""
     if (sizes := _from_arrow(dataset, targets)) is not None:
         return sizes
     sizes = array.array("q", [UNSCANNED]) * len(dataset)
-    deadline = time.monotonic() + SCAN_SECONDS
+    deadline = time.monotonic() + (seconds or SCAN_SECONDS)
     measure = _target_size_of if targets else _size_of
     for index in _spread(len(sizes)):
         sizes[index] = measure(dataset[index], collate)

@@ -34,6 +34,7 @@ class TimedStep:
     def run(self, batches: Iterator[Batch]) -> Steps:
         stepper = self._stepper
         shapes_before = len(stepper.shapes_met)
+        saves_before = stepper.session.saves
         self._retries_before, _ = self._meter.strain()
         self._marks = [self._meter.mark()]
         stepper.session.after_backward = self._after_backward
@@ -42,6 +43,7 @@ class TimedStep:
         self._marks.append(self._meter.mark())
         self._retries_after, self._allocated_bytes = self._meter.strain()
         self.new_shapes = len(stepper.shapes_met) - shapes_before
+        self.has_saved = stepper.session.saves > saves_before
 
     def _after_backward(self) -> None:
         self._marks.append(self._meter.mark())
@@ -75,7 +77,7 @@ class TimedStep:
 
 
 class Block:
-    """Timed updates of one setting. Only those that meet no new shape, after the warm-up, give the speed."""
+    """Timed updates of one setting. The speed is from those after the warm-up with no new shape and no save."""
 
     def __init__(self, stepper: Stepper, batches: Iterator[Batch], warm_up: int) -> None:
         self.steps: list[TimedStep] = []
@@ -92,13 +94,17 @@ class Block:
         most = ranks.largest(self._stepper.session, *(step.new_shapes for step in self.steps))
         for step, number in zip(self.steps, most, strict=True):
             step.new_shapes = int(number)  # one rank's new shape holds up all of them
+        saved = ranks.largest(self._stepper.session, *(step.has_saved for step in self.steps))
+        for step, has_saved in zip(self.steps, saved, strict=True):
+            step.has_saved = bool(has_saved)
 
     def _after_warm_up(self) -> dict[int, TimedStep]:
         return dict(enumerate(self.steps[self._warm_up :], self._warm_up))
 
     def steady(self) -> dict[int, TimedStep]:
         """By their position in the block."""
-        return {position: step for position, step in self._after_warm_up().items() if not step.new_shapes}
+        steps = {position: step for position, step in self._after_warm_up().items() if not step.new_shapes}
+        return {position: step for position, step in steps.items() if not step.has_saved} or steps
 
     def timings(self, loads: typical_updates.Loads | None = None) -> list[events.StepTiming]:
         timings = {position: step.timing() for position, step in (self.steady() or self._after_warm_up()).items()}
@@ -149,7 +155,7 @@ def measure(stepper: Stepper, setting: Setting) -> Steps:
         fewest = 4 if is_short else 2
     count = _steps_to_time(stepper, fewest)
     # Workers and streams take a while to start, and ZeRO-3 learns the order of its gathers anew.
-    starts_slowly = feed.streams or feed.loader.base.num_workers > 0 or stepper.loop.engine is not None
+    starts_slowly = feed.starts_slowly or stepper.loop.engine is not None
     warm_up = int(starts_slowly or is_short)
     block = Block(stepper, batches, warm_up)
     yield from block.run(warm_up + count)

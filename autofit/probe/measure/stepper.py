@@ -16,6 +16,7 @@ from ..knobs import checkpointing
 from ..loops.base import Batch, TrainingLoop
 from .feed import Feed
 from .new_shapes import shape_of
+from .own_feed import OwnFeed
 
 Steps = Generator[Batch, None, None]
 
@@ -43,7 +44,7 @@ class Setting:
 class Stepper:
     """Feeds updates under one of the sweep's settings at a time. The first setting is the job as it was launched."""
 
-    def __init__(self, loop: TrainingLoop, feed: Feed, first: Setting) -> None:
+    def __init__(self, loop: TrainingLoop, feed: Feed | OwnFeed, first: Setting) -> None:
         self.loop = loop
         self.session = loop.session
         self.feed = feed
@@ -82,6 +83,12 @@ class Stepper:
         elif self._has_input_hook:
             self.loop.model.disable_input_require_grads()
 
+    def note_recomputing(self) -> None:
+        """A model that calls torch's checkpoint itself shows that only in a backward pass."""
+        if not self.current.checkpointing:
+            self.current.checkpointing = True
+            self.session.emit_once(events.KnobsInForce(knobs={"checkpointing": checkpointing.called_by_model()}))
+
     def step(self, batches: Iterator[Batch]) -> Generator[Batch, None, int]:
         """Feeds one update, and gives the number of batches that it took."""
         session = self.session
@@ -110,4 +117,4 @@ class Stepper:
 
     def _hand_over(self, batch: Batch) -> Batch:
         self.shapes_met.add((self.current.index, shape_of(batch)))
-        return self.feed.loader.to_device(batch)
+        return self.feed.to_device(batch)

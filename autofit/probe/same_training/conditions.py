@@ -15,7 +15,10 @@ from types import CodeType
 from . import expressions
 from .expressions import UNKNOWN, Names, value_of
 
-_LIBRARIES = ("accelerate", "torch", "tqdm", "rich", "contextlib", "runpy", "hydra", "click", "typer", "fire", "absl")
+_LIBRARIES = (
+    *("accelerate", "torch", "deepspeed", "lightning", "lightning_fabric", "pytorch_lightning", "tqdm", "rich"),
+    *("contextlib", "runpy", "multiprocessing", "hydra", "click", "typer", "fire", "absl", "jsonargparse"),
+)
 _PROBE = __name__.partition(".")[0]
 _DEEPEST = 3  # functions that ask each other
 

@@ -48,16 +48,16 @@ class Snapshot:
 
 
 @functools.cache
-def _tree(filename: str) -> ast.AST | None:
+def tree_of(filename: str) -> ast.AST | None:
     with contextlib.suppress(SyntaxError, ValueError):
         return ast.parse("".join(linecache.getlines(filename)))
     return None
 
 
 @functools.cache
-def _loops_around(code: CodeType, line: int) -> list[Loop]:
+def loops_around(code: CodeType, line: int) -> list[Loop]:
     loops: list[Loop] = []
-    node = _tree(code.co_filename)
+    node = tree_of(code.co_filename)
     while node is not None:
         if isinstance(node, (ast.FunctionDef, ast.Lambda)):
             loops.clear()
@@ -98,7 +98,7 @@ def _paths_out(body: list[ast.stmt], loops: list[Loop], flags: set[str]) -> Iter
 
 @functools.cache
 def _ways_out(code: CodeType, line: int) -> list[list[ast.expr]]:
-    loops = _loops_around(code, line)
+    loops = loops_around(code, line)
     whiles = [[loop.test] for loop in loops if isinstance(loop, ast.While)]
     tests = [test for way in (*whiles, *_paths_out(loops[0].body, loops, set())) for test in way[-1:]]
     flags = {ast.unparse(flag) for test in tests for flag in expressions.flags_in(test)}
@@ -131,22 +131,30 @@ def _where(frame: FrameType, node: ast.stmt | ast.expr) -> str:
     return f"{os.path.relpath(frame.f_code.co_filename)}:{node.lineno}"
 
 
+def script_frames() -> list[FrameType]:
+    """Those of the script's own code that lead to this call, innermost first."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe()) if not conditions.is_library(frame.f_globals)]
+
+
+def is_in_loop() -> bool:
+    return any(loops_around(frame.f_code, frame.f_lineno) for frame in script_frames())
+
+
 def look() -> Snapshot:
     """Called while the loop is fetching a batch."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if not conditions.is_library(frame.f_globals)]
     snapshot = Snapshot()
-    for frame in reversed(frames):
-        if loops := _loops_around(frame.f_code, frame.f_lineno):
+    for frame in reversed(script_frames()):
+        if loops := loops_around(frame.f_code, frame.f_lineno):
             names = {**frame.f_globals, **frame.f_locals}
             snapshot.levels += [_level(loop, frame, names) for loop in loops]
             index = expressions.index_name(loops[-1]) if snapshot.levels[-1].fetches else None
             for tests in _ways_out(frame.f_code, frame.f_lineno):
                 snapshot.ways[id(tests)] = conditions.read(tests, names, index, _where(frame, tests[-1]))
-            _release_locals(frame)
+            release_locals(frame)
     return snapshot
 
 
-def _release_locals(frame: FrameType) -> None:
+def release_locals(frame: FrameType) -> None:
     """Before Python 3.13 the frame keeps the copy that f_locals made, and with it the last step's tensors."""
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.version_info < (3, 13):
         copy = frame.f_locals

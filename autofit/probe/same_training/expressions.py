@@ -116,10 +116,15 @@ def has_bound(iterable: ast.expr, names: Names) -> bool:
 
 
 def length_of(iterable: ast.expr, names: Names) -> int | None:
-    """Of the range or the islice that bounds a `for`."""
+    bound = range_of(iterable, names)
+    return None if bound is None else len(bound)
+
+
+def range_of(iterable: ast.expr, names: Names) -> range | None:
+    """The range that bounds a `for`, or one like the islice that does."""
     for call in calls(iterable):
         with contextlib.suppress(TypeError, ValueError):
             if called(call) in ("range", "trange", "islice"):
                 arguments = call.args[1:] if called(call) == "islice" else call.args
-                return len(range(*(value_of(argument, names) for argument in arguments)))
-    return next((len(value) for value in _wrapped_values(iterable, names) if isinstance(value, range)), None)
+                return range(*(value_of(argument, names) for argument in arguments))
+    return next((value for value in _wrapped_values(iterable, names) if isinstance(value, range)), None)

@@ -16,9 +16,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .. import events, ranks
 from ..facts import CLIPPING
 from ..loops.base import Batch, Course
+from ..measure.own_feed import OwnFeed
 from ..measure.stepper import Stepper, Steps
 from . import exits, fixed_randomness
 from .optimizer import preview, weights_of
+from .own_samples import OwnSamples
 from .samples import Samples
 from .update_watch import UpdateWatch
 
@@ -47,13 +49,14 @@ class LoopCheck:
         size = self._stepper.current.micro_batch
         shrinks = self._session.config.shrinks_check
         with fixed_randomness.alike(), _weights_held(), _uncompiled():
-            samples = Samples(self._stepper.feed, shrinks)
+            feed = self._stepper.feed
+            samples = OwnSamples(feed) if isinstance(feed, OwnFeed) else Samples(feed, shrinks)
             if self._course:
                 self._report_declared(self._course)
             else:
                 lead_size = min(size, THIN_BATCH) if shrinks and not samples.is_short else size
                 for _ in range(LEAD_UPDATES):
-                    yield from self._update(samples.batches(lead_size))
+                    yield from self._update(samples.lead_batches(lead_size))
             for _ in range(OVERFLOW_TRIES):
                 update = yield from self._update(samples.batches(size))
                 if not self._was_skipped(update):
@@ -76,6 +79,9 @@ class LoopCheck:
         with update.watching():
             window = yield from self._stepper.step(batches)
         self._settings.update(update.settings)
+        self._session.emit_once(update.precision())
+        if update.recomputed:
+            self._stepper.note_recomputing()
         if not self._was_skipped(update):
             self._rates[len(self._rates)] = update.rate
             self._settings[CLIPPING] = update.clipping()
@@ -110,7 +116,7 @@ class LoopCheck:
         """All is known before the first update."""
         if course.max_updates > 0:
             self._stop = exits.Stop(course.max_updates)
-        elif (in_epoch := self._epoch_updates(course.accumulation)) is not None:
+        elif course.epochs and (in_epoch := self._epoch_updates(course.accumulation)) is not None:
             self._stop = exits.Stop(math.ceil(course.epochs * in_epoch))
         self._settings.update(course.settings)
         schedulers = self._session.schedulers

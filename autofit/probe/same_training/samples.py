@@ -70,15 +70,15 @@ def _shortened(sample: object, tokens: int) -> object:
     return short if token_keys and not has_media and not left - {"labels", "seq_lengths"} else None
 
 
-def _copied(value: object) -> object:
+def copied(value: object) -> object:
     """Collators pop keys and pad in place. deepcopy would copy the whole data set behind a tensor that is a view."""
     if isinstance(value, torch.Tensor):
         return value.clone()
     value = copy.copy(value)
     if isinstance(value, MutableMapping):
-        value.update({key: _copied(item) for key, item in value.items()})
-    elif isinstance(value, list) and value and isinstance(value[0], Mapping):  # a pack
-        value = list(map(_copied, value))
+        value.update({key: copied(item) for key, item in value.items()})
+    elif isinstance(value, list) and value and isinstance(value[0], (Mapping, torch.Tensor)):  # a pack, or a batch
+        value = list(map(copied, value))
     return value
 
 
@@ -130,7 +130,7 @@ class Samples:
 
     def _collate(self, samples: list[object]) -> Batch:
         with fixed_randomness.seeded():
-            return self._feed.collate([_copied(sample) for sample in samples])
+            return self._feed.collate([copied(sample) for sample in samples])
 
     def _count_targets(self, sample: object) -> int | None:
         labels = _token_labels(self._collate([sample]), 1)
@@ -160,6 +160,8 @@ class Samples:
         order = itertools.islice(itertools.cycle(self._indices), ranks.rank() * stride, None)
         while True:
             yield self._batch(itertools.islice(order, size))
+
+    lead_batches = batches
 
     def digest(self) -> str:
         """Two launches that differ in it have had other data, say from a shuffle without a seed."""

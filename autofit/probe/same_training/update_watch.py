@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import traceback
 from collections.abc import Iterator, Mapping
 from unittest import mock
 
@@ -14,6 +15,9 @@ from .. import events, facts
 from ..loops.base import TrainingLoop
 from ..patching import lookup
 from .optimizer import describe, rate_of, settings_of, weights_of
+
+_GENERATING = ("generate", "rollout")
+_MIXED = {"bfloat16": "bf16", "float16": "fp16"}
 
 
 def _random_state(device: torch.device) -> list[torch.Tensor]:
@@ -61,7 +65,12 @@ class UpdateWatch:
         self._drew_random_numbers = not all(map(torch.equal, before, _random_state(session.meter.device)))
 
     def _before_layer(self, *_: object) -> None:
-        self.recomputed |= self._session.in_backward
+        session = self._session
+        self.recomputed |= session.in_backward
+        if not (torch.is_grad_enabled() or session.has_generated or torch.compiler.is_compiling()):
+            # A model that is not transformers' has its own function for sampling.
+            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+            session.has_generated = any(name in _GENERATING for name in callers)
 
     def _after_layer(self, module: torch.nn.Module, inputs: object, output: torch.Tensor) -> None:
         if not isinstance(output, torch.Tensor):
@@ -108,6 +117,11 @@ class UpdateWatch:
         engine = self._loop.engine
         return self._script_clipping if engine is None else float(engine.gradient_clipping())
 
+    def precision(self) -> events.Precision:
+        """It is mixed if 32-bit weights compute in 16 bits."""
+        is_wide = self._master_bits != 16
+        return events.Precision(mixed=_MIXED.get(str(self._compute_dtype), "no") if is_wide else "no")
+
     def training(self) -> events.Training:
         optimizers = self._loop.state().optimizers
         return events.Training(
@@ -123,7 +137,9 @@ class UpdateWatch:
 
     def gradient(self) -> events.Gradient:
         engine = self._loop.engine
-        norm = self._norm if engine is None else engine.get_global_grad_norm()
+        norm = None if engine is None else engine.get_global_grad_norm()
+        if norm is None:  # without ZeRO or clipping, DeepSpeed does not work it out
+            norm = self._norm
         if norm is not None:
             norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)  # FSDP2 gives a DTensor
         return events.Gradient(loss=float(sum(self._losses)), norm=norm, random=self._drew_random_numbers)

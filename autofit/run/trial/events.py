@@ -44,6 +44,7 @@ class TrialEvents:
         self._events: dict[type[events.Event], list[events.Event]] = defaultdict(list)
         self.beats: dict[Process, events.Beat] = {}  # the latest of each
         self._phase_counts: Counter[Process] = Counter()
+        self._own_phases: dict[Process, events.OwnPhase] = {}
         self._host_peaks: Counter[Process] = Counter()
         self._host_bytes_by_task: Counter[int] = Counter()
 
@@ -61,7 +62,10 @@ class TrialEvents:
                 case events.Beat():
                     self.beats[process] = event
                     continue
+                case events.OwnPhase():
+                    self._own_phases[process] = event
                 case events.Phase():
+                    self._own_phases.pop(process, None)
                     # All ranks go through the same phases, and a slow node's word must not turn the launch back.
                     self._phase_counts[process] += 1
                     if self._phase_counts[process] <= len(self.all(events.Phase)):
@@ -80,18 +84,22 @@ class TrialEvents:
     @property
     def current(self) -> events.Phase:
         """What the probe is doing, in its own finer phases."""
-        return self.last(events.Phase) or _LOADING
+        common = self.last(events.Phase) or _LOADING
+        # One rank may evaluate or save while the others wait in their next step. One that has failed knows best.
+        ends = sorted([*self.all(events.OutOfMemory), *self.all(events.Failure)], key=lambda event: event.time)
+        failed = [self._own_phases[end.task, end.pid] for end in ends if (end.task, end.pid) in self._own_phases]
+        aside = [own for own in self._own_phases.values() if own.phase != "worst_step"]
+        own = next(iter(failed or aside or self._own_phases.values()), None)
+        return dataclasses.replace(common, phase=own.phase) if own else common
 
     @property
     def phase(self) -> str:
         """load, step, eval or save."""
-        if not self.ranks and self.all(events.Forward):  # a loop that the probe does not feed
-            return "step"
         return _PHASES.get(self.current.phase, self.current.phase)
 
     @property
     def is_past_steps(self) -> bool:
-        return self.phase in ("eval", "save") and bool(self.all(events.Fits))
+        return bool(self.all(events.Ending) or (self.phase in ("eval", "save") and self.all(events.Fits)))
 
     @property
     def progress(self) -> int:
@@ -111,7 +119,8 @@ class TrialEvents:
 
     @property
     def finished(self) -> bool:
-        return len({event.rank for event in self.all(events.Done)}) >= self.world_size
+        done = self.all(events.Done)
+        return len({event.rank for event in done}) >= self.world_size or any(event.ends_trial for event in done)
 
     def fullest_host(self) -> tuple[int, int]:
         """A task on the node that is nearest to its limit, and the bytes that all ranks of that node take."""
@@ -153,16 +162,21 @@ class TrialEvents:
         own = self.last(events.OwnOptimizer)
         output = trainer and trainer.output_dir
         folder = self._config_folder
+        precision = self.last(events.Precision)
+        ending = self.last(events.Ending)
         return core.Facts(
             knobs=self.knobs(),
             flags=tuple(flags.values()),
             keys={key: default for event in self.all(events.ConfigKeys) for key, default in event.keys.items()},
             overrides=hydra.keys if hydra else {},
             trainer=trainer,
+            script=_as(core.ScriptFacts, self.last(events.Script)),
+            has_ended=self.finished and all(event.has_ended for event in self.all(events.Done)),
+            open_connections=ending.cannot_stop if ending else "",
             device=self._device(),
             model=_as(core.ModelFacts, models[-1]) if models else None,
             data=_as(core.DataFacts, self.last(events.Data)),
-            mixed_precision=engine.mixed_precision,
+            mixed_precision=engine.mixed_precision or (precision.mixed if precision else None),
             accelerator_accumulation=engine.accumulation,
             engine_clipping=engine.engine_clipping,
             fsdp_version=engine.fsdp_version,

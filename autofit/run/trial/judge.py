@@ -22,7 +22,11 @@ def fault(seen: TrialEvents, request: Request, problem: Problem, same_variant: b
     launched = request.launched
     facts = seen.facts()
     settled = seen.knobs()
-    if launched.checkpointing == "on" and not any(event.stepped for event in seen.all(events.KnobsInForce)):
+    if (
+        launched.checkpointing != "off"
+        and settled.get("checkpointing") == "off"
+        and not any(event.stepped for event in seen.all(events.KnobsInForce))
+    ):
         settled.pop("checkpointing", None)  # a model that calls torch's checkpoint shows it only in its backward pass
     return (
         not_in_force(launched, dataclasses.replace(facts, knobs=settled), problem)
@@ -55,8 +59,11 @@ def _only_eval_or_save_broke(observation: Observation, request: Request, problem
     failure = observation.failure
     if not (failure and failure.verdict.is_breakdown and observation.seen.is_past_steps):
         return False
-    own = (request.launched.sharding, request.launched.offload) == (problem.given.sharding, problem.given.offload)
-    return own or failure.verdict is Verdict.DISK_FULL
+    if failure.verdict is Verdict.DISK_FULL or observation.seen.all(events.Refused):
+        return True
+    if problem.facts.has_ended:  # under the job's own config it ran to its end
+        return False
+    return (request.launched.sharding, request.launched.offload) == (problem.given.sharding, problem.given.offload)
 
 
 def _outcome(index: int, request: Request, observation: Observation, problem: Problem) -> Outcome | None:
@@ -137,7 +144,9 @@ def _unchecked(observation: Observation, problem: Problem) -> dict[str, str]:
     seen = observation.seen
     reasons = {}
     data = seen.last(events.Data)
-    if data and not data.whole:
+    if seen.facts().feeds_itself:
+        reasons["worst_batch"] = "the script makes its own batches, so the worst is the largest that the trial saw"
+    elif data and not data.whole:
         stretched = "stretched to the cutoff" if problem.given.cutoff else "used as it is, since no cutoff is known"
         rows = f"of {data.rows:,} rows" if data.rows else "rows of a stream"
         reasons["worst_batch"] = f"only {data.scanned:,} {rows} were scanned; the largest batch was {stretched}"
@@ -145,8 +154,8 @@ def _unchecked(observation: Observation, problem: Problem) -> dict[str, str]:
     if not (training and training.stepped):
         reasons["optimizer_step"] = "fp16 overflow made every update skip"
     for check, event in (("eval", seen.last(events.Evaluated)), ("save", seen.last(events.Saved))):
-        if event is None and observation.failure and seen.phase == check:
-            reasons[check] = f"it failed: {observation.failure.reason}"
+        if observation.failure and (reason := _cut_off(check, event, seen, observation.failure.reason)):
+            reasons[check] = reason
         elif event is None:
             reasons[check] = "the trial did not get that far"
         elif isinstance(event, events.Evaluated) and event.absent:
@@ -156,3 +165,16 @@ def _unchecked(observation: Observation, problem: Problem) -> dict[str, str]:
         elif reason := event.unchecked or event.partial:
             reasons[check] = reason
     return reasons
+
+
+def _cut_off(check: str, event: events.Evaluated | events.Saved | None, seen: TrialEvents, error: str) -> str | None:
+    """How a failure has kept this check from being made, if it has."""
+    if not seen.all(events.Ending):
+        return f"it failed: {error}" if event is None and seen.phase == check else None
+    if refused := seen.last(events.Refused):
+        error = f"it tried to reach {', '.join(refused.servers)}, which a trial may not: {error}"
+    if seen.phase == check and not refused:
+        return f"it failed: {error}"
+    if event is None or event.unchecked or seen.phase == check == "eval":
+        return f"the script stopped before that was done: {error}"
+    return f"the script stopped before its end: {error}" if check == "save" else None

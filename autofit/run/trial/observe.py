@@ -90,13 +90,15 @@ def _out_of_scope(seen: TrialEvents, exit_status: int | None) -> str:
         first = in_probe[0]
         crashed = failures.from_exception(first.error, first.traceback).verdict is Verdict.CRASHED
         # The probe's own collectives fail like any other when a rank elsewhere has died.
-        if crashed and not failures.is_aftermath(first.error):
+        if crashed and not failures.is_aftermath(first.error) and not seen.all(events.Ending):
             return f"autofit's probe failed in it ({first.error})"
     if exit_status != 0 or seen.last(events.Failure) or seen.last(events.OutOfMemory):
         return ""
+    if seen.all(events.Ending):  # by os._exit, or by starting another program
+        return ""
     if seen.all(events.Data):
         return "its loop ended before the measurements did; give it at least 10 updates to run"
-    return "it ended without training through Trainer or Accelerator"
+    return "it ended without training a torch model in a loop"
 
 
 def _first_failure(seen: TrialEvents, stopped: Failure | None) -> Failure | None:

@@ -118,7 +118,7 @@ class Vitals:
         with contextlib.suppress(*_UNREADABLE):
             for process in self._root.children(recursive=True):
                 now.add(process, is_rank=(0, process.pid) in seen.ranks)
-        if seen.phase == "step" and seen.all(events.Pace):
+        if seen.phase == "step" and seen.all(events.Pace) and not seen.all(events.Ending):
             return False  # only steps count
         # A rank that waits in a collective spins, so its own CPU time counts only while it loads alone.
         computes_alone = seen.world_size == 1 and abs(now.rank_seconds - before.rank_seconds) > _BUSY_CPU_SECONDS
@@ -173,7 +173,7 @@ class Watchdog:
             return self._loading_seconds
         micro_batch = seen.current.micro_batch
         slowest = max((pace.seconds * max(1, micro_batch / pace.micro_batch) for pace in paces), default=0)
-        if paces and seen.phase == "step":
+        if paces and seen.phase == "step" and not seen.all(events.Ending):
             return max(_STEP_SECONDS, _SLOWEST_STEPS * slowest)
         # Evaluation may generate, and saving moves the whole model, so neither goes at the pace of a step.
         return max(_FIRST_STEP_SECONDS, 2 * self._load_took_seconds, _SLOWEST_STEPS * slowest)

@@ -1,0 +1,305 @@
+"""A loop of plain torch, on one device or under DDP or FSDP. DeepSpeed's API and Lightning run on these hooks too.
+
+Updates are the optimizer's steps, and the accumulation is the backward passes between them. The probe feeds a
+DataLoader if the script takes one batch for each backward pass from it. Otherwise the script feeds itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from .. import events
+from ..patching import Original, after_import, around
+from ..session import Session
+from .base import END_OF_EPOCH, Batch, DeepSpeedEngine, Loader, LoopState, TrainingLoop
+
+if TYPE_CHECKING:
+    import torch
+    from torch.nn import Module
+
+    from .model_calls import ModelCalls
+
+_FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel"
+
+
+class _Batches:
+    """What iterating a DataLoader gives. Like torch's own iterator, it has a length."""
+
+    def __init__(self, loader: torch.utils.data.DataLoader, batches: Iterator[Batch]) -> None:
+        self._loader = loader
+        self._batches = batches
+
+    def __iter__(self) -> _Batches:
+        return self
+
+    def __next__(self) -> Batch:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+class TorchLoop(TrainingLoop):
+    kind = "torch"
+    _calls: ModelCalls  # one for all loops, once torch is imported
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.feeds_itself = False
+        self.loader_batch: int | None = None  # of a loader that was fed, and then left to the script
+        self.deepspeed_engine: DeepSpeedEngine | None = None
+        self._models: list[Module] = []  # as they are wrapped
+        self._scaler: torch.amp.GradScaler | None = None  # if it has scaled the last loss
+        self._has_overflowed = False
+        self._updates = 0
+        self._backward_passes_counted = 0
+        self._fetches = 0  # from the loader that is fed
+        self._open_epochs = 0
+
+    def state(self) -> LoopState:
+        optimizers = [optimizer for reference in self.session.optimizers if (optimizer := reference())]
+        return LoopState(models=self._models, optimizers=optimizers, skipped_update=self._has_overflowed)
+
+    def evaluate(self) -> tuple[events.Evaluated, int]:
+        return events.Evaluated(unchecked="the trial did not reach any evaluation in the script"), 0
+
+    def save(self) -> events.Saved:
+        return events.Saved(unchecked="the trial did not reach any saving in the script")
+
+    @property
+    def engine(self) -> DeepSpeedEngine | None:
+        return self.deepspeed_engine
+
+    def count_updates(self) -> int:
+        """Unlike `updates`, it rises by one, however many optimizers step."""
+        return self._updates if self.engine is None else self.updates()
+
+    def measure_gradient(self) -> None:
+        if len(self._models) == 1 and hasattr(self._models[0], "clip_grad_norm_"):  # FSDP1, whose ranks have parts
+            self._models[0].clip_grad_norm_(math.inf)
+        else:
+            super().measure_gradient()
+
+    # Finding the model.
+
+    def in_charge(self) -> TorchLoop | None:
+        """The job's loop if it runs on these hooks. Until a library claims the job, that is this one."""
+        loop = self.session.loop or self
+        return loop if isinstance(loop, TorchLoop) else None
+
+    def is_in_loop(self) -> bool:
+        from ..same_training.exits import is_in_loop
+
+        return is_in_loop()
+
+    def trains(self, module: Module) -> bool:
+        from .finding import weight_ids
+
+        weights = weight_ids(self.state().optimizers)
+        if self.session.model is not None:  # an engine's optimizer has flat copies
+            weights.update(id(weight) for weight in self.model.parameters() if weight.requires_grad)
+        return not weights.isdisjoint(map(id, module.parameters()))
+
+    def find_models(self) -> list[Module]:
+        from . import finding
+
+        if self.engine is not None:
+            return [self.engine]
+        return finding.outermost_modules(finding.weight_ids(self.state().optimizers))
+
+    def take_charge(self) -> bool:
+        """Starts the rank with the model that the script has by now. Gives whether it has one."""
+        from .. import ranks
+        from . import finding
+
+        session = self.session
+        self._models = self.find_models()
+        if not self._models:
+            return False
+        session.loop = self
+        devices = {session.meter.device} if self.engine else finding.devices_of(self._models)
+        spreads = any(type(model).__name__ == "DataParallel" and model.device_ids[1:] for model in self._models)
+        if len(devices) > 1 or spreads:
+            session.give_up("one process drives several GPUs; start one process for each GPU, with DDP or FSDP")
+        if ranks.world_size() == 1 and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            session.give_up("its ranks each train alone; they join by torch.distributed.init_process_group")
+        session.start_rank(devices.pop(), ranks.rank(), ranks.world_size())
+        self.report()
+        own_optimizers = self.state().optimizers[:1] if self.engine is None else []
+        self.before_wrapping(finding.as_one(self._models), *own_optimizers)
+        return True
+
+    # Feeding.
+
+    def trains_on(self, loader: Loader) -> bool:
+        torch = sys.modules["torch"]
+        is_main = threading.current_thread() is threading.main_thread()  # or a thread fetches ahead
+        if not (self.session.optimizers and torch.is_grad_enabled() and is_main and self.is_in_loop()):
+            return False
+        return self.take_charge() and self._is_training()
+
+    def batches(self, loader: Loader, own_batches: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
+        session = self.session
+        if not (self.feeds_itself or session.has_trained) and self.trains_on(loader):
+            self._begin_feeding(loader)
+        fed = session.fed_loader
+        # Some loops make a new loader for each epoch, and some evaluate on the one that they train on.
+        if fed and fed.dataset is loader.dataset and sys.modules["torch"].is_grad_enabled() and self._is_training():
+            yield from self._fed_epoch(fed)
+            if not self.feeds_itself:
+                return
+        for batch in self.passed_on(loader, own_batches):
+            updates = self.updates()
+            yield batch
+            if self.updates() != updates and session.has_trained and not (self.feeds_itself or session.ending):
+                session.give_up("it trains from one data loader after another")
+
+    def _is_training(self) -> bool:
+        return any(model.training for model in self._models)
+
+    def _begin_feeding(self, loader: Loader) -> None:
+        from .. import ranks
+        from ..measure.feed import Feed
+
+        session = self.session
+        rows = math.inf if isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset) else 0
+        with contextlib.suppress(TypeError):
+            rows = rows or len(loader.dataset)
+        most, fewest = ranks.largest(session, rows, -rows)
+        # It draws on two loaders at once, or has batches of its own making, or each rank has other data.
+        if self._open_epochs or not loader.micro_batch(ranks.world_size()) or not rows or most != -fewest:
+            self._leave_to_script()
+            return
+        self._calls.stop()
+        session.fed_loader = loader
+        session.emit(events.Phase(phase="scan"))
+        self._fetches = session.backward_passes
+        self.begin_trial(Feed(self, loader, session.config.scan_cache))
+
+    def _leave_to_script(self) -> None:
+        session = self.session
+        if session.fed_loader:
+            self.loader_batch = session.fed_loader.micro_batch(1)
+        session.batches = iter(())
+        session.fed_loader = None
+        self.feeds_itself = True
+        self._calls.watch()
+
+    def _fed_epoch(self, loader: Loader) -> Iterator[Batch]:
+        session = self.session
+        self._open_epochs += 1
+        try:
+            while not self.feeds_itself:
+                # A prefetcher would give an update the batch that was meant for the next.
+                if self.count_updates() == 1 and self._fetches > session.backward_passes:
+                    self._leave_to_script()
+                elif not session.has_trained and self._fetches >= (loader.epoch_batches() or math.inf):
+                    return  # it only goes through the data, as for its mean
+                elif (batch := [next(session.batches)])[0] is END_OF_EPOCH:
+                    return
+                else:
+                    self._fetches += 1
+                    yield batch.pop()  # a name would keep the batch alive
+        finally:
+            self._open_epochs -= 1
+
+    # The hooks.
+
+    def install(self) -> None:
+        after_import("torch", self._hook_torch)
+        after_import(_FSDP, self._hook_fsdp)
+        for module, name in (
+            ("torch.distributed.tensor.parallel.api", "_validate_tp_mesh_dim"),
+            ("torch.distributed.pipelining.stage", "_PipelineStageBase.__init__"),
+        ):
+
+            @around(module, name, optional=True)  # both are private
+            def refuse(original: Original, *args: Any, **kwargs: Any) -> object:
+                if self.in_charge():
+                    self.session.give_up("it uses tensor or pipeline parallelism, which cannot be vetted")
+                return original(*args, **kwargs)
+
+    def _hook_torch(self, torch: ModuleType) -> None:
+        from .model_calls import ModelCalls
+
+        TorchLoop._calls = ModelCalls(self.session, self.in_charge)
+        TorchLoop._calls.watch()
+
+        @around(torch.utils.data, "DataLoader.__iter__")
+        def iterate(original: Original, loader: Any) -> Iterator[Batch]:
+            loop = self.in_charge()
+            if loop is None or torch.utils.data.get_worker_info():
+                return original(loader)  # type: ignore[no-any-return]
+            return _Batches(loader, loop.batches(Loader(loader), functools.partial(original, loader)))
+
+        @around(torch.autograd, "backward")
+        def backward(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
+            loop = self.in_charge()
+            if loop is None or self.session.in_backward:  # checkpointing makes passes of its own
+                original(tensors, *args, **kwargs)
+                return
+            with self.session.backward(loop._unscaled(tensors), {}):
+                original(tensors, *args, **kwargs)
+
+        @around(torch.amp, "GradScaler.scale")
+        def scale(original: Original, scaler: Any, outputs: object) -> object:
+            if (loop := self.in_charge()) and scaler.is_enabled():
+                loop._scaler = scaler
+            return original(scaler, outputs)
+
+        @around(torch.amp, "GradScaler.step")
+        def scaler_step(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> object:
+            if (loop := self.in_charge()) is None or not scaler.is_enabled():
+                return original(scaler, optimizer, *args, **kwargs)
+            loop._before_scaler_step(scaler, optimizer)
+            return original(scaler, optimizer, *args, **kwargs)
+
+        def before_step(optimizer: object, args: object, kwargs: dict[str, Any]) -> None:
+            if (loop := self.in_charge()) and loop.engine is None and not kwargs.get("closure"):
+                loop.before_optimizer_step()
+
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before_step)
+
+    def _unscaled(self, tensors: Any) -> torch.Tensor:
+        loss = tensors if hasattr(tensors, "detach") else tensors[0]
+        return loss / self._scaler.get_scale() if self._scaler and self.session.watch else loss
+
+    def _before_scaler_step(self, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
+        """It is an update even if overflow makes the scaler skip the optimizer's step."""
+        if self.session.watch:
+            with contextlib.suppress(RuntimeError):  # the script has done so, to clip
+                scaler.unscale_(optimizer)
+            self._has_overflowed = any(map(bool, scaler._found_inf_per_device(optimizer).values()))
+        self.before_optimizer_step()
+
+    def before_optimizer_step(self) -> None:
+        """Several optimizers may step for one update, and one may wrap another."""
+        if self.session.backward_passes != self._backward_passes_counted:
+            self._backward_passes_counted = self.session.backward_passes
+            self._updates += 1
+            self.session.update_begins()
+
+    def _hook_fsdp(self, module: ModuleType) -> None:
+        session = self.session
+
+        @around(module, "FullyShardedDataParallel.__init__")
+        def wrap(original: Original, wrapper: object, *args: Any, **kwargs: Any) -> None:
+            from ..model import adopt
+
+            model = args[0] if args else kwargs["module"]
+            # It flattens the weights. Its calls for the layers come after the one for the whole, and a script's before.
+            if (loop := self.in_charge()) and (session.model is None or session.model in list(model.modules())[1:]):
+                adopt(loop, model)
+            original(wrapper, *args, **kwargs)
+
+        @around(module, "FullyShardedDataParallel.clip_grad_norm_")
+        def clip(original: Original, model: object, max_norm: float, *args: Any, **kwargs: Any) -> object:
+            return session.clipped(max_norm, original(model, max_norm, *args, **kwargs))
