@@ -18,7 +18,6 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from ..loops.model_calls import module_calls_under_way
 from ..same_training import conditions, exits, expressions
 from . import branches
 
@@ -40,6 +39,7 @@ class Steering:
         self._on_end = on_end
         self._loops: dict[CodeType, list[exits.Loop]] = {}  # around the fetch, in each function on the way to it
         self._periodic: dict[CodeType, list[ast.If]] = {}  # the branches that are still to be taken
+        self._last_lines: dict[CodeType, int] = {}
         self._undo: Callable[[], None] | None = None
         self._error: BaseException | None = None
 
@@ -50,6 +50,7 @@ class Steering:
         for frame in exits.script_frames():
             if loops := exits.loops_around(frame.f_code, frame.f_lineno):
                 self._loops[frame.f_code] = loops
+                self._last_lines[frame.f_code] = frame.f_lineno
                 self._periodic[frame.f_code] = branches.periodic(loops[0].body, needs_name=False)
             if self._branches_in(frame.f_code) or loops:
                 frame.f_trace = self._trace
@@ -69,7 +70,7 @@ class Steering:
             return self._trace
         is_own = "-packages" not in code.co_filename and not code.co_filename.startswith((sys.base_prefix, "<"))
         if is_own and not conditions.is_library(frame.f_globals) and self._branches_in(code):
-            return None if module_calls_under_way() else self._trace  # a model's branches are about its layers
+            return None if exits.module_calls_under_way() else self._trace  # a model's branches are about its layers
         return None
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -84,11 +85,17 @@ class Steering:
         return self._trace
 
     def _on_line(self, frame: FrameType) -> None:
+        last_line = self._last_lines.get(frame.f_code, 0)
+        self._last_lines[frame.f_code] = frame.f_lineno
         if self._undo:
             self._undo()
+            return  # before Python 3.13, another look at the locals would drop that change
         loops = self._loops.get(frame.f_code, []) if self.stage > Stage.PERIODIC else []
         for loop in loops:
-            if _begins(loop.body[0], frame.f_lineno) and self._hurry(loop, frame):
+            first = loop.body[0]
+            # An inner loop comes back to its first line in each of its own rounds.
+            is_inner_round = isinstance(first, exits.Loop) and first.lineno <= last_line <= (first.end_lineno or 0)
+            if _begins(first, frame.f_lineno) and not is_inner_round and self._hurry(loop, frame):
                 return
         # Python gives no event for the line that a jump lands on, and that may be another branch.
         while self._take_branch(frame, loops):

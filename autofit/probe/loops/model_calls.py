@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,16 +11,13 @@ from torch.nn import Module
 
 from .. import events
 from ..measure.own_feed import OwnFeed
+from ..same_training.exits import module_calls_under_way
 from ..session import Session
 from . import thinning
 from .thinning import Arguments
 
 if TYPE_CHECKING:
     from .plain import TorchLoop
-
-
-def module_calls_under_way() -> int:
-    return sum(frame.f_code is Module._call_impl.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 class ModelCalls:

@@ -69,7 +69,7 @@ def _bytes(value: object) -> int:
 
 
 def evaluate_model(loop: TrainingLoop, loaders: Sequence[Iterable[Batch]]) -> events.Evaluated:
-    """For a loop whose own evaluation cannot be called: runs the model on the loaders that it does not train on."""
+    """In case that the script's own evaluation is not reached: runs the model on the loaders that it does not train on."""
     if not loaders:
         return events.Evaluated(unchecked="the loop prepares no other data loader, so any evaluation is out of sight")
     model = loop.state().models[0]
@@ -80,15 +80,17 @@ def evaluate_model(loop: TrainingLoop, loaders: Sequence[Iterable[Batch]]) -> ev
                 if isinstance(batch, Mapping):
                     model(**batch)
                 else:
-                    model(batch[0])
-    except (TypeError, ValueError, KeyError, IndexError):
+                    model(batch if isinstance(batch, torch.Tensor) else batch[0])
+    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+        if "memory" in str(error).lower():
+            raise
         return events.Evaluated(unchecked="the model could not be called on an evaluation batch as it comes")
     partial = "the model ran on the worst evaluation batch, but the loop's own evaluation code did not"
     return events.Evaluated(micro_batch=evaluation.micro_batch, partial=partial)
 
 
 def check_gathered(session: Session, state_dict: Mapping[str, object]) -> events.Saved:
-    """For a loop whose own saving cannot be called."""
+    """In case that the script's own saving is not reached."""
     shapes = {name.removeprefix("_orig_mod."): list(getattr(value, "shape", ())) for name, value in state_dict.items()}
     partial = "the weights were gathered, but the loop's own saving code did not run"
     return events.Saved(partial=partial, fault=_fault(session.shapes_to_save, shapes))

@@ -136,6 +136,10 @@ def script_frames() -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_stack(sys._getframe()) if not conditions.is_library(frame.f_globals)]
 
 
+def module_calls_under_way() -> int:
+    return sum(frame.f_code.co_name == "_call_impl" for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def is_in_loop() -> bool:
     return any(loops_around(frame.f_code, frame.f_lineno) for frame in script_frames())
 

@@ -109,7 +109,7 @@ def _outcome(index: int, request: Request, observation: Observation, problem: Pr
         return failed(Verdict.HOST_OOM, reason, "eval" if seen.all(events.HostProjection) else "step")
     if strain := _strain(seen, index, memory, problem):
         return failed(Verdict.TOO_TIGHT, strain, "step")
-    saved = seen.last(events.Saved)
+    saved = next((event for event in seen.all(events.Saved) if event.fault), None)
     if saved and saved.fault and candidate.sharding != problem.given.sharding:
         return dataclasses.replace(failed(Verdict.BAD_SAVE, saved.fault, "save"), blame=("sharding",))
     return fits if is_done and (fits.speed or not is_sweep) else None
