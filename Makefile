@@ -15,7 +15,7 @@ ENGINES := dev,test-loops,transformers,deepspeed,bitsandbytes
 CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
 
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
-.PHONY: test-promises-and-package soak-kills soak-epochs
+.PHONY: test-promises-and-package soak-kills soak-epochs test-loops test-loops-quick
 .PHONY: self-test test-promises outside environments bench bench-overheads bench-plan bench-search
 
 demo: $(CPU)/ready
@@ -29,6 +29,12 @@ test-promises: $(CPU)/ready
 
 test-cuda: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/cuda -n 2 -m "not slow"
+
+test-loops: $(CUDA)/ready
+	$(IN_CUDA) pytest tests/loops -n 2
+
+test-loops-quick: $(CUDA)/ready
+	$(IN_CUDA) pytest tests/loops -n 2 -m "not slow"
 
 test-slurm: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/slurm -n 2 -m "not slow"
@@ -82,6 +88,7 @@ bench: bench-overheads bench-plan bench-search
 bench-search: $(CUDA)/ready
 	$(IN_CUDA) python -m benchmarks.simulated
 	$(IN_CUDA) python -m benchmarks.peers
+	$(IN_CUDA) python -m benchmarks.loops
 
 # RUNS and MODELS name published runs and their models' configs, which are not in this repository.
 bench-plan: $(CUDA)/ready

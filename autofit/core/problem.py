@@ -60,6 +60,7 @@ class JobConstraints:
     fixed: dict[str, Obstacle] = field(default_factory=dict)  # by knob
     in_code: tuple[FixedKnob, ...] = ()
     forbidden: tuple[Constraint, ...] = ()
+    on_cpu: tuple[str, ...] = ()  # knobs that usually need a GPU, and that this job can change without one
     places_by_engine: bool = False  # it drops its device_map when the weights are sharded
     engine_owns_optimizer: bool = False  # a DeepSpeed config has an optimizer or scheduler block
     bucket_elements: int = 0  # that the job's own DeepSpeed config keeps for gradients, whatever the model

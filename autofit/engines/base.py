@@ -40,6 +40,8 @@ class EngineConfig:
     fixed: dict[str, Obstacle] = field(default_factory=dict)  # knobs that the way it is set up holds in place
     in_code: tuple[FixedKnob, ...] = ()  # those of them that a line of the script would free
     checkpoint_offload: SettingRef = NOWHERE  # its switch that keeps on the host what a model checkpoints through it
+    unless_set: tuple[str, ...] = ()  # those of them that are free if the script has a setting of its own
+    on_cpu: tuple[str, ...] = ()  # knobs that it can change without a GPU
     writes: tuple[str, ...] = ()  # knobs that it can set although the script has no setting for them
 
 

@@ -84,10 +84,11 @@ def _missing(source: Source, knob: str, value: Value) -> tuple[int, str] | None:
     return None
 
 
-def freeing(code: Code, knob: str, value: Value) -> FixedKnob | None:
+def freeing(code: Code, knob: str, value: Value, has_switch: bool = True) -> FixedKnob | None:
+    """`has_switch`: the model has transformers' method that turns checkpointing on."""
     if KNOBS[knob].variable is None or _literal(knob, value) is None:
         return None
-    for finder in (_constant, _missing):
+    for finder in (_constant, _missing) if has_switch or knob != "checkpointing" else (_constant,):
         for source in code.sources:
             if found := finder(source, knob, value):
                 line, change = found

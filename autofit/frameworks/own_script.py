@@ -145,7 +145,9 @@ class OwnScript(Framework):
 
     def constraints(self, given: Candidate) -> JobConstraints:
         constraints = super().constraints(given)
-        found = (literals.freeing(self.code, knob, given[knob]) for knob in constraints.fixed)
+        model = self.script.facts.model
+        has_switch = model is None or model.switches_checkpointing
+        found = (literals.freeing(self.code, knob, given[knob], has_switch) for knob in constraints.fixed)
         in_code = tuple(literal for literal in found if literal)
         fixed = {knob: self._how_to_map(knob, given[knob]) for knob in constraints.fixed}
         for literal in in_code:

@@ -77,11 +77,14 @@ class OpenJob:
         # A loader's size that stands in the code does not follow the engine's.
         literals = {one.knob for one in constraints.in_code if one.knob == "micro_batch"}
         freed = set(engine.writes) - literals
-        in_code = [one for one in constraints.in_code if one.knob not in (*freed, *engine.fixed)]
+        by_script = {knob for knob in engine.unless_set if knob not in constraints.fixed or knob in literals}
+        held = {knob: why for knob, why in engine.fixed.items() if knob not in by_script}
+        in_code = [one for one in constraints.in_code if one.knob not in (*freed, *held)]
         return replace(
             constraints,
-            fixed={knob: why for knob, why in constraints.fixed.items() if knob not in freed} | engine.fixed,
-            in_code=(*in_code, *engine.in_code),
+            fixed={knob: why for knob, why in constraints.fixed.items() if knob not in freed} | held,
+            in_code=(*in_code, *(one for one in engine.in_code if one.knob in held)),
+            on_cpu=engine.on_cpu,
             forbidden=(*self.engine_config.forbidden, *constraints.forbidden),
             bucket_elements=self.engine_config.bucket_elements,
             engine_owns_optimizer=self.engine_config.owns_optimizer,

@@ -9,5 +9,6 @@ the start import those that need torch inside their functions.
 
 `hooks` and `loops/` wrap the libraries as the job imports them, and tell a `Session` what happens. When the job starts
 to iterate its training data, `measure/` takes over the feeding. It reads back the `knobs/` in force, runs the checks in
-`same_training/`, and measures. `sandbox/` keeps the trial from leaving a trace, and `reads` records what the job reads.
+`same_training/`, and measures. `ending/` then lets the script evaluate and save by itself. `sandbox/` keeps the trial
+from leaving a trace, and `reads` records what the job reads.
 """

@@ -8,9 +8,11 @@ from autofit.core.problem import Problem
 from autofit.core.result import LeftOut, Result, Status
 from autofit.core.trial import Outcome, Trial, Verdict, outcomes_of
 from autofit.core.units import size
+from autofit.knobs import SPLIT
 from autofit.predict.prior import Prior
 from autofit.report import phrases
 
+_NOTABLE_SHARE = 0.1  # of the budget
 NOT_MEASURED = "its trial ended without a measurement"
 
 
@@ -56,15 +58,30 @@ def nothing_fits(result: Result, answer: Answer, problem: Problem, trials: Seque
         return replace(result, status=Status.NOTHING_FITS, reason=barred, advice=["mend that, or change the --pin."])
     reason = _last_failure(trials)
     advice = list(_ways_to_fit(problem, trials))
+    fixed_split = [knob for knob in SPLIT if knob in problem.constraints.fixed]
     if answer.split_objection and answer.split_held and problem.given.micro_batch > 1:
         fitted = (outcome.candidate for outcome in outcomes_of(trials) if outcome.verdict is Verdict.FITS)
         if any(candidate.micro_batch < problem.given.micro_batch for candidate in fitted):
             does = "changes" if answer.split_objection.is_shown else "may change"
             reason = f"a smaller micro-batch does, but it {does} the training: {answer.split_objection.cause}"
-        advice.insert(0, "--allow micro_batch lets the search use a smaller micro-batch all the same.")
+        elif _lacks_memory_for_batch(trials):
+            reason += f"; the micro-batch must stay, since {answer.split_objection.cause}"
+        if not fixed_split:
+            advice.insert(0, "--allow micro_batch lets the search use a smaller micro-batch all the same.")
+    if fixed_split and problem.given.micro_batch > 1 and _lacks_memory_for_batch(trials):
+        knob = fixed_split[0]
+        if not answer.split_held:
+            reason += f"; the micro-batch must stay, since {knob} cannot be set: {problem.constraints.fixed[knob]}"
+        if knob == "accumulation":
+            half = problem.topology.global_batch(problem.given.micro_batch // 2 * problem.given.accumulation)
+            advice.insert(0, f"--global-batch {half} lowers the micro-batch alone, which changes the training.")
     if answer.confirmed:
         reason = "the config below does, but it changes the training"
     return replace(result, status=Status.NOTHING_FITS, reason=reason, advice=advice)
+
+
+def _lacks_memory_for_batch(trials: Sequence[Trial]) -> bool:
+    return any(one.verdict.lacks_device_memory and one.phase in ("step", "eval") for one in outcomes_of(trials))
 
 
 def _barred_pins(answer: Answer, problem: Problem) -> str | None:
@@ -106,10 +123,13 @@ def _ways_to_fit(problem: Problem, trials: Sequence[Trial]) -> Iterator[str]:
     if not (model and failures):
         return
     prior = Prior(problem)
-    if not model.adapters and model.trainable > model.parameters / 2:
+    state_matters = prior.unsharded_bytes() > _NOTABLE_SHARE * problem.budget_bytes
+    if state_matters and not model.adapters and model.trainable > model.parameters / 2:
         state = size(prior.unsharded_bytes())
         yield f"LoRA would drop most of the {state} (predicted) that weights, gradients and optimizer state take."
-    if problem.on_cuda:
+    if problem.on_cuda and "sharding" in problem.constraints.fixed and problem.given.sharding == "none":
+        yield "more GPUs would each take fewer samples of the same global batch; larger ones hold more."
+    elif problem.on_cuda:
         yield "more GPUs would shard the weights and optimizer state further; larger ones also hold more activations."
     if problem.on_cuda and problem.host_bytes and prior.offloaded_bytes() > problem.host_bytes:
         needs = size(prior.offloaded_bytes())

@@ -19,7 +19,8 @@ def are_about(knob: str) -> bool:
 def dead_end(candidate: Candidate, problem: Problem) -> str | None:
     """What the machine, a knob or an engine has against it, under any split. What is hardest to change comes first."""
     changed = [KNOBS[name] for name in KNOBS if candidate[name] != problem.given[name]]
-    if not problem.on_cuda and any(candidate[knob.name] in knob.needs_gpu for knob in changed):
+    needing_gpu = {knob.name for knob in changed if candidate[knob.name] in knob.needs_gpu}
+    if not problem.on_cuda and needing_gpu.difference(problem.constraints.on_cpu):
         return "it needs a GPU"
     for knob in changed:
         package = knob.packages.get(str(candidate[knob.name]))

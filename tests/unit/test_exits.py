@@ -164,7 +164,7 @@ def run(tmp_path, body, size, window, limit):
         state.updates = state.batches // window
 
     main = runpy.run_path(str(tmp_path / "job.py"))["main"]
-    exits._tree.cache_clear()
+    exits.tree_of.cache_clear()
     args = types.SimpleNamespace(limit=limit, debug=False)
     job = threading.Thread(target=main, args=(Loader(), train, args, state, window))  # outside pytest's own loops
     job.start()

@@ -14,7 +14,7 @@ from autofit import probe
 from autofit.probe import events, loops, patching
 from autofit.probe.config import CONFIG_VARIABLE, Confinement, ProbeConfig, SweepPoint
 from autofit.run.trial.records import EventReader
-from tests.project import cpu_environment
+from tests.project import cpu_environment, wait_until
 
 # Two epochs of 64 updates, each of two batches of 4.
 JOB = """
@@ -56,8 +56,7 @@ arguments = transformers.TrainingArguments(
 )
 transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows, optimizers=(optimizer, None)).train()
 """,
-    "plain_torch.PlainTorchLoop": """
-model.train()
+    "plain.TorchLoop": """
 for epoch in range(2):
     for number, batch in enumerate(loader, 1):
         (model(**batch)["loss"] / 2).backward()
@@ -65,7 +64,36 @@ for epoch in range(2):
             optimizer.step()
             optimizer.zero_grad()
 """,
+    "lightning.LightningLoop": """
+import lightning
+class Module(lightning.LightningModule):
+    def training_step(self, batch): return self.model(**batch)["loss"]
+    def validation_step(self, batch): self.model(**batch)
+    def configure_optimizers(self): return optimizer
+module = Module()
+module.model = model
+lightning.Trainer(max_epochs=2, accumulate_grad_batches=2, logger=False).fit(module, loader, held_out)
+""",
+    "fabric.FabricLoop": """
+import lightning
+fabric = lightning.Fabric()
+model, optimizer = fabric.setup(model, optimizer)
+for epoch in range(2):
+    for number, batch in enumerate(fabric.setup_dataloaders(loader), 1):
+        fabric.backward(model(**batch)["loss"] / 2)
+        if number % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+""",
 }
+# Trainer has methods for this, and so has Lightning.
+EVALUATE_AND_SAVE = """
+model.eval()
+with torch.no_grad():
+    for batch in held_out:
+        model(**batch)
+torch.save(model.state_dict(), "model.pt")
+"""
 
 
 @pytest.fixture
@@ -93,24 +121,35 @@ def launch(folder, script, **options):
     (folder / "job/train.py").write_text(script)
     variables = {**cpu_environment(), CONFIG_VARIABLE: str(folder / "plan.json"), "PYTHONPATH": str(folder / "probe")}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
-    done = subprocess.run([sys.executable, "train.py"], cwd=paths["job"], env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    reader = EventReader(config.records)
     by_class = {}
-    for event in EventReader(config.records).new():
-        by_class.setdefault(type(event), []).append(event)
-    return by_class, done.stdout
+    with open(folder / "log", "w+") as log:
+        job = subprocess.Popen([sys.executable, "train.py"], cwd=paths["job"], env=variables, stdout=log, stderr=log)
+
+        def is_over():
+            has_exited = job.poll() is not None
+            for event in reader.new():
+                by_class.setdefault(type(event), []).append(event)
+            return has_exited or events.Done in by_class
+
+        try:
+            wait_until(is_over, 120)
+            status = job.poll()
+        finally:
+            job.kill()  # a script that has run to its end waits for that
+            job.wait()
+    printed = (folder / "log").read_text()
+    assert not status, printed
+    return by_class, printed
 
 
-@pytest.mark.parametrize("loop", [*loops.LOOPS, "plain_torch.PlainTorchLoop"])
+# DeepSpeed is not installed here. tests/loops has it.
+@pytest.mark.parametrize("loop", [loop for loop in loops.LOOPS if "deepspeed" not in loop])
 def test_every_loop_is_checked_measured_evaluated_and_saved(tmp_path, probe_copy, loop):
-    if loop not in loops.LOOPS:
-        shutil.copy(Path(__file__).with_name("plain_torch_loop.py"), probe_copy / "loops/plain_torch.py")
-        with open(probe_copy / "loops/__init__.py", "a") as registry:
-            registry.write(f"LOOPS += ({loop!r},)\n")
     (probe_copy / "knobs/workers.py").write_text("def read(loop): return loop.loader.num_workers\n")
     sweep = [SweepPoint(), SweepPoint(micro_batch=8, checkpointing=False)]
-    seen, _ = launch(tmp_path, JOB + SCRIPTS[loop], settings=sweep, checks_loop=True, whole_job=True)
-
+    script = JOB + SCRIPTS[loop] + EVALUATE_AND_SAVE
+    seen, _ = launch(tmp_path, script, settings=sweep, checks_loop=True, whole_job=True)
     assert events.Done in seen, seen.get(events.Unsupported)
     knobs = {name: value for event in seen[events.KnobsInForce] for name, value in event.knobs.items()}
     assert knobs.items() >= {"micro_batch": 4, "accumulation": 2, "sharding": "none", "workers": 0}.items()
@@ -124,13 +163,15 @@ def test_every_loop_is_checked_measured_evaluated_and_saved(tmp_path, probe_copy
     assert (course.stop, course.stop_understood, course.batches) == (128, True, 2)
 
     peaks = [(event.phase, round(event.held_bytes / 2**20)) for event in seen[events.Memory]]
-    assert peaks == [("load", 0), ("step", 4), ("step", 8), ("eval", 3), ("save", 0)]
+    assert peaks[:3] == [("load", 0), ("step", 4), ("step", 8)]
+    assert {peak for peak in peaks[3:] if peak[0] != "step"} == {("eval", 3), ("save", 0)}
     assert {timing.micro_batch for timing in seen[events.Timing]} == {4, 8}
     assert all(step.batches == 2 and step.seconds > 0 for timing in seen[events.Timing] for step in timing.steps)
 
-    (evaluated,) = seen[events.Evaluated]
-    (saved,) = seen[events.Saved]
-    assert (evaluated.micro_batch, evaluated.unchecked, saved.fault, saved.unchecked) == (3, None, None, None)
+    evaluated = seen[events.Evaluated][-1]
+    saved = seen[events.Saved][-1]
+    assert (evaluated.micro_batch, evaluated.unchecked, evaluated.partial) == (3, None, None)
+    assert (saved.fault, saved.unchecked, saved.partial) == (None, None, None)
 
 
 @pytest.mark.usefixtures("probe_copy")

@@ -317,7 +317,7 @@ def test_it_holds_beside_the_probe_in_each_tier_without_privileges(tmp_path, sta
     assert server.paths == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_gate_ends_with_the_rank(start, number):
     rank = start("import time\nnetwork.cut()\nanswer()\ntime.sleep(60)")
     rank.stdout.readline()

@@ -55,15 +55,15 @@ class OwnApi(InCode, DeepSpeedSettings):
 
     def read(self, found: EngineConfig) -> None:
         found.forbidden += (Constraint({"sharding": tuple(STRATEGIES)}, "the script calls deepspeed.initialize"),)
+        found.on_cpu = ("sharding",)
         if self._json:
             self._read_json(found)
             return
         script = self.script.facts.script
         where = script.engine_where if script else self.call_of("initialize")
-        held: tuple[str, ...] = ("offload",) if self._stage_flag() else SHARDING_OR_OFFLOAD
-        if not any(map(self.script.ref, ("gradient_accumulation_steps", "grad_accum", "accumulation_steps"))):
-            held += ("accumulation",)
-        self.fix(found, held, where, _FREEING)
+        held = ("offload",) if self._stage_flag() else SHARDING_OR_OFFLOAD
+        self.fix(found, (*SPLIT, *held), where, _FREEING)
+        found.unless_set = SPLIT
 
     def _read_json(self, found: EngineConfig) -> None:
         DeepSpeedSettings.read(self, found)

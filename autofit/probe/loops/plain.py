@@ -235,10 +235,9 @@ class TorchLoop(TrainingLoop):
 
         @around(torch.utils.data, "DataLoader.__iter__")
         def iterate(original: Original, loader: Any) -> Iterator[Batch]:
-            loop = self.in_charge()
-            if loop is None or torch.utils.data.get_worker_info():
+            if self.in_charge() is None or torch.utils.data.get_worker_info():
                 return original(loader)  # type: ignore[no-any-return]
-            return _Batches(loader, loop.batches(Loader(loader), functools.partial(original, loader)))
+            return _Batches(loader, self._lazily(Loader(loader), functools.partial(original, loader)))
 
         @around(torch.autograd, "backward")
         def backward(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -267,6 +266,11 @@ class TorchLoop(TrainingLoop):
                 loop.before_optimizer_step()
 
         sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before_step)
+
+    def _lazily(self, loader: Loader, own_batches: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
+        """A script may make its iterator before its model, so whose loop it is shows only at the first fetch."""
+        loop = self.in_charge()
+        yield from loop.batches(loader, own_batches) if loop else own_batches()
 
     def _unscaled(self, tensors: Any) -> torch.Tensor:
         loss = tensors if hasattr(tensors, "detach") else tensors[0]

@@ -1,4 +1,7 @@
-"""The sandbox's Python side. Under overlayfs the kernel redirects writes; in the other tiers `redirect` does."""
+"""The sandbox's Python side. Under overlayfs the kernel redirects writes; in the other tiers `redirect` does.
+
+`trackers` turns the known ones off, and `network` cuts a rank off from every server.
+"""
 
 from __future__ import annotations
 
