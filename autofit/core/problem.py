@@ -18,6 +18,7 @@ class Constraint:
 
     values: dict[str, tuple[str, ...]]  # by knob, or "engine"
     reason: str
+    if_accumulating: bool = False  # it holds only for an accumulation above 1
 
 
 @dataclass(frozen=True)

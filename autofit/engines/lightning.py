@@ -49,6 +49,8 @@ class Strategy(InCode):
         if script.optimizes_manually:
             cause = "Lightning does not accumulate under manual optimization"
             found.fixed["accumulation"] = Obstacle(cause, "accumulate in training_step, and name that with --map")
+        if script.loop == "lightning":
+            found.forbidden += (self._scales_otherwise(),)
         if script.clips_by_norm:
             found.forbidden += (Constraint({"sharding": ("fsdp_full",)}, "Lightning's FSDP cannot clip by norm"),)
         if not script.has_host_optimizer:
@@ -57,6 +59,16 @@ class Strategy(InCode):
         if script.loop == "fabric":
             # Its loop divides the loss and clips by itself, and DeepSpeed would keep neither.
             found.forbidden += (Constraint({"sharding": _ZERO}, "a Fabric loop must be written for DeepSpeed"),)
+
+    def _scales_otherwise(self) -> Constraint:
+        """Lightning 2.6 divides the loss by the accumulation, and DeepSpeed then does so again."""
+        facts = self.script.facts
+        reason = (
+            "under DeepSpeed, Lightning divides the loss by the accumulation twice, which would change the gradient"
+        )
+        if facts.knobs.get("sharding") in _ZERO and facts.accelerator_accumulation != 1:
+            return Constraint({"sharding": ("none", "fsdp_full")}, reason)
+        return Constraint({"sharding": _ZERO}, reason, if_accumulating=True)
 
     def apply(self, candidate: Candidate, problem: Problem) -> None:
         setting = self._setting()

@@ -40,6 +40,8 @@ def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
         if obstacle := problem.constraints.fixed.get(knob):
             return str(obstacle)
     for constraint in problem.constraints.forbidden:
+        if constraint.if_accumulating and candidate.accumulation == 1:
+            continue
         is_own = all(value_of(candidate, name) == value_of(problem.given, name) for name in constraint.values)
         if not is_own and all(value_of(candidate, name) in values for name, values in constraint.values.items()):
             return constraint.reason

@@ -124,7 +124,10 @@ def test_a_job_that_cannot_be_tuned_runs_as_given_with_its_own_stdin_status_and_
 def test_a_loop_without_a_model_is_not_trained_in_a_trial(project):
     steps = "w = torch.nn.Parameter(torch.ones(1)); sgd = torch.optim.SGD([w], lr=0.1)\nwhile True: sgd.step()"
     project.write("bare.py", f"import torch\n{steps}")
-    assert "no torch module with its weights is called" in project.autofit("tune -- python bare.py", expect=2).result["reason"]
+    assert (
+        "no torch module with its weights is called"
+        in project.autofit("tune -- python bare.py", expect=2).result["reason"]
+    )
 
 
 def test_the_users_own_sitecustomize_still_runs(project):

@@ -1,6 +1,7 @@
 """Sharding and offload through DeepSpeed's own JSON and Lightning's strategy, on emulated GPUs, with true values."""
 
 import json
+import re
 import textwrap
 
 import pytest
@@ -71,7 +72,7 @@ def test_checkpoints_go_to_the_host_through_the_json(project):
 def test_a_script_that_would_save_empty_weights_does_not_get_zero3(project):
     edit(project, "deepspeed_api.py", ('engine.save_checkpoint("output")', 'torch.save(net.state_dict(), "net.pt")'))
     result = project.tune(DEEPSPEED, pins(sharding="zero3", micro_batch=16), expect=3)
-    assert "the script saved embedding.weight without its weights" in result["left_out"]["sharding=zero3"]
+    assert re.fullmatch(r"the script saved \S+\.weight without its weights", result["left_out"]["sharding=zero3"])
 
 
 def test_a_config_in_code_is_fixed_and_its_freeing_line_works(project):
@@ -101,11 +102,12 @@ def test_a_config_in_code_is_fixed_and_its_freeing_line_works(project):
     ],
 )
 def test_lightning_gets_its_strategy_by_name(project, sharding, offload, strategy):
-    result = project.tune(LIGHTNING, pins(sharding=sharding, offload=offload, micro_batch=4))
+    micro_batch = 16 if "zero" in sharding else 4
+    result = project.tune(LIGHTNING, pins(sharding=sharding, offload=offload, micro_batch=micro_batch))
     assert in_force(project, result) == (sharding, offload)
     assert {"eval", "save", "gradients"} <= set(result["checked"])
     assert f"--trainer.strategy {strategy}" in " ".join(result["command"])
-    assert "batch_size: 4" in project.read("result/config/lightning.yaml")
+    assert f"batch_size: {micro_batch}" in project.read("result/config/lightning.yaml")
     assert any("Lightning's checkpoint is" in note for note in result["notes"])
     project.run("result/run.sh")
     assert list(project.path.glob("output/lightning_logs/*/checkpoints/*step=32.ckpt"))
@@ -120,10 +122,19 @@ def test_fabric_gets_fsdp(project):
 
 @slow
 def test_what_lightning_would_refuse_is_left_out_without_a_launch(project):
-    result = project.tune(f"{LIGHTNING} --trainer.gradient_clip_val 1", "--pin micro_batch=16 --pin sharding=none")
-    assert result["facts"]["training"]["clipping"] == 1
-    barred = project.tune(f"{LIGHTNING} --trainer.gradient_clip_val 1", "--pin sharding=fsdp_full", expect=3)
-    assert "Lightning's FSDP cannot clip by norm" in barred["reason"]
+    result = project.tune(f"{LIGHTNING} --trainer.gradient_clip_val 1", "--pin sharding=fsdp_full", expect=3)
+    assert (result["launches"], result["facts"]["training"]["clipping"]) == (1, 1)
+    assert "Lightning's FSDP cannot clip by norm" in result["reason"]
+
+
+@slow
+def test_lightning_under_deepspeed_divides_twice_and_so_gets_no_accumulation(project):
+    accumulating = "--data.batch_size 4 --trainer.accumulate_grad_batches 4"
+    barred = project.tune(f"{LIGHTNING} {accumulating}", pins(sharding="zero2", micro_batch=4), expect=3)
+    assert barred["launches"] == 1
+    own_norm = project.trials()[-1]["gradient"]["norm"]
+    project.tune(f"{LIGHTNING} {accumulating} --trainer.strategy deepspeed_stage_2", "--pin sharding=none", expect=3)
+    assert project.trials()[-1]["gradient"]["norm"] == pytest.approx(own_norm / 4, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests.cuda.jobs import TINY, pins
+from tests.project import ROOT
 from tests.slurm.cluster import NODES
 
 FIRST = "export MASTER_ADDR=127.0.0.1 MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))\n"
@@ -141,3 +142,24 @@ def test_hybrid_sharding_on_two_nodes_of_two_cards(on_cluster):
     job = project.from_template(f"--template torchrun --gpus-per-node 2 {options} {TINY}")
     assert '{"finished": 2, "global_batch": 32}' in project.finish(job)
     assert project.trials()[-1]["facts"]["knobs"]["sharding"] == "fsdp_hybrid"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python lightning_cli.py fit --config lightning.yaml --trainer.num_nodes 2 --data.tokens 16",
+        pytest.param(
+            "torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:$MASTER_PORT plain_torch.py --tokens 16",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["lightning", "torch"],
+)
+def test_a_loop_of_the_scripts_own_evaluates_and_saves_on_two_nodes(on_cluster, command):
+    project = on_cluster()
+    shutil.copytree(ROOT / "examples/loops", project.path, dirs_exist_ok=True)
+    project.finish(project.submit(f"{FIRST}srun autofit launch {project.own(pins(micro_batch=4))} -- {command}"))
+    result = result_of(project)
+    assert (result["nodes"], result["world_size"], result["knobs"]["micro_batch"]) == (2, 2, 4)
+    assert {"eval", "save", "gradients"} <= set(result["checked"])
+    assert [*project.path.glob("output/**/*.ckpt"), *project.path.glob("model.pt")]

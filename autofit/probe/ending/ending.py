@@ -130,23 +130,22 @@ class Ending:
         has_other_loader = self._open_loaders > 0 and self._session.fed_loader is not None
         return has_other_loader or not (module.training or torch.is_grad_enabled())
 
+    @property
+    def ends_epochs(self) -> bool:
+        return self._steering.stage > Stage.PERIODIC
+
     def watched(self, loader: Loader, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The batches of a loader that the probe does not feed."""
         session = self._session
         evaluation = self._evaluation
-        loop = self._stepper.loop
         forwards = self._eval_forwards
         first_bytes = 0
         self._open_loaders += 1
         try:
             for count, batch in enumerate(batches, 1):
-                updates = loop.updates()
                 passes = session.backward_passes
                 yield batch
-                if session.backward_passes != passes:
-                    if loop.updates() != updates and self._steering.stage > Stage.PERIODIC:
-                        return  # the epoch ends
-                elif self._eval_forwards != forwards:
+                if session.backward_passes == passes and self._eval_forwards != forwards:
                     evaluation.micro_batch = evaluation.micro_batch or loader.micro_batch(ranks.world_size())
                     first_bytes = first_bytes or session.meter.strain()[1]
                     if count == evaluation.most_batches and count < (loader.epoch_batches() or math.inf):

@@ -215,7 +215,10 @@ class TrainingLoop(abc.ABC):
         batches = own_batches()
         for batch in session.ending.watched(loader, batches) if session.ending else batches:
             session.heartbeat.progress += 1
+            updates = self.updates()
             yield batch
+            if session.ending and session.ending.ends_epochs and self.updates() != updates:
+                return
 
     def begin_trial(self, feed: Feed | OwnFeed) -> None:
         from ..measure.driver import TrialDriver

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import sys
@@ -83,8 +84,9 @@ class TorchLoop(TrainingLoop):
         return self._updates if self.engine is None else self.updates()
 
     def measure_gradient(self) -> None:
-        if len(self._models) == 1 and hasattr(self._models[0], "clip_grad_norm_"):  # FSDP1, whose ranks have parts
-            self._models[0].clip_grad_norm_(math.inf)
+        parts = (part for model in self._models for part in model.modules())
+        if sharded := [part for part in parts if type(part).__name__ == "FullyShardedDataParallel"]:
+            sharded[0].clip_grad_norm_(math.inf)  # torch's function would give the norm of this rank's shards
         else:
             super().measure_gradient()
 
@@ -151,16 +153,25 @@ class TorchLoop(TrainingLoop):
         if not (self.feeds_itself or session.has_trained) and self.trains_on(loader):
             self._begin_feeding(loader)
         fed = session.fed_loader
+        skipped = 0
         # Some loops make a new loader for each epoch, and some evaluate on the one that they train on.
         if fed and fed.dataset is loader.dataset and sys.modules["torch"].is_grad_enabled() and self._is_training():
+            fetches = self._fetches
             yield from self._fed_epoch(fed)
             if not self.feeds_itself:
                 return
-        for batch in self.passed_on(loader, own_batches):
-            updates = self.updates()
-            yield batch
-            if self.updates() != updates and session.has_trained and not (self.feeds_itself or session.ending):
-                session.give_up("it trains from one data loader after another")
+            skipped = self._fetches - fetches  # so that each later update has the samples that it would have had
+        has_trained_on_it = False
+        while True:
+            for batch in itertools.islice(self.passed_on(loader, own_batches), skipped, None):
+                updates = self.updates()
+                yield batch
+                has_trained_on_it |= self.updates() != updates
+                if has_trained_on_it and session.has_trained and not (self.feeds_itself or session.ending):
+                    session.give_up("it trains from one data loader after another")
+            if session.ending or not (self.feeds_itself and has_trained_on_it):  # a trial's epoch has no end
+                return
+            skipped = 0
 
     def _is_training(self) -> bool:
         return any(model.training for model in self._models)

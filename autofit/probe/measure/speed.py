@@ -16,6 +16,7 @@ from .stepper import Setting, Stepper, Steps
 BLOCK_SECONDS = 0.4  # of one setting's turn in a sweep
 ALONE_SECONDS = 4.0  # of a setting that is measured alone
 MOST_STEPS = 60
+MOST_OWN_STEPS = 20  # of a script that feeds itself, whose data may run out
 LONG_STEP_SECONDS = 3.0  # steps this long are too dear to discard, and steady enough not to repeat
 PLANNING_SECONDS = 0.25  # a worst step that took this much more than its size explains has met a new shape
 MOST_ROUNDS = 12
@@ -138,7 +139,8 @@ def _steps_to_time(stepper: Stepper, fewest: int = 1) -> int:
     if seconds > LONG_STEP_SECONDS:
         usual_fewest -= 1
     count = max(fewest, usual_fewest, math.ceil(block_seconds / seconds))
-    return int(max(min(count, MOST_STEPS, spare), 1))
+    most = MOST_STEPS if stepper.session.fed_loader else MOST_OWN_STEPS
+    return int(max(min(count, most, spare), 1))
 
 
 def measure(stepper: Stepper, setting: Setting) -> Steps:

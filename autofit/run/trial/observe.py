@@ -97,7 +97,8 @@ def _out_of_scope(seen: TrialEvents, exit_status: int | None) -> str:
     if seen.all(events.Ending):  # by os._exit, or by starting another program
         return ""
     if seen.all(events.Data):
-        return "its loop ended before the measurements did; give it at least 10 updates to run"
+        updates = 30 if seen.facts().feeds_itself else 10
+        return f"its loop ended before the measurements did; give it at least {updates} updates to run"
     return "it ended without training a torch model in a loop"
 
 
