@@ -102,6 +102,8 @@ class ScriptFacts(Record):
 
     loop: str  # its `kind`
     feeds_itself: bool = False  # the probe gives it no batches, so a launch measures only the micro-batch that it has
+    has_other_data: bool = False  # it goes on to train on data that was not scanned
+    thaws_weights: bool = False  # a callback of Lightning's unfreezes some in a later epoch
     engine_where: str = ""  # file and line at which the script makes its engine
     engine_micro_batch: int | None = None  # as DeepSpeed's config has it
     optimizes_manually: bool = False  # Lightning then refuses to accumulate

@@ -1,6 +1,6 @@
-"""python -m benchmarks.loops [KIND...]: tunes each job on two emulated GPUs, and times a grid of configs without autofit.
+"""python -m benchmarks.loops [KIND...]: tunes each job on two emulated GPUs, and times a grid without autofit.
 
-For each sharding, with and without checkpointing, the grid goes down from the largest micro-batch until two have fitted.
+For each sharding, with and without checkpointing, the grid goes down from the largest micro-batch until two fit.
 Its GPUs are smaller by autofit's headroom, so that both choose among the same configs.
 """
 

@@ -70,7 +70,11 @@ def test_checkpoints_go_to_the_host_through_the_json(project):
 
 @slow
 def test_a_script_that_would_save_empty_weights_does_not_get_zero3(project):
-    edit(project, "deepspeed_api.py", ('engine.save_checkpoint("output")', 'torch.save(net.state_dict(), "net.pt")'))
+    edit(
+        project,
+        "deepspeed_api.py",
+        ('engine.save_checkpoint("output")', 'torch.save(net.blocks.state_dict(), "net.pt")'),
+    )
     result = project.tune(DEEPSPEED, pins(sharding="zero3", micro_batch=16), expect=3)
     assert re.fullmatch(r"the script saved \S+\.weight without its weights", result["left_out"]["sharding=zero3"])
 

@@ -37,7 +37,10 @@ def train_on(loss):
         optimizer.step()
         optimizer.zero_grad()
 """
-SAVE = '\ntorch.save(model.state_dict(), "model.pt")\nprint("sum", sum(w.double().abs().sum() for w in model.parameters()).item())\n'
+SAVE = """
+torch.save(model.state_dict(), "model.pt")
+print("sum", sum(weight.double().abs().sum() for weight in model.parameters()).item())
+"""
 
 # By name: the loop, and whether the probe can feed it.
 HABITS = {
@@ -78,13 +81,24 @@ HABITS = {
     "a look at the data and the model first": (
         """
         model(next(iter(loader))[:1])
-        rows = 0
+        rows = set()
         for tokens in loader:
-            rows += len(tokens)
+            rows.update(map(str, tokens.tolist()))
+        assert len(rows) == 512
         for tokens in loader:
             train_on(model(tokens))
         """,
         True,
+    ),
+    "a cache of its batches": (
+        """
+        cache = []
+        for tokens in loader:
+            cache.append(tokens)
+        for tokens in cache:
+            train_on(model(tokens))
+        """,
+        False,
     ),
     "an iterator that is made before the loop": (
         """
@@ -306,3 +320,94 @@ def test_an_upload_after_a_periodic_save_reaches_no_server(new_project, server):
     assert server.uploads == []
     project.run("result/run.sh")
     assert len(server.uploads) == 16
+
+
+AS_IT_IS = "--pin micro_batch=16 --pin checkpointing=off"
+EPOCH = "for tokens in loader:\n    train_on(model(tokens))\n"
+
+
+def test_a_loader_that_one_rank_looks_at_is_left_to_it(new_project):
+    project = new_project(CPU, CPU.roomy_bytes)
+    look = """
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        if torch.distributed.get_rank() == 0:
+            for tokens in loader:
+                print(tokens.shape)
+                break
+        torch.distributed.barrier()
+        """
+    write(project, OPTIONS, look, EPOCH)
+    assert "worst_batch" in project.tune(f"{TORCHRUN} job.py", AS_IT_IS)["checked"]
+
+
+def test_what_only_looks_like_a_check_is_not_listed_as_one(new_project):
+    project = new_project(CPU, CPU.roomy_bytes)
+    write(
+        project,
+        OPTIONS,
+        """
+        def forward(tokens):
+            model.embedding.eval()
+            with torch.no_grad():
+                features = model.embedding(tokens)
+            return model.lm_head(features).mean()
+        model.forward = forward
+        for part in (loader, DataLoader(Text(64, 256), 16)):
+            for tokens in part:
+                train_on(model(tokens))
+                average = model.state_dict()
+        torch.save({"losses": torch.ones(7)}, "history.pt")
+        """,
+    )
+    unchecked = project.tune("python job.py", AS_IT_IS)["unchecked"]
+    assert "other data, which was not scanned" in unchecked["worst_batch"]
+    assert "did not reach any evaluation" in unchecked["eval"]
+    assert "no saving of its weights" in unchecked["save"]
+
+
+def test_a_later_epoch_that_trains_more_and_an_averaged_copy_are_measured(new_project):
+    project = new_project(CPU, CPU.roomy_bytes)
+    write(
+        project,
+        OPTIONS,
+        """
+        import copy
+        average = copy.deepcopy(model).eval().requires_grad_(False)
+        model.blocks.requires_grad_(False)
+        model.embedding.requires_grad_(False)
+        for epoch in range(10):
+            if epoch == 3:
+                model.requires_grad_(True)
+            for tokens in loader:
+                train_on(model(tokens))
+            for tokens in DataLoader(Text(8, 16), 2):
+                average(tokens)
+        """,
+    )
+    result = project.tune("python job.py", AS_IT_IS)
+    _, peak_bytes = project.run_counting_tensors("python job.py")
+    assert result["peak_device_bytes"] == pytest.approx(peak_bytes, rel=0.1)
+    assert "eval" in result["checked"]
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("val_check_interval=4, callbacks=[EarlyStopping('loss')],", "between the validations"),
+        pytest.param("callbacks=[EMA()],", "its weights' average", marks=pytest.mark.slow),
+    ],
+    ids=["validation", "average"],
+)
+def test_what_lightning_does_every_so_many_batches_holds_the_split(project, option, cause):
+    more = """
+        from lightning.pytorch.callbacks import Callback, EarlyStopping
+        Module.on_validation_epoch_end = lambda self: self.log("loss", 1.0)
+        class EMA(Callback):
+            def on_train_batch_end(self, *_): ...
+        trainer = lightning.Trainer(
+        """
+    script = project.read("lightning_loop.py").replace("trainer = lightning.Trainer(", textwrap.dedent(more) + option)
+    project.write("job.py", script)
+    result = project.tune("python job.py --devices 1 --strategy auto", "--pin checkpointing=off", expect=3)
+    assert cause in result["reason"]

@@ -26,6 +26,7 @@ class Case:
     counts_tensors: bool = True  # on the CPU, to hold the limit against a count that is not autofit's
 
     status: str = "vetted"
+    checked: tuple[str, ...] = ()  # that the result must list
     # The rest are regular expressions, but for `split`.
     reason: tuple[str, ...] = ()
     split: Literal["changes", "stays", "either"] = "either"

@@ -33,6 +33,7 @@ PLAIN_TORCH = [
         updates=13,  # it counts from 0 to max_iters
         gpus=2,
         memory_bytes=8 * GiB,
+        checked=("eval", "save"),
         split="changes",
     ),
     Case(
@@ -50,7 +51,8 @@ PLAIN_TORCH = [
         cudnn=False,
         memory_bytes=5 * GiB,
         # It has no accumulation, and BatchNorm ties each sample to the rest of its micro-batch.
-        status="unvetted",
+        status="nothing_fits",
+        reason=("the micro-batch must stay, since BatchNorm",),
     ),
 ]
 
@@ -66,7 +68,8 @@ ON_DEEPSPEED = [
         gpus=2,
         memory_bytes=6 * GiB,
         # DeepSpeed's config is in the code, and has no accumulation.
-        status="unvetted",
+        status="nothing_fits",
+        reason=(r"accumulation cannot be set: it is fixed in code at train_bert_ds\.py:\d+; save that config",),
     ),
     Case(
         name="deepspeed_cifar",
@@ -77,7 +80,9 @@ ON_DEEPSPEED = [
         updates=20,
         memory_bytes=64 * MiB,
         # DeepSpeed's config is in the code, with the batch size and the buckets that take nearly all the memory.
-        status="unvetted",
+        # Only its stage has a flag.
+        checked=("eval",),  # it saves nothing
+        split="stays",
     ),
 ]
 
@@ -92,6 +97,7 @@ ON_LIGHTNING = [
         updates=16,
         gpus=2,
         memory_bytes=8 * GiB,
+        checked=("eval", "save"),
         split="changes",
     ),
     Case(
@@ -106,6 +112,7 @@ ON_LIGHTNING = [
         updates=16,
         gpus=1,
         memory_bytes=24 * GiB,
+        checked=("eval", "save"),
         split="changes",
     ),
 ]

@@ -7,7 +7,7 @@ import pytest
 from tests.outside.cases import CASES
 from tests.project import GiB
 
-EXIT_STATUS = {"vetted": 0, "unvetted": 2}
+EXIT_STATUS = {"vetted": 0, "unvetted": 2, "nothing_fits": 3}
 # Summing in another order moves these losses by about 1e-6.
 LOSS_TOLERANCE = 1e-4
 
@@ -30,6 +30,7 @@ def test_script(case, new_workspace, row):
     if case.status == "vetted":
         row.tuned = workspace.train("result/run.sh")
         check_same_training(case, row.alone, row.tuned, row.result)
+        assert set(case.checked) <= set(row.result["checked"]), row.result["unchecked"]
         check_split(case, row.result, workspace.trials())
         if row.tuned.peak_tensor_bytes is not None:
             assert 0 < row.tuned.peak_tensor_bytes <= case.memory_bytes

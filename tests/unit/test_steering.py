@@ -22,7 +22,7 @@ def finish(how):
     print(json.dumps({"end": how, "log": log, "fetches": fetches}), flush=True)
     os._exit(0)
 
-steering = Steering(int(sys.argv[1]), lambda: finish("ended"))
+steering = Steering(int(sys.argv[1]), 10**8, lambda: finish("ended"))
 
 def fetch():
     global fetches
@@ -181,6 +181,31 @@ SCRIPTS = {
         sys.exit(main())
         """,
         [3, 3],
+    ),
+    "periods that are longer than the training": (
+        """
+        step = 0
+        for number in range(1, 10):
+            for batch in epoch():
+                step += 1
+                if step % 10**9 == 0:
+                    log.append("wrong")
+            if number % 100 == 0:
+                log.append("wrong")
+        """,
+        [],
+    ),
+    "a branch for one epoch": (
+        """
+        for number in range(10):
+            if number == 3:
+                log.append("thaw")
+            if number + 1 == 50:
+                log.append("wrong")
+            for batch in epoch():
+                pass
+        """,
+        ["thaw"],
     ),
     "a remainder that is not about steps": (
         """

@@ -13,6 +13,7 @@ from ..same_training import exits, expressions
 from ..same_training.expressions import Names
 
 _COUNTER = re.compile(r"(?i)step|iter|epoch|update|batch")
+_JUMPS = (ast.Break, ast.Return, ast.Continue, ast.Raise)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -61,6 +62,39 @@ def periodic(body: Sequence[ast.stmt], needs_name: bool) -> list[ast.If]:
             if any(_COUNTER.search(counter) or not needs_name for counter in counters):
                 found.append(statement)
     return found
+
+
+def never_comes(branch: ast.If, names: Names, loops: Sequence[exits.Loop], batches: float) -> bool:
+    """Whether its period is longer than the training, of so many batches. That is how people turn an evaluation off."""
+    ranges = {
+        ast.unparse(one.target): expressions.range_of(one.iter, names) for one in loops if isinstance(one, ast.For)
+    }
+    for remainder in filter(None, map(_remainder, ast.walk(branch.test))):
+        counters = [ranges.get(node.id) for node in ast.walk(remainder.left) if isinstance(node, ast.Name)]
+        most = min((rounds[-1] + 1 for rounds in counters if rounds), default=batches)
+        if (expressions.number(expressions.value_of(remainder.right, names)) or 0) <= most:
+            return False
+    return True
+
+
+def of_one_round(loop: ast.For) -> list[ast.If]:
+    """Those such as `if epoch == 3`, where a script may unfreeze its model."""
+    branches = (statement for statement in _walk(loop.body) if isinstance(statement, ast.If))
+    return [one for one in branches if not any(isinstance(line, _JUMPS) for line in one.body)]
+
+
+def in_skipped_round(branch: ast.If, loop: ast.For, skipped: range, names: Names) -> ast.expr | None:
+    """Its test as it would have been in the one of these rounds that it names."""
+
+    def names_round(node: ast.AST) -> bool:
+        if not (isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq)):
+            return False
+        counter = ast.unparse(loop.target)
+        offset = {counter: 0, f"{counter} + 1": 1}.get(ast.unparse(node.left))
+        wanted = expressions.value_of(node.comparators[0], names)
+        return offset is not None and isinstance(wanted, int) and wanted - offset in skipped
+
+    return _with_true(branch.test, names_round)
 
 
 def accumulates(branch: ast.If, names: Names, window: int) -> bool:

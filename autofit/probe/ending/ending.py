@@ -7,6 +7,7 @@ is let go, no rank waits for another here.
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import math
 import threading
@@ -31,7 +32,8 @@ from . import saves
 from .evaluation import Evaluation
 from .steering import Stage, Steering
 
-UPDATES_PER_STAGE = {Stage.PERIODIC: 2, Stage.LAST_ROUND: 2, Stage.LEAVING: 4}
+UPDATES_PER_STAGE = {Stage.PERIODIC: 2, Stage.LAST_ROUND: 4, Stage.LEAVING: 6}
+UPDATES_PER_EPOCH = 2  # the second has any optimizer state that the first has made
 EVAL_SECONDS = 180.0  # of all evaluations together
 _CHECKPOINT_BYTES = 16  # for each weight: itself, two moments of the optimizer, and a second file of the weights
 
@@ -42,14 +44,18 @@ class Ending:
     def __init__(self, stepper: Stepper) -> None:
         session = self._session = stepper.session
         self._stepper = stepper
-        self._steering = Steering(stepper.window, lambda: self._finish(has_ended=True))
+        self._steering = Steering(
+            stepper.window, stepper.total_updates * stepper.window, lambda: self._finish(has_ended=True)
+        )
         self._evaluation = Evaluation(session, stepper.current.expected_seconds / stepper.window)
         self._phase: events.PhaseName = "worst_step"
         self._phase_began = time.monotonic()
         self._eval_seconds = 0.0
         self._eval_forwards = 0
         self._open_loaders = 0  # other than the one that is fed
+        self._passes_at_fetch = -1
         self._has_gathered = False  # the script has asked for its model's weights
+        self._wholes: set[Module] = set()
         self._saved: events.Saved | None = None
         weights = sum(map(math.prod, session.shapes_to_save.values()))
         self._lack_of_room = SaveFolder(session).lack_of_room(weights * _CHECKPOINT_BYTES)
@@ -78,24 +84,27 @@ class Ending:
             self._steering.stage = stage
             if stage is Stage.LAST_ROUND:
                 stepper.loop.wind_down(stepper.window)
-            for _ in range(updates):
+            for count in range(1, updates + 1):
                 yield from stepper.step(self._training(batches))
-                if stage > Stage.PERIODIC and isinstance(feed, Feed):
+                if stage > Stage.PERIODIC and count % UPDATES_PER_EPOCH == 0 and isinstance(feed, Feed):
                     yield END_OF_EPOCH
         self._finish(why="its loop could not be brought to its end")
 
     def _training(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         while True:
             self._enter("worst_step")
+            self._passes_at_fetch = self._session.backward_passes
             yield next(batches)
 
     def _watch_script(self) -> None:
         session = self._session
         model = self._stepper.loop.model
-        # A script may call its model past the wrapper, and a LightningModule's steps call its parts.
-        for module in {*self._stepper.loop.state().models, model, *model.children()}:
-            if any(weight.requires_grad for weight in module.parameters()):
-                module.register_forward_pre_hook(self._before_forward)
+        self._wholes = {*self._stepper.loop.state().models, model}  # a script may call its model past the wrapper
+        # A LightningModule's steps call its parts, and some scripts evaluate a copy that averages the weights.
+        parts = [part for part in model.children() if any(weight.requires_grad for weight in part.parameters())]
+        copies = [item for item in gc.get_objects() if type(item) is type(model)] if session.fed_loader else []
+        for module in {*self._wholes, *parts, *copies}:
+            module.register_forward_pre_hook(self._before_forward)
 
         @around(Module, "state_dict")
         def state_dict(original: Original, *args: Any, **kwargs: Any) -> object:
@@ -126,7 +135,9 @@ class Ending:
                 self._finish(why="its evaluation took too long")
 
     def _evaluates(self, module: Module) -> bool:
-        """Within a training step, a frozen part is in eval mode, and reentrant checkpointing turns gradients off."""
+        """Within a training step, a teacher or a frozen part runs in eval mode and without gradients too."""
+        if module not in self._wholes and self._passes_at_fetch == self._session.backward_passes:
+            return False
         has_other_loader = self._open_loaders > 0 and self._session.fed_loader is not None
         return has_other_loader or not (module.training or torch.is_grad_enabled())
 
@@ -157,14 +168,17 @@ class Ending:
     @contextlib.contextmanager
     def saving(self, saved: object) -> Iterator[None]:
         """The script writes a file within this."""
-        if not (self._has_gathered or isinstance(saved, Module)):  # such as its predictions
+        shapes = self._session.shapes_to_save
+        engine = self._stepper.loop.engine
+        empty = saves.empty_weight(saved, shapes) if engine and engine.zero_optimization_stage() == 3 else None
+        may_be_weights = self._has_gathered or isinstance(saved, Module)
+        if not (may_be_weights and (empty or saves.has_weights(saved, shapes))):  # such as its history
             yield
             return
         self._enter("save")
         if self._lack_of_room:
             self._saved = events.Saved(unchecked=self._lack_of_room)
             self._finish(why=self._lack_of_room)
-        empty = saves.shard_in(saved, self._session.shapes_to_save)
         yield
         if self._saved is None or empty:
             self._saved = events.Saved(fault=empty and f"the script saved {empty} without its weights")

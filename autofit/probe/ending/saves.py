@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..patching import Original, around
 from ..session import Session
+
+_SHARD_WRITERS = ("deepspeed.runtime.checkpoint_engine", "torch.distributed.checkpoint")
 
 
 def watch(session: Session) -> None:
@@ -29,15 +32,32 @@ def watch(session: Session) -> None:
     around("safetensors.torch", "save_file")(write)
 
 
-def shard_in(saved: object, shapes: Mapping[str, list[int]], depth: int = 2) -> str | None:
-    """The name of a weight that ZeRO-3 has left empty. DeepSpeed's own checkpoints have the weights elsewhere."""
-    if not isinstance(saved, Mapping) or "ds_version" in saved or not depth:
+def _tensors(saved: object, name: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """Each with its key."""
+    torch = sys.modules["torch"]
+    if isinstance(saved, torch.Tensor):
+        yield name, saved
+    elif isinstance(saved, torch.nn.Module):
+        yield from saved.named_parameters()
+    elif depth and isinstance(saved, (Mapping, list, tuple)):
+        for key, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
+            yield from _tensors(value, str(key), depth - 1)
+
+
+def _is_engines_checkpoint() -> bool:
+    """Its files hold shards, and it knows how to join them."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(module.startswith(_SHARD_WRITERS) for module in modules)
+
+
+def has_weights(saved: object, shapes: Mapping[str, list[int]]) -> bool:
+    """By their shapes, since scripts rename them."""
+    known = set(map(tuple, shapes.values()))
+    return _is_engines_checkpoint() or any(tuple(tensor.shape) in known for _, tensor in _tensors(saved))
+
+
+def empty_weight(saved: object, shapes: Mapping[str, list[int]]) -> str | None:
+    """The key of a weight that ZeRO-3 has left empty."""
+    if _is_engines_checkpoint() or any(0 in shape for shape in shapes.values()):
         return None
-    for key, value in saved.items():
-        name = str(key).removeprefix("module.")
-        if isinstance(value, sys.modules["torch"].Tensor):
-            if name in shapes and 0 not in shapes[name] and not value.numel():
-                return name
-        elif found := shard_in(value, shapes, depth - 1):
-            return found
-    return None
+    return next((key for key, tensor in _tensors(saved) if tensor.is_floating_point() and not tensor.numel()), None)

@@ -1,8 +1,9 @@
 """Takes the script to the end of its training, as a debugger would: by jumps within its own frames.
 
-First each branch for every so many steps is taken once. Then each loop over a range goes to its last round, and each
-`break` at a limit is taken. Last, any loop that still goes on is left. Every rank runs the same code, and is steered
-alike. A jump that Python refuses is simply not made, and the trial reports only what ran.
+First each branch for every so many steps is taken once. Then each loop over a range goes to its last round, with the
+branches for single rounds that it has skipped, and each `break` at a limit is taken. Last, any loop that still goes on
+is left. Every rank runs the same code, and is steered alike. A jump that Python refuses is simply not made, and the
+trial reports only what ran.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 from ..same_training import conditions, exits, expressions
 from . import branches
@@ -33,9 +34,12 @@ class Stage(enum.IntEnum):
 class Steering:
     """`on_end` is called when the script has run to its end without an error. An update has `window` batches."""
 
-    def __init__(self, window: int, on_end: Callable[[], None]) -> None:
+    def __init__(self, window: int, batches: float, on_end: Callable[[], None]) -> None:
         self.stage = Stage.PERIODIC
         self._window = window
+        self._batches = batches  # in the whole training; infinite if that is not known
+        self._skipped: dict[ast.For, range] = {}  # the rounds that each loop has left out
+        self._taken: set[ast.If] = set()  # of the branches for those rounds
         self._on_end = on_end
         self._loops: dict[CodeType, list[exits.Loop]] = {}  # around the fetch, in each function on the way to it
         self._periodic: dict[CodeType, list[ast.If]] = {}  # the branches that are still to be taken
@@ -101,12 +105,23 @@ class Steering:
         while self._take_branch(frame, loops):
             pass
 
+    def _is_wanted(self, branch: ast.If, frame: FrameType) -> bool:
+        names = _names(frame)
+        if branches.accumulates(branch, names, self._window):
+            return False
+        return not branches.never_comes(branch, names, self._loops.get(frame.f_code, []), self._batches)
+
     def _take_branch(self, frame: FrameType, loops: list[exits.Loop]) -> bool:
         pending = self._periodic.get(frame.f_code, [])
-        for branch in pending:
-            if _begins(branch, frame.f_lineno) and not branches.accumulates(branch, _names(frame), self._window):  # noqa: SIM102
-                if _holds(branches.when_due(branch), frame):
-                    pending.remove(branch)
+        for branch in (branch for branch in pending if _begins(branch, frame.f_lineno)):
+            if self._is_wanted(branch, frame) and _holds(branches.when_due(branch), frame):
+                pending.remove(branch)
+                return _enter(branch, frame)
+        for loop, skipped in self._skipped.items():
+            for branch in branches.of_one_round(loop) if loop in loops else ():
+                is_here = _begins(branch, frame.f_lineno) and branch not in self._taken
+                if is_here and _holds(branches.in_skipped_round(branch, loop, skipped, _names(frame)), frame):
+                    self._taken.add(branch)
                     return _enter(branch, frame)
         for branch in branches.exits_of(loops) if loops else ():
             if _begins(branch, frame.f_lineno) and _holds(branches.when_finished(branch, _names(frame)), frame):
@@ -121,6 +136,7 @@ class Steering:
             if rounds and len(rounds) == self._window > 1:  # the batches of one update
                 return False
             if rounds and names.get(loop.target.id) in rounds[:-1]:
+                self._skipped[loop] = rounds[rounds.index(cast("int", names[loop.target.id])) : -1]
                 return self._start_again(loop, frame, rounds[-1:])
             if rounds and names.get(loop.target.id) == rounds[-1]:
                 return False

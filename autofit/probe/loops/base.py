@@ -217,8 +217,11 @@ class TrainingLoop(abc.ABC):
             session.heartbeat.progress += 1
             updates = self.updates()
             yield batch
-            if session.ending and session.ending.ends_epochs and self.updates() != updates:
-                return
+            if session.ending and self.updates() != updates:
+                if session.fed_loader:
+                    self.report(has_other_data=True)
+                if session.ending.ends_epochs:
+                    return
 
     def begin_trial(self, feed: Feed | OwnFeed) -> None:
         from ..measure.driver import TrialDriver

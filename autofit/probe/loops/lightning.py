@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import inspect
 import math
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +18,8 @@ from .plain import TorchLoop
 if TYPE_CHECKING:
     from torch.nn import Module
 
+_AVERAGES = re.compile(r"EMA|(?<![a-z])ema(?![a-z])")
+_COUNTS_UPDATES = re.compile(r"global_step|accumulate")
 _MIXED = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
 
 
@@ -47,6 +52,20 @@ def start_with_strategy(loop: TorchLoop, strategy: Any) -> None:
     loop.report()
 
 
+def _periods_in_batches(trainer: Any) -> dict[str, int]:
+    """What acts on the training every so many batches, and so would act more often under a smaller micro-batch."""
+    periods = {}
+    has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
+    if isinstance(trainer.val_check_interval, int) and (trainer.early_stopping_callback or has_plateau):
+        periods["number of updates between the validations that steer it"] = trainer.val_check_interval
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        with contextlib.suppress(OSError, TypeError):  # it has no source
+            source = inspect.getsource(owner.on_train_batch_end)
+            if _AVERAGES.search(f"{type(owner).__name__} {source}") and not _COUNTS_UPDATES.search(source):
+                periods["number of updates between the steps of its weights' average"] = 1
+    return periods
+
+
 class LightningLoop(TorchLoop):
     kind = "lightning"
     why_unfed = "its training_step calls no torch module with the weights that it trains"
@@ -76,7 +95,10 @@ class LightningLoop(TorchLoop):
         limits = [trainer.max_steps] if trainer.max_steps > 0 else []
         if trainer.max_epochs > 0 and math.isfinite(loop.max_batches):
             limits.append(trainer.max_epochs * math.ceil(loop.max_batches / accumulation))
-        self._course = Course(max_updates=min(limits, default=0), epochs=0, accumulation=accumulation, settings={})
+        periods = {name: batches / accumulation for name, batches in _periods_in_batches(trainer).items()}
+        self._course = Course(max_updates=min(limits, default=0), epochs=0, accumulation=accumulation, settings=periods)
+        callbacks = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
+        self.report(thaws_weights="BaseFinetuning" in callbacks)
         self.report(has_host_optimizer=any("DeepSpeedCPU" in type(one).__name__ for one in self.state().optimizers))
         loop.epoch_loop.max_steps = loop.max_epochs = -1
         if not self.feeds_itself:

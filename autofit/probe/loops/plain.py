@@ -142,9 +142,11 @@ class TorchLoop(TrainingLoop):
     # Feeding.
 
     def trains_on(self, loader: Loader) -> bool:
+        from ..same_training.exits import fetches_to_train
+
         torch = sys.modules["torch"]
         is_main = threading.current_thread() is threading.main_thread()  # or a thread fetches ahead
-        if not (self.session.optimizers and torch.is_grad_enabled() and is_main and self.is_in_loop()):
+        if not (self.session.optimizers and torch.is_grad_enabled() and is_main and fetches_to_train()):
             return False
         return self.take_charge() and self._is_training()
 
@@ -157,7 +159,7 @@ class TorchLoop(TrainingLoop):
         # Some loops make a new loader for each epoch, and some evaluate on the one that they train on.
         if fed and fed.dataset is loader.dataset and sys.modules["torch"].is_grad_enabled() and self._is_training():
             fetches = self._fetches
-            yield from self._fed_epoch(fed)
+            yield from self._fed_epoch()
             if not self.feeds_itself:
                 return
             skipped = self._fetches - fetches  # so that each later update has the samples that it would have had
@@ -204,7 +206,7 @@ class TorchLoop(TrainingLoop):
         self.feeds_itself = True
         self._calls.watch()
 
-    def _fed_epoch(self, loader: Loader) -> Iterator[Batch]:
+    def _fed_epoch(self) -> Iterator[Batch]:
         session = self.session
         self._open_epochs += 1
         try:
@@ -212,8 +214,6 @@ class TorchLoop(TrainingLoop):
                 # A prefetcher would give an update the batch that was meant for the next.
                 if self.count_updates() == 1 and self._fetches > session.backward_passes:
                     self._leave_to_script()
-                elif not session.has_trained and self._fetches >= (loader.epoch_batches() or math.inf):
-                    return  # it only goes through the data, as for its mean
                 elif (batch := [next(session.batches)])[0] is END_OF_EPOCH:
                     return
                 else:

@@ -69,7 +69,7 @@ def _bytes(value: object) -> int:
 
 
 def evaluate_model(loop: TrainingLoop, loaders: Sequence[Iterable[Batch]]) -> events.Evaluated:
-    """In case that the script's own evaluation is not reached: runs the model on the loaders that it does not train on."""
+    """In case that the script's own evaluation is not reached: runs the model on its other loaders."""
     if not loaders:
         return events.Evaluated(unchecked="the loop prepares no other data loader, so any evaluation is out of sight")
     model = loop.state().models[0]

@@ -56,6 +56,7 @@ class Stepper:
             self.settings[index].accumulation = point.accumulation
         self.current = first
         self.window = 1  # batches in an update
+        self.total_updates = math.inf  # of the whole training, once the loop has shown it
         self.updates_left = math.inf  # before a script's own loop ends by itself
         self.shapes_met: set[Hashable] = set()
         self.switchable = checkpointing.switched_on(loop.model)

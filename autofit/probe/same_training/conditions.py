@@ -74,6 +74,16 @@ def _asked(node: ast.AST, names: Names) -> tuple[ast.AST, Names] | None:
     return None
 
 
+def makes_updates(tree: ast.AST, names: Names, depth: int = 0) -> bool:
+    """Whether it calls for a backward pass or a step, itself or through the script's own functions."""
+    for call in expressions.calls(tree):
+        if any(word in expressions.called(call) for word in ("backward", "step")):
+            return True
+        if depth < _DEEPEST and (asked := _asked(call, names)) and makes_updates(*asked, depth + 1):
+            return True
+    return False
+
+
 def _comparisons(tree: ast.AST, names: Names, depth: int = 0) -> Iterator[tuple[ast.Compare, Names]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare):

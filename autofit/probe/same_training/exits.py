@@ -144,6 +144,18 @@ def is_in_loop() -> bool:
     return any(loops_around(frame.f_code, frame.f_lineno) for frame in script_frames())
 
 
+def fetches_to_train() -> bool:
+    """Whether the loop that is fetching a batch makes updates. Others count labels, fill a cache or show a picture."""
+    for frame in script_frames():
+        loops = loops_around(frame.f_code, frame.f_lineno)
+        if loops and not (frame.f_code.co_flags & inspect.CO_GENERATOR):  # which only hands its batches on
+            loop = loops[-1] if _fetches(loops[-1], frame) else loops[0]
+            trains = conditions.makes_updates(loop, {**frame.f_globals, **frame.f_locals})
+            release_locals(frame)
+            return trains
+    return False
+
+
 def look() -> Snapshot:
     """Called while the loop is fetching a batch."""
     snapshot = Snapshot()

@@ -135,6 +135,7 @@ class LoopCheck:
         if done < LEAD_UPDATES:
             return
         self._stop = exits.stop(self._with_own_limits, lifted, done, window, self._epoch_updates(window))
+        self._stepper.total_updates = self._stop.updates or math.inf
         ending = exits.stop(lifted, lifted, done, window, None).updates  # a trial's epoch has no end
         left = math.inf if ending is None else ending - done
         self._stepper.updates_left = -ranks.largest(self._session, -left)[0]

@@ -144,7 +144,10 @@ def _unchecked(observation: Observation, problem: Problem) -> dict[str, str]:
     seen = observation.seen
     reasons = {}
     data = seen.last(events.Data)
-    if seen.facts().feeds_itself:
+    script = seen.last(events.Script)
+    if script and script.has_other_data:
+        reasons["worst_batch"] = "the script goes on to train on other data, which was not scanned"
+    elif script and script.feeds_itself:
         reasons["worst_batch"] = "the script makes its own batches, so the worst is the largest that the trial saw"
     elif data and not data.whole:
         stretched = "stretched to the cutoff" if problem.given.cutoff else "used as it is, since no cutoff is known"
@@ -153,6 +156,8 @@ def _unchecked(observation: Observation, problem: Problem) -> dict[str, str]:
     training = seen.last(events.Training)
     if not (training and training.stepped):
         reasons["optimizer_step"] = "fp16 overflow made every update skip"
+    elif script and script.thaws_weights:
+        reasons["optimizer_step"] = "a callback unfreezes more weights in a later epoch, which will take more memory"
     for check, event in (("eval", seen.last(events.Evaluated)), ("save", seen.last(events.Saved))):
         if observation.failure and (reason := _cut_off(check, event, seen, observation.failure.reason)):
             reasons[check] = reason

@@ -19,7 +19,7 @@ for step in range(1, args.updates * window + 1):
     job.in_step()
     engine.backward(engine(next(batches).to(engine.device)))
     engine.step()
-    if step % 1000 == 0:
+    if step % (100 * window) == 0:
         engine.eval()
         for tokens in DataLoader(job.held_out, args.batch_size):
             with torch.no_grad():

@@ -29,7 +29,7 @@ def evaluate():
 
 step = 0
 while True:
-    if step % 1000 == 0 and common.rank() == 0:
+    if step % 100 == 0 and common.rank() == 0:
         evaluate()
     for _ in range(args.grad_accum):
         job.in_step()
