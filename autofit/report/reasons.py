@@ -39,8 +39,10 @@ def job_failed(result: Result, own: Trial) -> Result:
 
 def why_unmeasured(problem: Problem, trials: Sequence[Trial], crash: Outcome | None) -> str | None:
     """Why a search without an answer has not shown that nothing fits. `crash` is of a config that may."""
-    for trial in trials:
-        if trial.out_of_scope:
+    for count, trial in enumerate(trials, 1):
+        # A loop that counts batches may end too soon for a sweep, and still be measured by a later launch.
+        is_made_up_for = any(outcome.verdict is Verdict.FITS for outcome in outcomes_of(trials[count:]))
+        if trial.out_of_scope and not is_made_up_for:
             return trial.out_of_scope
     if problem.facts.device is None:
         return "it runs out of memory before its training begins, whatever its settings"

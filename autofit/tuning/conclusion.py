@@ -114,7 +114,7 @@ def _fixed_in_code(answer: Answer, problem: Problem, trials: Sequence[Trial]) ->
 
 def _crash_that_may_fit(trials: Sequence[Trial]) -> Outcome | None:
     """The last breakdown of a config that is leaner than every one that ran out of memory."""
-    outcomes = outcomes_of(trials)
+    outcomes = outcomes_of(trial for trial in trials if not trial.out_of_scope)
 
     def shows_too_large(full: Outcome, broken: Outcome) -> bool:
         recomputes_as_much = full.candidate.checkpointing != "off" or broken.candidate.checkpointing == "off"

@@ -8,8 +8,12 @@ HABITS = f"{pins()} -- python habits.py --tokens 65536 --max_steps 48"
 PLAIN_TORCH = """
 import torch
 model = torch.nn.Sequential(torch.nn.Linear(64, 2**16), torch.nn.Linear(2**16, 1)).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+batch_size = 16384
 print("started")
-model(torch.zeros(2**14, 64, device="cuda")).sum().backward()
+for step in range(100):
+    model(torch.zeros(batch_size, 64, device="cuda")).sum().backward()
+    optimizer.step()
 """
 
 
@@ -28,11 +32,10 @@ def test_a_loop_that_counts_batches_keeps_a_split_that_does_not_fit(project_on):
     assert "and after 12 under the job's own" in result["reason"]
 
 
-def test_plain_torch_that_runs_out_of_memory_is_not_said_to_have_no_config_that_fits(project_on):
+def test_plain_torch_that_exposes_nothing_and_does_not_fit_is_told_what_to_change(project_on):
     project = project_on(1, 2)
     project.write("plain.py", PLAIN_TORCH)
-    ran = project.autofit("launch -- python plain.py", expect=2)
-    assert (ran.result["status"], ran.result["launches"], ran.result["left_out"]) == ("unvetted", 1, {})
+    ran = project.autofit("launch -- python plain.py", expect=3)
     assert (ran.result["as_given"]["verdict"], ran.result["as_given"]["phase"]) == ("device_oom", "step")
-    assert "without Trainer or Accelerator" in ran.result["reason"]
+    assert "micro_batch cannot be set: it is fixed in code at plain.py:5" in ran.result["reason"]
     assert "started" not in ran.out  # it was seen not to fit

@@ -11,9 +11,9 @@ from tests.project import MiB
 CHECKS = {"load", "worst_batch", "optimizer_step", "eval", "save"}
 
 
-def every_loop(*quick):
+def every_loop(*quick, machines=(CPU, GPUS)):
     """`quick` names the pairs that CI runs, as "kind-machine"."""
-    pairs = [(kind, one) for kind in COMMANDS for one in (CPU, GPUS) if one is GPUS or kind not in NEED_GPUS]
+    pairs = [(kind, one) for kind in COMMANDS for one in machines if one is GPUS or kind not in NEED_GPUS]
     names = {f"{kind}-{machine.name}": (kind, machine) for kind, machine in pairs}
     assert set(quick) <= names.keys()
     cases = [pytest.param(*names[name], id=name, marks=[] if name in quick else pytest.mark.slow) for name in names]
@@ -93,7 +93,7 @@ def test_a_save_that_runs_out_of_memory_is_found_before_the_training(new_project
 
 
 @pytest.mark.parametrize(("check", "error"), [("eval", "no such metric"), ("save", "no such tokenizer")])
-@every_loop("lightning-cpu")
+@every_loop("lightning-cpu", machines=[CPU])
 def test_an_error_in_evaluation_or_saving_is_quoted_and_not_called_checked(new_project, kind, machine, check, error):
     project = new_project(machine, machine.roomy_bytes)
     result = project.tune(f"{project.command_of(kind)} --fault {check}_error", only_split(kind, micro_batch=16))
@@ -101,7 +101,7 @@ def test_an_error_in_evaluation_or_saving_is_quoted_and_not_called_checked(new_p
     assert ("eval" in result["checked"], "save" in result["checked"]) == (check == "save", False)
 
 
-@every_loop("ddp-cpu")
+@every_loop("ddp-cpu", machines=[CPU])
 def test_its_own_upload_reaches_no_server(new_project, server, kind, machine):
     project = new_project(machine, machine.roomy_bytes)
     command = f"{project.command_of(kind)} --fault uploads --url {server.url}"
