@@ -411,3 +411,13 @@ def test_what_lightning_does_every_so_many_batches_holds_the_split(project, opti
     project.write("job.py", script)
     result = project.tune("python job.py --devices 1 --strategy auto", "--pin checkpointing=off", expect=3)
     assert cause in result["reason"]
+
+
+def test_tensor_parallelism_stays_unvetted(project):
+    split = """
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+        parallelize_module(model.lm_head, init_device_mesh("cpu", (2,)), ColwiseParallel())
+        """
+    write(project, split, OPTIONS, EPOCH)
+    assert "tensor or pipeline parallelism" in project.tune(f"{TORCHRUN} job.py", expect=2)["reason"]

@@ -1,8 +1,8 @@
 """The kinds of training loop that the probe can drive. Only these files know their libraries' loop objects.
 
 A new kind is one file with a subclass of `base.TrainingLoop`, and its name in `LOOPS`. tests/unit/test_loops.py has the
-contract that each must pass. `plain` hooks torch itself, with the help of `finding` and `model_calls`, and the loops
-after it in the list only add what their library knows. `fabric` is the shortest of those.
+contract that each must pass. `plain` is torch's own loop. It hears of the job through `torch_hooks` and `model_calls`,
+and uses `finding`, `steps` and `thinning`. The loops after it in the list only add what their library knows.
 """
 
 from __future__ import annotations

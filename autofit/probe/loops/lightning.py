@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import math
 import re
-import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .. import events
@@ -130,7 +130,7 @@ class LightningLoop(TorchLoop):
     def install(self) -> None:
         for package in ("lightning.pytorch", "pytorch_lightning"):
             self._hook_package(package)
-        after_import("torch", self._hook_closures)
+        after_import("torch.optim.optimizer", self._hook_closures)
 
     def _hook_package(self, package: str) -> None:
         session = self.session
@@ -165,7 +165,7 @@ class LightningLoop(TorchLoop):
             def tune(*_: object, **__: object) -> None:
                 session.give_up("it runs Lightning's Tuner first; give it the value that the Tuner finds")
 
-    def _hook_closures(self, _torch: object) -> None:
+    def _hook_closures(self, module: ModuleType) -> None:
         """Lightning makes an update's last backward pass within the optimizer's step, after the probe's hooks on it."""
 
         def closure_first(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -173,6 +173,6 @@ class LightningLoop(TorchLoop):
             if self.session.loop is self and closure and type(optimizer).__name__ != "LBFGS":
                 loss = closure()
                 kwargs["closure"] = lambda: loss
-                self.before_optimizer_step()
+                self.steps.before_step()
 
-        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(closure_first)
+        module.register_optimizer_step_pre_hook(closure_first)

@@ -7,45 +7,25 @@ DataLoader if the script takes one batch for each backward pass from it. Otherwi
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .. import events
-from ..patching import Original, after_import, around
+from ..patching import after_import
 from ..session import Session
+from . import torch_hooks
 from .base import END_OF_EPOCH, Batch, DeepSpeedEngine, Loader, LoopState, TrainingLoop
+from .steps import StepCounter
 
 if TYPE_CHECKING:
-    import torch
     from torch.nn import Module
 
     from .model_calls import ModelCalls
-
-_FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel"
-
-
-class _Batches:
-    """What iterating a DataLoader gives. Like torch's own iterator, it has a length."""
-
-    def __init__(self, loader: torch.utils.data.DataLoader, batches: Iterator[Batch]) -> None:
-        self._loader = loader
-        self._batches = batches
-
-    def __iter__(self) -> _Batches:
-        return self
-
-    def __next__(self) -> Batch:
-        return next(self._batches)
-
-    def __len__(self) -> int:
-        return len(self._loader)
 
 
 class TorchLoop(TrainingLoop):
@@ -54,20 +34,27 @@ class TorchLoop(TrainingLoop):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
+        self.steps = StepCounter(session)
         self.feeds_itself = False
         self.loader_batch: int | None = None  # of a loader that was fed, and then left to the script
         self.deepspeed_engine: DeepSpeedEngine | None = None
         self._models: list[Module] = []  # as they are wrapped
-        self._scaler: torch.amp.GradScaler | None = None  # if it has scaled the last loss
-        self._has_overflowed = False
-        self._updates = 0
-        self._backward_passes_counted = 0
         self._fetches = 0  # from the loader that is fed
         self._open_epochs = 0
 
+    def install(self) -> None:
+        def watch_calls(_torch: object) -> None:
+            from .model_calls import ModelCalls
+
+            TorchLoop._calls = ModelCalls(self.session, self.in_charge)
+            TorchLoop._calls.watch()
+
+        after_import("torch", watch_calls)
+        torch_hooks.install(self.session, self.in_charge)
+
     def state(self) -> LoopState:
         optimizers = [optimizer for reference in self.session.optimizers if (optimizer := reference())]
-        return LoopState(models=self._models, optimizers=optimizers, skipped_update=self._has_overflowed)
+        return LoopState(models=self._models, optimizers=optimizers, skipped_update=self.steps.has_overflowed)
 
     def evaluate(self) -> tuple[events.Evaluated, int]:
         return events.Evaluated(unchecked="the trial did not reach any evaluation in the script"), 0
@@ -81,7 +68,7 @@ class TorchLoop(TrainingLoop):
 
     def count_updates(self) -> int:
         """Unlike `updates`, it rises by one, however many optimizers step."""
-        return self._updates if self.engine is None else self.updates()
+        return self.steps.updates if self.engine is None else self.updates()
 
     def measure_gradient(self) -> None:
         parts = (part for model in self._models for part in model.modules())
@@ -221,100 +208,3 @@ class TorchLoop(TrainingLoop):
                     yield batch.pop()  # a name would keep the batch alive
         finally:
             self._open_epochs -= 1
-
-    # The hooks.
-
-    def install(self) -> None:
-        after_import("torch", self._hook_torch)
-        after_import(_FSDP, self._hook_fsdp)
-        for module, name in (
-            ("torch.distributed.tensor.parallel.api", "_validate_tp_mesh_dim"),
-            ("torch.distributed.pipelining.stage", "_PipelineStageBase.__init__"),
-        ):
-
-            @around(module, name, optional=True)  # both are private
-            def refuse(original: Original, *args: Any, **kwargs: Any) -> object:
-                if self.in_charge():
-                    self.session.give_up("it uses tensor or pipeline parallelism, which cannot be vetted")
-                return original(*args, **kwargs)
-
-    def _hook_torch(self, torch: ModuleType) -> None:
-        from .model_calls import ModelCalls
-
-        TorchLoop._calls = ModelCalls(self.session, self.in_charge)
-        TorchLoop._calls.watch()
-
-        @around(torch.utils.data, "DataLoader.__iter__")
-        def iterate(original: Original, loader: Any) -> Iterator[Batch]:
-            if self.in_charge() is None or torch.utils.data.get_worker_info():
-                return original(loader)  # type: ignore[no-any-return]
-            return _Batches(loader, self._lazily(Loader(loader), functools.partial(original, loader)))
-
-        @around(torch.autograd, "backward")
-        def backward(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
-            loop = self.in_charge()
-            if loop is None or self.session.in_backward:  # checkpointing makes passes of its own
-                original(tensors, *args, **kwargs)
-                return
-            with self.session.backward(loop._unscaled(tensors), {}):
-                original(tensors, *args, **kwargs)
-
-        @around(torch.amp, "GradScaler.scale")
-        def scale(original: Original, scaler: Any, outputs: object) -> object:
-            if (loop := self.in_charge()) and scaler.is_enabled():
-                loop._scaler = scaler
-            return original(scaler, outputs)
-
-        @around(torch.amp, "GradScaler.step")
-        def scaler_step(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> object:
-            if (loop := self.in_charge()) is None or not scaler.is_enabled():
-                return original(scaler, optimizer, *args, **kwargs)
-            loop._before_scaler_step(scaler, optimizer)
-            return original(scaler, optimizer, *args, **kwargs)
-
-        def before_step(optimizer: object, args: object, kwargs: dict[str, Any]) -> None:
-            if (loop := self.in_charge()) and loop.engine is None and not kwargs.get("closure"):
-                loop.before_optimizer_step()
-
-        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before_step)
-
-    def _lazily(self, loader: Loader, own_batches: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
-        """A script may make its iterator before its model, so whose loop it is shows only at the first fetch."""
-        loop = self.in_charge()
-        yield from loop.batches(loader, own_batches) if loop else own_batches()
-
-    def _unscaled(self, tensors: Any) -> torch.Tensor:
-        loss = tensors if hasattr(tensors, "detach") else tensors[0]
-        return loss / self._scaler.get_scale() if self._scaler and self.session.watch else loss
-
-    def _before_scaler_step(self, scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
-        """It is an update even if overflow makes the scaler skip the optimizer's step."""
-        if self.session.watch:
-            with contextlib.suppress(RuntimeError):  # the script has done so, to clip
-                scaler.unscale_(optimizer)
-            self._has_overflowed = any(map(bool, scaler._found_inf_per_device(optimizer).values()))
-        self.before_optimizer_step()
-
-    def before_optimizer_step(self) -> None:
-        """Several optimizers may step for one update, and one may wrap another."""
-        if self.session.backward_passes != self._backward_passes_counted:
-            self._backward_passes_counted = self.session.backward_passes
-            self._updates += 1
-            self.session.update_begins()
-
-    def _hook_fsdp(self, module: ModuleType) -> None:
-        session = self.session
-
-        @around(module, "FullyShardedDataParallel.__init__")
-        def wrap(original: Original, wrapper: object, *args: Any, **kwargs: Any) -> None:
-            from ..model import adopt
-
-            model = args[0] if args else kwargs["module"]
-            # It flattens the weights. Its calls for the layers come after the one for the whole, and a script's before.
-            if (loop := self.in_charge()) and (session.model is None or session.model in list(model.modules())[1:]):
-                adopt(loop, model)
-            original(wrapper, *args, **kwargs)
-
-        @around(module, "FullyShardedDataParallel.clip_grad_norm_")
-        def clip(original: Original, model: object, max_norm: float, *args: Any, **kwargs: Any) -> object:
-            return session.clipped(max_norm, original(model, max_norm, *args, **kwargs))

@@ -102,6 +102,11 @@ class TrialEvents:
         return bool(self.all(events.Ending) or (self.phase in ("eval", "save") and self.all(events.Fits)))
 
     @property
+    def saved(self) -> events.Saved | None:
+        """The last word on saving, unless an earlier one found a fault."""
+        return next((event for event in self.all(events.Saved) if event.fault), self.last(events.Saved))
+
+    @property
     def progress(self) -> int:
         return sum(beat.progress for beat in self.beats.values()) + sum(map(len, self._events.values()))
 

@@ -109,7 +109,7 @@ def _outcome(index: int, request: Request, observation: Observation, problem: Pr
         return failed(Verdict.HOST_OOM, reason, "eval" if seen.all(events.HostProjection) else "step")
     if strain := _strain(seen, index, memory, problem):
         return failed(Verdict.TOO_TIGHT, strain, "step")
-    saved = next((event for event in seen.all(events.Saved) if event.fault), None)
+    saved = seen.saved
     if saved and saved.fault and candidate.sharding != problem.given.sharding:
         return dataclasses.replace(failed(Verdict.BAD_SAVE, saved.fault, "save"), blame=("sharding",))
     return fits if is_done and (fits.speed or not is_sweep) else None
@@ -158,7 +158,7 @@ def _unchecked(observation: Observation, problem: Problem) -> dict[str, str]:
         reasons["optimizer_step"] = "fp16 overflow made every update skip"
     elif script and script.thaws_weights:
         reasons["optimizer_step"] = "a callback unfreezes more weights in a later epoch, which will take more memory"
-    for check, event in (("eval", seen.last(events.Evaluated)), ("save", seen.last(events.Saved))):
+    for check, event in (("eval", seen.last(events.Evaluated)), ("save", seen.saved)):
         if observation.failure and (reason := _cut_off(check, event, seen, observation.failure.reason)):
             reasons[check] = reason
         elif event is None:
