@@ -53,6 +53,7 @@ class ProbeConfig(Record):
     owner_pid: int
     settings: list[SweepPoint] = field(default_factory=lambda: [SweepPoint()])  # lightest first
     outputs: list[str] = field(default_factory=list)  # where the job is known to save
+    has_other_tasks: bool = False  # other autofit processes have started some of the ranks
     timed: bool = True
     whole_job: bool = False  # also evaluate and save
     confirms: bool = False  # the result will rest on this launch, so nothing in it is spared

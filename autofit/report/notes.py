@@ -91,7 +91,7 @@ def of_config(
         ends = f"{confirmed.loop.stop:,} updates, not {answer.own_stop:,}"
         yield f"it makes {ends}, since the short batches at the end of an epoch fall otherwise under this split"
     if connections := confirmed.facts.open_connections:
-        yield f"its own evaluation and saving ran in trials, and this kernel could not stop {connections}"
+        yield f"its own evaluation and saving ran in trials, where autofit could not stop {connections}"
     if answer.stopped_by:
         yield f"the search ended early, for a cause outside the config: {answer.stopped_by.reason}"
     if answer.ties:

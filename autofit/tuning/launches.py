@@ -150,6 +150,7 @@ class Launches:
             scan_cache=str(context.folder.scan_cache(self.reads.name, None if own_cutoff else cutoff)),
             owner_pid=os.getpid(),
             outputs=[str(path) for path in outputs],
+            has_other_tasks=len(context.nodes) > 1,
             shrinks_check=self._shrinks_check,
             has_caches=bool(self.trials),
             memory_limit_bytes=context.options.memory_limit_bytes,

@@ -214,7 +214,7 @@ rank, port = int(os.environ["RANK"]), int(os.environ["STORE_PORT"])
 listener = int(os.environ["STORE_FD"]) if rank == 0 else None
 store = dist.TCPStore("127.0.0.1", port, 2, rank == 0, master_listen_fd=listener)
 dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
-network.cut()
+network.cut(has_other_tasks=os.environ["TASKS"] != "1")
 total = torch.ones(1)
 dist.all_reduce(total)
 dist.all_reduce(total, group=dist.new_group(backend="gloo"))
@@ -236,12 +236,13 @@ listener.detach()
 
 @pytest.mark.parametrize("launchers", [1, 2])
 def test_ranks_go_on_working_and_make_new_connections(start, server, launchers):
-    first = start(STORE_LISTENER + RANK, RANK="0", LOCAL_WORLD_SIZE=str(2 // launchers))
+    first = start(STORE_LISTENER + RANK, RANK="0", TASKS=str(launchers))
     port = first.stdout.readline().decode().strip()
     apart = {CONFIG_VARIABLE: "another task's"} if launchers == 2 else {}
-    second = start(RANK, RANK="1", STORE_PORT=port, LOCAL_WORLD_SIZE=str(2 // launchers), **apart)
+    second = start(RANK, RANK="1", STORE_PORT=port, TASKS=str(launchers), **apart)
     for result in map(finish, (first, second)):
-        assert result == {"total": 4, "loaded": 6, "reached": False, "refused": [server.name], "cannot_stop": ""}
+        assert result.pop("cannot_stop").startswith("connections to ports from") == (launchers == 2)
+        assert result == {"total": 4, "loaded": 6, "reached": False, "refused": [server.name]}
     assert server.connections == 0
 
 

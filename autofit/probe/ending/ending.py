@@ -75,7 +75,7 @@ class Ending:
         if isinstance(feed, Feed):  # made now, since the data may be on a server
             batches = map(copied, itertools.repeat(next(batches)))
         ranks.barrier(session)
-        network.cut()
+        network.cut(session.config.has_other_tasks)
         session.emit(events.Ending(cannot_stop=network.cannot_stop()))
         session.emit(events.OwnPhase(phase=self._phase))
         session.ending = self

@@ -21,7 +21,8 @@ def watch(session: Session) -> None:
             return original(*args, **kwargs)
         from ..sandbox import network
 
-        network.cut()  # a periodic save may come before the trial's ending, and an upload after it
+        # A periodic save may come before the trial's ending, and an upload after it.
+        network.cut(session.config.has_other_tasks)
         session.saves += 1
         if session.ending is None:
             return original(*args, **kwargs)

@@ -38,20 +38,23 @@ _refused: list[str] = []
 _gates: dict[int, tuple[subprocess.Popen[bytes], socket.socket]] = {}  # by the rank's pid, so a fork reads no report
 
 
-def cut() -> None:
-    """From now on this process, its threads and its later children reach no server."""
+def cut(has_other_tasks: bool = False) -> None:
+    """From now on this process, its threads and its later children reach no server.
+
+    The processes of other tasks are out of sight, so their ranks are known only by their ports.
+    """
     global _is_cut
     if _is_cut:
         return
     _is_cut = True
     libc = ctypes.PyDLL(None, use_errno=True)  # keeps the GIL, which is needed to hand the filter to the gate
-    job = _describe_job(libc)
+    job = _describe_job(libc, has_other_tasks)
     try:
         _start_gate(libc, job)
     except OSError:
         _gaps.append("connections by compiled code and by other programs")
         sys.addaudithook(functools.partial(_refuse_in_python, job))
-    if job.high_ports and job.high_ports[0] < network_gate.USUAL_HIGH_PORTS[0]:
+    if job.high_ports:
         _gaps.append(f"connections to ports from {job.high_ports[0]} up")
     for fd in job.connections_to_servers():
         libc.shutdown(fd, socket.SHUT_RDWR)  # not closed, since its owner will close that number
@@ -71,7 +74,7 @@ def cannot_stop() -> str:
     return ", or ".join(_gaps)
 
 
-def _describe_job(libc: ctypes.CDLL) -> Job:
+def _describe_job(libc: ctypes.CDLL, has_other_tasks: bool) -> Job:
     libc.getenv.restype = ctypes.c_char_p
 
     def variable(name: str) -> str:  # through os.environ, it would be recorded as a read of the job's
@@ -80,18 +83,15 @@ def _describe_job(libc: ctypes.CDLL) -> Job:
     def number(name: str) -> int:
         return int(variable(name)) if variable(name).isdecimal() else 0
 
-    ranks = number("WORLD_SIZE")
     store_ports = [number("MASTER_PORT")]
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    if c10d and c10d.is_initialized():  # a script may give these as arguments instead
-        ranks = c10d.get_world_size()
+    if c10d and c10d.is_initialized():  # a script may give the port as an argument instead
         store = c10d._get_default_store()
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
         store_ports.append(lookup(store, "port"))
     job = Job(os.getpid(), f"{CONFIG_VARIABLE}={variable(CONFIG_VARIABLE)}", [], [])
-    launched_here = number("LOCAL_WORLD_SIZE") or number("LOCAL_SIZE") or 1
-    if ranks > launched_here or number("SLURM_STEP_NUM_TASKS") > 1:
+    if has_other_tasks:
         return job._replace(store_ports=store_ports, high_ports=network_gate.high_ports())
     return job
 
