@@ -43,6 +43,7 @@ class Workload:
     widens_unquantized: bool = False  # PEFT's prepare_model_for_kbit_training
     quantizes_experts: bool = True
     fsdp_version: int = 1
+    calls_deepspeed: bool = False  # the script makes that engine itself, so no sharding is its stage 0
     zero: ZeroBuffers | None = None  # the job's own
 
     @property

@@ -7,6 +7,7 @@ No other package compares an engine's name; it asks the `Engine` that `engine_of
 
 from autofit.core.candidate import Candidate, Value
 from autofit.core.problem import Problem
+from autofit.core.workload import Workload
 from autofit.engines.base import SHARDING_OR_OFFLOAD, Engine
 from autofit.engines.ddp import DDP
 from autofit.engines.deepspeed import DEEPSPEED
@@ -19,6 +20,11 @@ _BY_SHARDING = {sharding: engine for engine in ENGINES for sharding in engine.sh
 
 def engine_of(candidate: Candidate) -> Engine:
     return _BY_SHARDING[candidate.sharding]
+
+
+def engine_running(candidate: Candidate, workload: Workload) -> Engine:
+    """The one whose costs apply."""
+    return DEEPSPEED if workload.calls_deepspeed else engine_of(candidate)
 
 
 def value_of(candidate: Candidate, name: str) -> Value:

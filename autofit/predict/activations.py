@@ -2,7 +2,7 @@
 
 from autofit.core.candidate import Candidate
 from autofit.core.workload import Shape
-from autofit.engines import engine_of
+from autofit.engines import engine_running
 from autofit.engines.cost import EngineCost
 from autofit.predict.model import Model
 from autofit.predict.tracer.messages import NOTHING, StepSettings, Terms, Trace
@@ -25,7 +25,7 @@ def _step_settings(cost: EngineCost, given: Candidate) -> StepSettings:
     loaded_bits = max(workload.loaded_bits(cost.shape), 16)
     compute_bits = cost.compute_width * 8
     # With 16-bit weights the engines differ little in what they cast, and each further trace takes time.
-    engine = engine_of(cost.candidate if loaded_bits == 32 else given)
+    engine = engine_running(cost.candidate if loaded_bits == 32 else given, workload)
     computes_on_copy = engine.widens_weights(workload.is_mixed)
     autocast = workload.is_mixed and engine.cost.autocasts
     is_fused = cost.candidate.fused_loss == "on" and workload.task == "sft"

@@ -8,7 +8,7 @@ from autofit.core.candidate import Candidate
 from autofit.core.plan import Forecast
 from autofit.core.units import GiB, MiB
 from autofit.core.workload import Shape, Workload
-from autofit.engines import engine_of
+from autofit.engines import engine_running
 from autofit.engines.cost import EngineCost, Extra, Hardware
 from autofit.knobs import KNOBS
 from autofit.predict import speed
@@ -66,7 +66,7 @@ class Predictor:
 
     def cost(self, candidate: Candidate, hardware: Hardware) -> EngineCost:
         """All but the activations, and so without the seconds that a trace takes."""
-        engine = engine_of(candidate)
+        engine = engine_running(candidate, self.workload)
         return engine.cost(engine, self.shape, self.workload, hardware, candidate)
 
     def predict(self, candidate: Candidate, hardware: Hardware) -> Forecast:

@@ -9,6 +9,8 @@ from autofit.core.candidate import Candidate, Value
 from autofit.core.facts import ModelFacts
 from autofit.core.problem import Problem
 from autofit.core.workload import Shape, Workload, ZeroBuffers
+from autofit.engines import engine_running
+from autofit.engines.base import Engine
 from autofit.engines.cost import OFFLOAD_SHARDING, EngineCost, Hardware
 from autofit.engines.fsdp.settings import version_for
 from autofit.hardware import catalog
@@ -67,6 +69,7 @@ def _as_seen(read: Workload, problem: Problem) -> Workload:
         optimizer=optimizer,
         has_momentum=bool(own and own.momentum),
         longest=None,
+        calls_deepspeed=facts.script is not None and facts.script.loop == "deepspeed",
     )
 
 
@@ -120,6 +123,9 @@ class Prior:
 
     def _activations(self, cost: EngineCost) -> Activations:
         return Activations(cost, self._model, self._problem.given)
+
+    def engine(self, candidate: Candidate) -> Engine:
+        return engine_running(candidate, self._workload)
 
     def unmodelled(self, candidate: Candidate) -> Iterator[tuple[str, Value, float]]:
         """Each changed knob that has no formula: a choice with 1, or None with a signed share of a number's range."""

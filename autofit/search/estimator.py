@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Verdict
-from autofit.engines import engine_of
 from autofit.knobs import KNOBS
 from autofit.predict.predictor import LEAST_CACHE
 from autofit.predict.prior import Prior
@@ -156,7 +155,7 @@ class Estimator:
         for knob, choice, shift in self.prior.unmodelled(candidate):
             features["by", knob, choice] = 3 * KNOBS[knob].cost.speed_doubt * shift
         return features | {
-            ("engine", engine_of(candidate).name): 0.02 * doubt,
+            ("engine", self.prior.engine(candidate).name): 0.02 * doubt,
             ("job", job): 10.0,
             "larger batches": 0.02 * doubt**2 * math.log2(candidate.micro_batch),
             "overhead": _OVERHEAD_DOUBT * overhead,

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from autofit.core.candidate import Candidate
-from autofit.core.facts import DataFacts, DeviceFacts, Facts, ModelFacts, OptimizerFacts, TrainerFacts
+from autofit.core.facts import DataFacts, DeviceFacts, Facts, ModelFacts, OptimizerFacts, ScriptFacts, TrainerFacts
 from autofit.core.problem import Problem
 from autofit.core.trial import Memory, Outcome, Speed, Verdict
 from autofit.core.units import GiB, MiB
@@ -115,3 +115,16 @@ def test_doctor_lists_a_new_number_with_its_rules(layers_knob):
     listed = examine._knobs({}, DeviceFacts(device="cuda", world_size=1))
     reasons = {each.value: each.reason for each in listed if each.knob == "layers"}
     assert reasons == {"0": None, "8": None, "16": None, "24": None, "32": "there are only 24"}
+
+
+def test_a_script_that_calls_deepspeed_has_its_stage_0_for_no_sharding():
+    facts = Facts(
+        script=ScriptFacts(loop="deepspeed"),
+        device=DeviceFacts(device="cuda", world_size=2),
+        model=ModelFacts(parameters=10**9, trainable=10**9, hidden=2048, layers=16),
+        mixed_precision="bf16",
+    )
+    prior = Prior(Problem(given=Candidate(), facts=facts))
+    # 16-bit weights, and 12 bytes for the master weights and Adam, of which stage 1 keeps half.
+    assert (prior.resident_bytes(Candidate()), prior.resident_bytes(Candidate(sharding="zero1"))) == (14e9, 8e9)
+    assert prior.speed(Candidate(sharding="zero1")) > prior.speed(Candidate())

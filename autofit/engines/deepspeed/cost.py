@@ -11,6 +11,10 @@ class DeepSpeedCost(EngineCost):
     def layer_seconds(self) -> float:  # type: ignore[override]
         return 0.012 if self.candidate.sharding == "zero3" else 0.003  # stage 3 hooks every module
 
+    @property
+    def sharded_over(self) -> int:
+        return 1 if self.candidate.sharding == "none" else self.ranks  # stage 0
+
     def memory(self) -> EngineMemory:
         shape = self.shape
         width = self.compute_width
@@ -19,8 +23,8 @@ class DeepSpeedCost(EngineCost):
         usual = min(shape.hidden**2 or shape.parameters // 100, 500_000_000)
         bucket = (zero.reduce_bucket or usual) * width
         # This rank's partition of the trained weights is updated either on its device or on the host.
-        on_device = shape.trained / self.ranks if self.candidate.offload == "none" else 0
-        on_host = shape.trained / self.ranks - on_device
+        on_device = shape.trained / self.sharded_over if self.candidate.offload == "none" else 0
+        on_host = shape.trained / self.sharded_over - on_device
         host = on_host * (4 + 4 + self.state_width)  # master weights, gradients and state
         largest_gradient = 0 if shape.frozen else shape.largest_tensor * width
         weights = self.frozen_bytes + self.gradient_bytes + self.reference_bytes
@@ -47,7 +51,7 @@ class DeepSpeedCost(EngineCost):
         accumulated = partition if self.accumulates else 0
         first = accumulated + largest_gradient
         last = first + partition
-        if self.candidate.sharding == "zero1":
+        if self.candidate.sharding in ("none", "zero1"):
             last = self.gradient_bytes
             if self.accumulates:
                 accumulated = first = last
@@ -67,7 +71,7 @@ class DeepSpeedCost(EngineCost):
         with_host = 0 if self.candidate.offload == "none" else gradients / self.ranks
         if self.candidate.offload == "full":
             with_host += 2 * self.gathered_bytes / self.ranks
-        if self.candidate.sharding == "zero1":
+        if self.candidate.sharding in ("none", "zero1"):
             return Traffic(per_update=2 * gradients, with_host=with_host)
         if self.candidate.sharding == "zero2":
             return Traffic(per_update=gradients, per_micro_batch=gradients, with_host=with_host)

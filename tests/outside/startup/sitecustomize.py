@@ -26,6 +26,7 @@ if runs("cifar10_deepspeed.py"):
     from torchvision.datasets import cifar
 
     cifar.check_integrity = lambda path, md5: os.path.isfile(path)
+    sys.modules["torch"].manual_seed(0)  # it sets none, and two runs must start from the same weights
 
 # The emulator lacks cuDNN's batch norm, so this script gets torch's own.
 if "OUTSIDE_NO_CUDNN" in os.environ and runs(os.environ["OUTSIDE_NO_CUDNN"]):
