@@ -127,6 +127,8 @@ class Ending:
         self._session.heartbeat.progress += 1
         if torch.is_grad_enabled() and module.training:
             self._enter("worst_step")
+            if module in self._wholes:  # the batch may be from a loader that is not fed
+                self._passes_at_fetch = self._session.backward_passes
         elif self._evaluates(module):
             self._enter("eval")
             self._eval_forwards += 1
