@@ -6,6 +6,7 @@ No other package compares an engine's name; it asks the `Engine` that `engine_of
 """
 
 from autofit.core.candidate import Candidate, Value
+from autofit.core.facts import Facts
 from autofit.core.problem import Problem
 from autofit.core.workload import Workload
 from autofit.engines.base import SHARDING_OR_OFFLOAD, Engine
@@ -20,6 +21,10 @@ _BY_SHARDING = {sharding: engine for engine in ENGINES for sharding in engine.sh
 
 def engine_of(candidate: Candidate) -> Engine:
     return _BY_SHARDING[candidate.sharding]
+
+
+def calls_deepspeed(facts: Facts) -> bool:
+    return facts.script is not None and facts.script.loop == DEEPSPEED.name
 
 
 def engine_running(candidate: Candidate, workload: Workload) -> Engine:

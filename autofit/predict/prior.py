@@ -9,7 +9,7 @@ from autofit.core.candidate import Candidate, Value
 from autofit.core.facts import ModelFacts
 from autofit.core.problem import Problem
 from autofit.core.workload import Shape, Workload, ZeroBuffers
-from autofit.engines import engine_running
+from autofit.engines import calls_deepspeed, engine_running
 from autofit.engines.base import Engine
 from autofit.engines.cost import OFFLOAD_SHARDING, EngineCost, Hardware
 from autofit.engines.fsdp.settings import version_for
@@ -69,7 +69,7 @@ def _as_seen(read: Workload, problem: Problem) -> Workload:
         optimizer=optimizer,
         has_momentum=bool(own and own.momentum),
         longest=None,
-        calls_deepspeed=facts.script is not None and facts.script.loop == "deepspeed",
+        calls_deepspeed=calls_deepspeed(facts),
     )
 
 
