@@ -65,6 +65,7 @@ class Ending:
             cap, can_be_given = memory.agree_on_cap(session)
             self._cap = cap if can_be_given else None
             session.meter.hold_cache(self._cap)
+        self._context_bytes = session.meter.describe(ranks.world_size()).context_bytes
         self._retries, _ = session.meter.strain()
 
     def run(self) -> Steps:
@@ -201,6 +202,9 @@ class Ending:
         needed_bytes = usage.allocated_bytes + usage.context_bytes
         if self._cap and (setting.training_cap or session.meter.strain()[0] > self._retries):
             usage = replace(usage, cache_held=True, cap=self._cap)
+            if usage.held_bytes > budget_bytes >= needed_bytes:
+                # The cap keeps the headroom free for just this: what NCCL or cuBLAS takes late, beside a full cache.
+                usage = replace(usage, held_bytes=usage.held_bytes - (usage.context_bytes - self._context_bytes))
         elif usage.held_bytes > budget_bytes >= needed_bytes:  # without a cap, that only tells the card's size
             usage = replace(usage, cache_held=True, held_bytes=needed_bytes)
         if self._phase == "eval":
