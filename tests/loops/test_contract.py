@@ -54,7 +54,9 @@ def test_pinned_knobs_come_into_force(new_project, kind, machine):
     result = project.tune(project.command_of(kind), only_split(kind, micro_batch=2, checkpointing="on"))
     in_force = project.trials()[result["confirmed_in_trial"] - 1]["facts"]["knobs"]
     assert (in_force["micro_batch"], in_force["accumulation"], in_force["checkpointing"]) == (2, 8, "on")
-    assert result["peak_device_bytes"] < result["as_given"]["memory"]["device_bytes"] / 2
+    # Of tensors. Under Fabric the allocator's cache grows to three times as much, also without autofit.
+    memory = project.trials()[result["confirmed_in_trial"] - 1]["outcomes"][0]["memory"]
+    assert memory["step_bytes"] < result["as_given"]["memory"]["step_bytes"] / 2
 
 
 @every_loop("lightning-cpu")
