@@ -29,5 +29,5 @@ fi
 # Each task's own shell must put in its rank, hence the single quotes.
 # shellcheck disable=SC2016
 exec srun --kill-on-bad-exit bash -c 'exec autofit launch --machine_rank "$SLURM_NODEID" "$@"' bash \
-  "${options[@]}" --num_machines "$SLURM_NNODES" --num_processes $((SLURM_NNODES * gpus)) \
+  --recover 3 "${options[@]}" --num_machines "$SLURM_NNODES" --num_processes $((SLURM_NNODES * gpus)) \
   --main_process_ip "$address" --main_process_port "$port" "$@"

@@ -28,6 +28,6 @@ export SLURM_JOB_END_TIME
 # Each task's own shell must put in its rank, hence the single quotes.
 # shellcheck disable=SC2016
 exec srun --kill-on-bad-exit bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' bash \
-  apptainer exec --nv --bind "$PWD" "$image" autofit launch "${options[@]}" -- \
+  apptainer exec --nv --bind "$PWD" "$image" autofit launch --recover 3 "${options[@]}" -- \
   torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" \
   --master_addr "$address" --master_port "$port" "$@"

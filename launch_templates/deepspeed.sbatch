@@ -20,4 +20,4 @@ trap 'rm -f "$hostfile"' EXIT
 scontrol show hostnames "$SLURM_JOB_NODELIST" | sed "s/$/ slots=$gpus/" >"$hostfile"
 ((SLURM_NNODES == 1)) || set -- --hostfile "$hostfile" "$@"
 
-autofit launch "${options[@]}" -- deepspeed --master_port $((20000 + SLURM_JOB_ID % 10000)) "$@"
+autofit launch --recover 3 "${options[@]}" -- deepspeed --master_port $((20000 + SLURM_JOB_ID % 10000)) "$@"

@@ -15,4 +15,4 @@
 set -e
 options=() # autofit's own, such as (--allow cutoff)
 
-exec autofit launch "${options[@]}" "$@"
+exec autofit launch --recover 3 "${options[@]}" "$@"

@@ -23,6 +23,6 @@ export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # since SLURM 22.05, srun do
 # Each task's own shell must put in its rank, hence the single quotes.
 # shellcheck disable=SC2016
 exec srun --kill-on-bad-exit bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' bash \
-  autofit launch "${options[@]}" -- \
+  autofit launch --recover 3 "${options[@]}" -- \
   torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" \
   --master_addr "$address" --master_port "$port" "$@"

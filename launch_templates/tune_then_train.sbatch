@@ -37,6 +37,6 @@ fi
 # Each task's own shell must put in its rank, hence the single quotes.
 # shellcheck disable=SC2016
 exec srun --kill-on-bad-exit bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' bash \
-  autofit "$verb" "${options[@]}" -- \
+  autofit "$verb" --recover 3 "${options[@]}" -- \
   torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" \
   --master_addr "$address" --master_port "$port" "$@"

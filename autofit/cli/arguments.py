@@ -22,6 +22,7 @@ _VALUED: Valued = {
     "--headroom": ("PERCENT", "share of memory to leave free (default: 5)"),
     "--time-budget": ("DURATION", "such as 15m; by default 15%% of a SLURM allocation's remaining time"),
     "--scratch": ("DIR", "where trials save (default: $TMPDIR)"),
+    "--recover": ("N", "if the training runs out of memory, resume it with a leaner config, at most N times"),
 }
 _USAGE = "%(prog)s [OPTIONS] [accelerate launch's options] SCRIPT [ARGS]\n       %(prog)s [OPTIONS] -- COMMAND..."
 _STATUSES = """, 3 nothing allowed fits, 4 the job fails as

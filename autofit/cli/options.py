@@ -14,7 +14,8 @@ from autofit.knobs.base import Knob
 from autofit.knobs.domains import Numbers
 
 FILE = Path("autofit.yaml")
-_KEYS = ("out", "pin", "allow", "map", "global_batch", "memory_limit", "headroom", "time_budget", "scratch")
+_KEYS = ("out", "pin", "allow", "map", "global_batch", "memory_limit", "headroom", "time_budget", "scratch", "recover")
+_DATA_ORDER = "data_order"  # --allow takes it beside the knobs
 _EMPTY = ("", "~", "null")
 
 Texts = dict[str, list[str]]
@@ -37,7 +38,7 @@ def _from_file(path: Path) -> Texts:
     # As text: YAML would read `checkpointing: off` as false, and 1:30:00 as a number.
     values = {}
     for key, value in (yaml.load(text, Loader=yaml.BaseLoader) or {}).items():
-        name = str(key).strip().lower().replace("-", "_")
+        name = _plain(str(key))
         if name not in _KEYS:
             raise UsageError(f"{path} has an unknown key {key!r}", choices_hint(name, _KEYS))
         values[name] = _texts(value)
@@ -56,6 +57,16 @@ def _pair(option: str, text: str) -> tuple[Knob, str]:
     return knob, value.strip()
 
 
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def _resume_place(text: str) -> str:
+    if place := text.partition("=")[2].strip():
+        return place
+    raise UsageError(f"--map {text} gives no value", "write --map resume=--FLAG, or name a key or a variable.")
+
+
 def _percent(text: str) -> float:
     try:
         percent = float(text.strip().removesuffix("%"))
@@ -69,18 +80,24 @@ def _percent(text: str) -> float:
 def _build(texts: Texts) -> Options:
     last = {name: values[-1] for name, values in texts.items() if values}
     pins = dict(_pair("pin", text) for text in texts.get("pin", []))
-    allowed = [knob_named(name).name for text in texts.get("allow", []) for name in text.split(",") if name.strip()]
+    named = [_plain(name) for text in texts.get("allow", []) for name in text.split(",") if name.strip()]
+    allowed = [knob_named(name).name for name in named if name != _DATA_ORDER]
+    resume = [text for text in texts.get("map", []) if _plain(text.partition("=")[0]) == "resume"]
+    places = [_pair("map", text) for text in texts.get("map", []) if text not in resume]
     return Options(
         out=Path(last["out"]).expanduser() if last.get("out") else None,
         pins={knob.name: tuple(dict.fromkeys(map(knob.parse, values.split(",")))) for knob, values in pins.items()},
         allowed=tuple(dict.fromkeys(allowed)),
-        places={knob.name: place for knob, place in (_pair("map", text) for text in texts.get("map", []))},
+        places={knob.name: place for knob, place in places},
         global_batch=Numbers().parse("the global batch", last["global_batch"]) if "global_batch" in last else None,
         memory_limit_bytes=parse_size(last["memory_limit"]) if "memory_limit" in last else None,
         headroom=_percent(last["headroom"]) if "headroom" in last else Options.headroom,
         time_budget_seconds=parse_duration(last["time_budget"]) if "time_budget" in last else None,
         scratch=Path(last["scratch"]).expanduser() if last.get("scratch") else None,
         retune="retune" in texts,
+        recover=Numbers(least=0).parse("recover", last["recover"]) if "recover" in last else None,
+        resume_place=_resume_place(resume[-1]) if resume else None,
+        allows_data_order=_DATA_ORDER in named,
     )
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from autofit.cli import arguments, options
 from autofit.cli.arguments import Arguments
@@ -14,19 +15,22 @@ from autofit.cluster.discovery import LeaderDiscovery
 from autofit.cluster.identity import TaskIdentity
 from autofit.cluster.leader import Leader
 from autofit.cluster.messages import Leave
+from autofit.config.editor import RenderedJob
 from autofit.core.errors import Exit, NodeError, OutOfScopeError, UsageError
 from autofit.core.result import Result, Status
 from autofit.hardware import slurm
+from autofit.hardware.node import Node
 from autofit.job.job import Job, resolve_program
 from autofit.report.progress import say
 from autofit.run.processes import become
 from autofit.store.folder import RUNS, as_json
+from autofit.supervise import order
 from autofit.tuning import handover
 from autofit.tuning.context import Context
 from autofit.tuning.tune import tune
 
 _SRUN_VARIABLE = "AUTOFIT_SRUN_OPTIONS"  # from the autofit that started srun to those in its tasks, for run.sh
-_LOOK_ALIKE = ("--memory-limit", "--pin", "--allow", "--retune", "--time-budget")
+_LOOK_ALIKE = ("--memory-limit", "--pin", "--allow", "--retune", "--time-budget", "--recover")
 
 
 class Task:
@@ -40,6 +44,7 @@ class Task:
         self._again = [verb, *parsed.own_words]
         told = os.environ.pop(_SRUN_VARIABLE, None)
         self._srun: list[str] | None = json.loads(told) if told else None
+        self._restart = order.take_restart()
 
     def run(self) -> int:
         if slip := slurm.node_rank_slip(os.environ):
@@ -90,15 +95,28 @@ class Task:
         # Imported here, so that a reuse on one node does not wait for the code that runs trials.
         from autofit.cluster.follower import Follower
 
-        if not task.by_srun and sys.stderr.isatty():
+        if not (task.by_srun or self._restart) and sys.stderr.isatty():
             say("this node follows the first, which reports for all")
         try:
             channel, index = self._discovery(task).join(assembly.hello(job, os.environ))
-            return Follower(channel, index, job if isinstance(job, Job) else None, self._options).follow()
+            return Follower(
+                channel, index, job if isinstance(job, Job) else None, self._options, self._supervise
+            ).follow()
         except NodeError as error:
             if slurm.task(os.environ) == 1:
                 tell(error, self._again)  # the leader cannot say it
             raise
+
+    def _supervision(self) -> order.Supervision:
+        srun = {} if self._srun is None else {_SRUN_VARIABLE: json.dumps(self._srun)}
+        return order.Supervision(again=[*self._again, "--", *self._command], own_variables=srun)
+
+    def _supervise(self, training: RenderedJob, restarts: int, link: dict[str, Any]) -> None:
+        """On a follower."""
+        node = Node.here(os.environ).name
+        self._supervision().become(
+            training.command, training.environment, node=node, restarts=restarts, leads=False, links=[link]
+        )
 
     @contextlib.contextmanager
     def _gathered(self, task: TaskIdentity, job: Job | UsageError) -> Iterator[Leader]:
@@ -127,9 +145,13 @@ class Task:
             warnings += assembly.check(job, leader)
         except OutOfScopeError as error:
             return self._unvetted(error, leader)
-        for warning in warnings:
+        for warning in () if self._restart else warnings:
             say(f"warning: {warning}")
         context = Context(job, self._options, leader, self._srun)
+        if self._verb == "launch" and self._options.recover is not None:
+            from autofit.recovery.launch import SupervisedLaunch
+
+            return SupervisedLaunch(context, self._supervision(), self._print).run(self._restart)
         result = tune(context)
         self._print(result)
         if self._verb == "launch" and handover.may_train(context, result):
@@ -138,6 +160,8 @@ class Task:
 
     def _unvetted(self, error: OutOfScopeError, leader: Leader) -> int:
         say(f"this job cannot be tuned: {error}")
+        if self._restart:  # it has been edited, and must not start from the first update
+            return self._restart.crash.status
         self._print(Result(status=Status.UNVETTED, reason=str(error)))
         if self._verb == "launch":
             handover.as_given(self._command, leader)

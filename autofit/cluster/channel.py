@@ -1,10 +1,13 @@
 """JSON messages over TCP, each signed with the job's key. They are not encrypted, and carry no secret."""
 
+from __future__ import annotations
+
 import contextlib
 import hmac
 import json
 import secrets
 import socket
+from typing import Any
 
 from autofit.cluster.messages import Message
 from autofit.core.serial import build, fields_of
@@ -30,6 +33,7 @@ class Channel:
         self._file = connection.makefile("rb")
         self._leads = leads
         self._sent = self._received = 0
+        self._unread = b""
         connection.settimeout(HANDSHAKE_SECONDS)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEP_ALIVE.items():
@@ -57,7 +61,7 @@ class Channel:
     def receive(self) -> Message | None:
         """None once the other end is gone, or has sent what it could not sign. Only the first has a time limit."""
         try:
-            line = self._file.readline(_LARGEST_BYTES if self._received else _FIRST_BYTES)
+            line = self._read_line()
             signature, _, body = line.partition(b" ")
             if not hmac.compare_digest(signature, self._signature(not self._leads, self._received, body)):
                 return None
@@ -67,6 +71,35 @@ class Channel:
         self._received += 1
         kind, fields = json.loads(body)
         return build(_KINDS[kind], fields)
+
+    def export(self) -> dict[str, Any]:
+        """For `restore`, in the program that this process becomes by exec. Nothing may be waiting in `receive`."""
+        self._socket.setblocking(False)
+        self._socket.set_inheritable(True)
+        return {
+            "fd": self._socket.fileno(),
+            "key": self._key.hex(),
+            "leads": self._leads,
+            "counts": [self._sent, self._received],
+            "unread": (self._file.read() or b"").hex(),
+        }
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> Channel:
+        channel = cls.__new__(cls)
+        channel._socket = socket.socket(fileno=state["fd"])
+        channel._socket.setblocking(True)
+        channel._socket.set_inheritable(False)
+        channel._file = channel._socket.makefile("rb")
+        channel._key = bytes.fromhex(state["key"])
+        channel._leads = state["leads"]
+        channel._sent, channel._received = state["counts"]
+        channel._unread = bytes.fromhex(state["unread"])
+        return channel
+
+    def _read_line(self) -> bytes:
+        line, end, self._unread = self._unread.partition(b"\n")
+        return line + (end or self._file.readline(_LARGEST_BYTES if self._received else _FIRST_BYTES))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -7,10 +7,12 @@ import queue
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from autofit.cluster.channel import Channel
-from autofit.cluster.messages import Error, Go, Leave, Message, News, Prepare, Ready, Recipe, Start
+from autofit.cluster.messages import Detached, Error, Go, Leave, Message, News, Prepare, Ready, Recipe, Start
 from autofit.config.editor import RenderedJob
 from autofit.core.errors import NodeError, UsageError
 from autofit.core.options import Options
@@ -31,11 +33,16 @@ from autofit.store.folder import RUNS, is_on_disk, put_on_disk, task_folder
 _BEAT_SECONDS = 5.0
 _LAG_SECONDS = 1.0  # NFS may take a minute to show another node's files; a copy of one's own is quicker
 
+Supervise = Callable[[RenderedJob, int, dict[str, Any]], None]  # given the restarts so far, and the channel
+
 
 class Follower:
     """Carries out the leader's orders. Without a job it has said so in its Hello, and is only dismissed."""
 
-    def __init__(self, channel: Channel, index: int, job: Job | None, options: Options) -> None:
+    def __init__(
+        self, channel: Channel, index: int, job: Job | None, options: Options, supervise: Supervise | None = None
+    ) -> None:
+        self._supervise = supervise
         self._channel = channel
         self._index = index
         self._job = job
@@ -46,6 +53,8 @@ class Follower:
     def _listen(self) -> None:
         while order := self._channel.receive():
             self._orders.put(order)
+            if isinstance(order, Go):  # what follows is for the supervisor
+                return
         self._orders.put(None)
 
     def _send(self, message: Message) -> None:
@@ -81,6 +90,9 @@ class Follower:
                 if order.recipe:
                     self._training = self.render(order.recipe, job, None)
                 self._send(Ready())
+            case Go(restarts=int(restarts)) if self._supervise:
+                self._send(Detached())
+                self._supervise(self._training, restarts, self._channel.export())
             case Go():
                 become(self._training.command, self._training.environment)
 
@@ -89,7 +101,11 @@ class Follower:
         if recipe is None:
             return job.as_given(port)
         problem = dataclasses.replace(recipe.problem, options=self._options, packages=job.packages)
-        rendered = job.write(recipe.candidate, problem, Path(recipe.folder), port, recipe.memory_fraction)
+
+        def write(folder: Path) -> RenderedJob:
+            return job.write(recipe.candidate, problem, folder, port, recipe.memory_fraction, resume=recipe.resume)
+
+        rendered = write(Path(recipe.folder))
         own_digest = digest(rendered.files)
         deadline = time.monotonic() + _LAG_SECONDS
         while own_digest == recipe.files_digest and time.monotonic() < deadline:
@@ -98,7 +114,7 @@ class Follower:
             time.sleep(0.1)
         # Each node may have a config of its own. The digest keeps this copy apart from one that is still in use.
         own_folder = Path(f"{recipe.folder}-task-{self._index}-{own_digest[:6]}")
-        rendered = job.write(recipe.candidate, problem, own_folder, port, recipe.memory_fraction)
+        rendered = write(own_folder)
         if not is_on_disk(rendered):
             put_on_disk(rendered)
         return rendered

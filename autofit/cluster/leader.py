@@ -9,10 +9,10 @@ import queue
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autofit.cluster.channel import Channel, encode
-from autofit.cluster.messages import Error, Go, Hello, Message, News, Prepare, Ready, Recipe, Start, Stop
+from autofit.cluster.messages import Detached, Error, Go, Hello, Message, News, Prepare, Ready, Recipe, Start, Stop
 from autofit.core.errors import NodeError, UsageError
 from autofit.core.options import Options
 from autofit.core.units import duration
@@ -64,6 +64,8 @@ class Leader:
             if isinstance(message, News):
                 member.clock_lag_seconds = min(member.clock_lag_seconds, time.time() - message.sent_at)
             self._inbox.put((member, message))
+            if isinstance(message, Detached):
+                return
         self._inbox.put((member, None))
 
     def tell(self, order: Message) -> None:
@@ -87,7 +89,7 @@ class Leader:
                         raise NodeError(f"{member} is gone: it was killed, or its node or the network failed", _AGAIN)
                     case member, Error(message=message, hint=hint):
                         raise UsageError(f"{member}: {message}", hint)
-                    case member, Ready():
+                    case member, Ready() | Detached():
                         self._busy.remove(member)
                     case member, News() as news:
                         events += member.events_in(news)
@@ -106,11 +108,18 @@ class Leader:
             events += self.poll(wait_seconds=1.0)
         return events
 
-    def hand_over(self, training: LaunchRequest | None = None) -> None:
-        """In two steps, so that no node starts a training that another cannot join. None is the job as given."""
+    def hand_over(self, training: LaunchRequest | None = None, restarts: int | None = None) -> list[dict[str, Any]]:
+        """In two steps, so that no node starts a training that another cannot join. None is the job as given.
+
+        With a count of `restarts` it is supervised, and this gives the channels for the supervisor.
+        """
         self.tell(Prepare(recipe=_recipe(training)))
         self.wait()
-        self.tell(Go())
+        self.tell(Go(restarts=restarts))
+        if restarts is None:
+            return []
+        self.wait()
+        return [member.channel.export() for member in self.members]
 
 
 def _recipe(request: LaunchRequest | None) -> Recipe | None:
@@ -120,8 +129,11 @@ def _recipe(request: LaunchRequest | None) -> Recipe | None:
     facts = request.problem.facts.without_lengths()
     return Recipe(
         candidate=request.candidate,
-        problem=dataclasses.replace(request.problem, facts=facts, options=Options(), resumed=None),
+        problem=dataclasses.replace(
+            request.problem, facts=facts, options=Options(), resumed=None, late_failures=(), only=None
+        ),
         memory_fraction=request.memory_fraction,
+        resume=request.resume,
         folder=str(request.job.folder),
         files_digest=digest(request.job.files),
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import Problem
+from autofit.core.recovery import Crash, Resume
 from autofit.hardware.node import Node
 from autofit.probe.config import ProbeConfig
 from autofit.probe.facts import Record
@@ -47,6 +48,7 @@ class Recipe(Record):
     memory_fraction: float | None
     folder: str
     files_digest: str
+    resume: Resume | None = None
 
 
 class Start(Message):
@@ -77,7 +79,27 @@ class Ready(Message):
 
 
 class Go(Message):
-    """Become the training."""
+    """Become the training, or its supervisor."""
+
+    restarts: int | None = None  # so far, if there is to be a supervisor
+
+
+class Detached(Message):
+    """The answer to that Go. All later messages are between the supervisors."""
+
+
+class Ended(Message):
+    """How a task's training has ended."""
+
+    status: int
+    crash: Crash | None = None
+    is_own_error: bool = False  # and not one that follows from another node's
+
+
+class Recover(Message):
+    """Kill the training, and launch again."""
+
+    crash: Crash
 
 
 class Leave(Message):

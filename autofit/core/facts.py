@@ -15,6 +15,8 @@ from autofit.probe.facts import ScriptFacts as ScriptFacts
 from autofit.probe.facts import TrainerFacts as TrainerFacts
 from autofit.probe.facts import TrainingFacts as TrainingFacts
 
+CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
+
 
 class DeviceFacts(RankDevice):
     """The device of the rank with the least memory, and how the ranks are placed."""
@@ -60,6 +62,7 @@ class Facts(Record):
     training: TrainingFacts | None = None
     sources: tuple[str, ...] = ()  # the project's own modules that it imports
     output_follows_config: bool = False  # it takes a relative output path from its config's folder
+    saved_files: tuple[str, ...] = ()  # a few that it wrote and that look like checkpoints
     has_ended: bool = False  # the script ran to its last line
     open_connections: str = ""  # those that could still reach a server while it did
     length_is_stale: bool = False  # the job has since been given another number of steps
@@ -89,6 +92,7 @@ class Facts(Record):
             own_optimizer=self.own_optimizer or later.own_optimizer,
             training=self.training or (later.training and TrainingFacts(clipping=later.training.script_clipping)),
             sources=tuple(sorted({*self.sources, *later.sources})),
+            saved_files=self.saved_files or later.saved_files,
             output_follows_config=self.output_follows_config or later.output_follows_config,
         )
 

@@ -17,6 +17,9 @@ class Options:
     time_budget_seconds: float | None = None
     scratch: Path | None = None
     retune: bool = False
+    recover: int | None = None  # restarts; None hands over without a supervisor
+    resume_place: str | None = None  # --map resume
+    allows_data_order: bool = False  # a training may resume at another place in its data
 
     def permits(self, knob: str) -> bool:
         """Whether a knob that changes the training may be changed. Naming a value allows it."""

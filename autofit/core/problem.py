@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from autofit.core.candidate import Candidate
+from autofit.core.candidate import Candidate, Value
 from autofit.core.facts import Facts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
+from autofit.core.recovery import LateFailure
 from autofit.core.topology import Topology
 
 _UNKNOWN_MODEL = ModelFacts(parameters=0, trainable=0)
@@ -80,6 +81,8 @@ class Problem:
     packages: dict[str, str] = field(default_factory=dict)  # installed in the job's environment, with versions
     host_bytes: int | None = None  # for all ranks of the node that has the least
     resumed: Candidate | None = None  # what wrote the checkpoints that the output folder holds
+    late_failures: tuple[LateFailure, ...] = ()
+    only: dict[str, tuple[Value, ...]] | None = None  # in a recovery: the values to which some knobs are held
 
     @property
     def topology(self) -> Topology:

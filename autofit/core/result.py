@@ -8,6 +8,7 @@ from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import Exit
 from autofit.core.facts import Facts, LoopFacts
 from autofit.core.problem import FixedKnob
+from autofit.core.recovery import Recovery
 from autofit.core.sandbox import SandboxFacts
 from autofit.core.trial import Outcome
 
@@ -102,6 +103,7 @@ class Result(Vetted):
     sandbox: SandboxFacts | None = None
     launches: int = 0
     tuning_seconds: float = 0.0
+    recoveries: list[Recovery] = field(default_factory=list)  # oldest first
     # For reuse.
     fingerprint: dict[str, str] = field(default_factory=dict)
     steering: dict[str, Any] = field(default_factory=dict)

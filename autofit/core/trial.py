@@ -18,6 +18,7 @@ class Purpose(str, Enum):
     SWEEP = "sweep"  # several candidates on one loaded model
     CONFIRM = "confirm"  # the written files, with evaluation and saving
     REFERENCE = "reference"  # one update, for the winner's gradients to be held against
+    RESUME = "resume"  # one update from a checkpoint, on the job's own data
     SPLIT_CHECK = "split_check"  # a few updates on short samples, for the winner's split to be held against
 
 
@@ -146,6 +147,7 @@ class Trial:
     reads: str = ""  # names the record of what the trials of its search read
     length: str = ""  # digest of the settings that say how long the job trains
     schedule: str = ""  # digest of those, and of the warm-up, that a loop may count in batches
+    training: str = ""  # digest of all settings, the outputs too
     variant: str = ""  # digest of what the fingerprint leaves out, such as the seed and the learning rate
 
     @property

@@ -6,7 +6,7 @@ import re
 _PHASES = {
     "resume": r"_load_from_checkpoint|_load_optimizer_and_scheduler|deepspeed_load_checkpoint|load_state|load_fsdp_\w+",
     "save": r"_?save(?:_checkpoint|_model|_pretrained|_state|_fsdp_\w+|_16bit_model)?|(?:get|optim)_state_dict",
-    "eval": r"_?evaluate|evaluation_loop|prediction_step",
+    "eval": r"_?evaluate|evaluation_loop|prediction_step|validate|validation_step|estimate_loss",
     "load": r"from_pretrained|prepare(?:_model|_model_for_kbit_training)?|_prepare_deepspeed|_move_model\w*|_apply",
     "start": r"initialize|_configure_\w*optimizer|set_device|_lazy_init|init_process_group|_ddp_init_helper",
     "backward": r"backward|_engine_run_backward",

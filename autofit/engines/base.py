@@ -89,6 +89,8 @@ class Engine:
     settings: type[EngineSettings] = EngineSettings  # reads it from a job, and applies it to one
     cost: type[EngineCost]  # its memory and its time
     checkpoint_files: dict[str, str]  # by sharding, a pattern for a file of its checkpoints; the first match counts
+    optimizer_files: str  # a pattern for those with the optimizer's state, in Trainer's checkpoints
+    loads_across: tuple[str, ...] = ()  # shardings that go on from each other's checkpoints, on as many ranks
     in_lightning: str = "one file with the whole model"  # what Lightning's checkpoint is under it
     widens_always: bool = False  # it updates 32-bit weights, whatever width they were loaded in
     widens_if_mixed: bool = False  # it does so under mixed precision
@@ -99,6 +101,12 @@ class Engine:
 
     def widens_weights(self, is_mixed_precision: bool) -> bool:
         return self.widens_always or (self.widens_if_mixed and is_mixed_precision)
+
+    def has_optimizer_in(self, checkpoint: Path) -> bool:
+        return any(checkpoint.glob(self.optimizer_files))
+
+    def shardings_that_load(self, written_under: str) -> tuple[str, ...]:
+        return self.loads_across if written_under in self.loads_across else (written_under,)
 
     def sharding_in(self, checkpoint: Path) -> str | None:
         """The sharding that wrote this checkpoint, or one that leaves the same files. None if another engine did."""

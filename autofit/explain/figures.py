@@ -51,7 +51,7 @@ def read(message: str) -> Figures | None:
     )
 
 
-def _foreign_bytes(figures: Figures) -> int:
+def foreign_bytes(figures: Figures) -> int:
     """What other processes hold on the card."""
     if figures.capacity_bytes is None or figures.free_bytes is None or figures.allocated_bytes is None:
         return 0
@@ -64,7 +64,7 @@ def _foreign_bytes(figures: Figures) -> int:
 def is_crowded_by_ranks(figures: Figures) -> bool:
     """Whether most of that is the CUDA contexts of ranks that belong on other GPUs."""
     contexts = [held for held in figures.process_bytes if held < _CONTEXT_BYTES]
-    return len(contexts) > 1 and sum(contexts) > _foreign_bytes(figures) / 2 > 0
+    return len(contexts) > 1 and sum(contexts) > foreign_bytes(figures) / 2 > 0
 
 
 def _is_huge(figures: Figures) -> bool:
@@ -147,7 +147,7 @@ def readings(figures: Figures) -> dict[str, str]:
     found = {}
     request = size(figures.request_bytes)
     capacity = figures.capacity_bytes
-    if foreign := _foreign_bytes(figures):
+    if foreign := foreign_bytes(figures):
         who = "this job's other ranks, it seems," if is_crowded_by_ranks(figures) else "other processes"
         found["stranger"] = f"{who} hold {size(foreign)} of this GPU"
     if figures.allowed_bytes and capacity and figures.allowed_bytes < capacity * 0.99:

@@ -265,6 +265,10 @@ class Axolotl(Framework):
         if changes.get("fused_loss") == "on" and _LIGER not in self._plugins():
             self.script.ref("plugins").set([*self._plugins(), _LIGER])
 
+    def resumes_only_own_split(self) -> bool:
+        """A pack holds the tokens of a whole micro-batch."""
+        return self.script.is_on("sample_packing")
+
     def describe(self, describer: Describer) -> Workload:
         has_adapters = self.script.get("adapter") in ("lora", "qlora")
         has_pairs = self.script.get("rl") in ("dpo", "ipo", "orpo", "simpo")

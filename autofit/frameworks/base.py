@@ -8,12 +8,13 @@ from autofit.analysis.code import Code
 from autofit.config.diagnostics import Diagnostic
 from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed
-from autofit.config.refs import KeyRef, where
+from autofit.config.refs import NOWHERE, FlagRef, KeyRef, SettingRef, where
 from autofit.config.script_settings import ScriptSettings
 from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError
 from autofit.core.facts import Facts
 from autofit.core.problem import JobConstraints, Problem
+from autofit.core.recovery import Resume
 from autofit.core.workload import Workload
 from autofit.engines.base import EngineSettings
 from autofit.frameworks.describing import Describer
@@ -105,6 +106,25 @@ class Framework:
     def apply(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
         """Writes the changes that turn the job's own knobs into the candidate."""
         self.knobs.write(changes, candidate)
+
+    def resume_setting(self, place: str | None) -> SettingRef:
+        """The setting that takes a checkpoint's path. `place` is from --map. A trial shows whether the job obeys it."""
+        if place:
+            return self.script.mapped("resume", place.partition("=")[0] if place.startswith("-") else place)[1]
+        facts = self.script.facts
+        names = ("resume_from_checkpoint",) if facts.trainer else ("ckpt_path", "resume_from_checkpoint", "resume")
+        return next(filter(None, map(self.script.ref, names)), NOWHERE)
+
+    def resume(self, resume: Resume) -> None:
+        """A script that finds the checkpoint by itself may have a switch, or a word such as --init_from=resume."""
+        ref = self.resume_setting(resume.place)
+        word = resume.place.partition("=")[2] if resume.place and resume.place.startswith("-") else ""
+        is_switch = isinstance(ref, FlagRef) and any(not flag.takes_value for flag in ref.parsed_as[:1])
+        ref.set(word or is_switch or resume.path)
+
+    def resumes_only_own_split(self) -> bool:
+        """Whether another micro-batch would deal the data out anew, which no trial's first update shows."""
+        return False
 
     def describe(self, describer: Describer) -> Workload:
         """The model, the method and the precision, for a prediction."""

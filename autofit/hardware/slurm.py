@@ -106,3 +106,27 @@ def node_rank_slip(environment: Environment) -> str | None:
     if name and several and (in_batch_script or environment.get("SLURM_NODEID", "0") != "0"):
         return f"{name} is 0 on every node; set it inside the command that srun starts, as \\$SLURM_NODEID."
     return None
+
+
+def step_id(environment: Environment) -> str:
+    """As sacct and SLURM's messages name it."""
+    return f"{job_id(environment)}.{environment['SLURM_STEP_ID'] if is_in_step(environment) else 'batch'}"
+
+
+def log_file(environment: Environment) -> str | None:
+    """The batch script's stderr."""
+    found = re.search(r"(?m)^ *StdErr=(/.*)$", _ask(environment, "scontrol", "show", "job", str(job_id(environment))))
+    return found[1] if found else None
+
+
+def ended_out_of_memory(step: str, environment: Environment) -> float | None:
+    """When it did, by the accounting. Of a requeued job, the last start that has ended counts."""
+    listed = _ask(environment, "sacct", "--duplicates", "-nP", "-o", "JobIDRaw,State,End", "-j", step)
+    ends = re.findall(rf"(?m)^{re.escape(step)}\|([^|]*)\|(\d+)$", listed)
+    return float(ends[-1][1]) if ends and ends[-1][0] == "OUT_OF_MEMORY" else None
+
+
+def tells_of_memory_kill(log: str, step: str) -> bool:
+    """slurmstepd's words for a kill by the cgroup, and by its own polling."""
+    name = re.escape(step)
+    return bool(re.search(rf"oom[-_]kill event.* (StepId=|step ){name}\b|{name} exceeded (virtual )?memory limit", log))

@@ -18,6 +18,7 @@ from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.facts import Facts
 from autofit.core.problem import JobConstraints, Problem
+from autofit.core.recovery import Resume
 from autofit.frameworks.base import FrameworkCommand
 from autofit.hardware import slurm
 from autofit.job.opened import OpenJob
@@ -157,6 +158,7 @@ class Job:
         port: int | None = None,
         cap: float | None = None,
         rendezvous: Rendezvous | None = None,
+        resume: Resume | None = None,
     ) -> RenderedJob:
         """The job with this candidate's knobs, its files bound for `folder`.
 
@@ -164,6 +166,8 @@ class Job:
         """
         opened = self.opened(problem.facts, folder)
         opened.apply(candidate, problem, cap)
+        if resume:
+            opened.framework.resume(resume)
         if rendezvous and (job_id := slurm.job_id(self.environment)):
             self._refer_to_job(opened.editor, job_id)
         return self._finish(opened, port, rendezvous)

@@ -283,6 +283,24 @@ class Saved(ProbeEvent, kind="save"):
     partial: str | None = None
 
 
+class Resumed(ProbeEvent, kind="resumed"):
+    """How a job stood at its first backward pass after loading a checkpoint. None is what does not show."""
+
+    update: int | None = None  # the last that was made, by the count of Trainer or Lightning
+    last_update: int | None = None  # of the whole training
+    counters: dict[str, int] = field(default_factory=dict)  # for any other loop, the script's own
+    optimizer_steps: int | None = None
+    had_state: bool = False  # the optimizer
+    has_state: bool = False  # after the update
+    schedule_steps: int | None = None
+    micro_batch: int | None = None
+    batch: int | None = None  # its index in the epoch
+    epoch_batches: int | None = None
+    epoch_after: float | None = None  # Trainer's, after the update
+    shuffle_epoch: int | None = None  # for which the sampler drew its order
+    is_over: bool = False  # no update was left to make
+
+
 class Busy(Event, kind="busy"):
     """From the runner, as are the events below: the launch's processes are at work."""
 

@@ -86,6 +86,7 @@ class TrainerFacts(Record):
     bf16: bool = False
     fp16: bool = False
     save_strategy: str = "no"
+    save_steps: float = 500
     save_only_model: bool = False
     load_best_model_at_end: bool = False
     auto_find_batch_size: bool = False

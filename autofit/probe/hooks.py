@@ -30,12 +30,20 @@ def install() -> None:
     patching.missing_hook_listeners.append(lambda error: session.give_up(str(error)))
     failures.watch(session)
     sandbox.install(session.config)
+    if session.config.resumes:
+        from .resumption import Resumption
+
+        after_import("torch", functools.partial(_collect_optimizers, session))
+        _use_cached_data(session)
+        Resumption(session).install()
+        return
     session.reads.install()
     parsers.watch(session)
     allocator_cap.watch()
     counters.watch()
     after_import("torch", functools.partial(_hook_torch, session))
     after_import("numpy.random", lambda module: module.seed(0))  # `datasets` shuffles and splits by it
+    _use_cached_data(session)
     _hook_libraries(session)
     saves.watch(session)
     loops.install(session)
@@ -52,6 +60,22 @@ def _hook_torch(session: Session, torch: ModuleType) -> None:
             session.give_up(session.loop.why_unfed if session.loop else TrainingLoop.why_unfed)
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(stepped)
+    _collect_optimizers(session, torch)
+
+    @around(torch.optim.lr_scheduler, "OneCycleLR.get_lr")
+    def get_rate(original: Original, scheduler: Any) -> object:
+        """It raises after its last step, and a trial may make more updates than a short job."""
+        if scheduler.last_epoch >= scheduler.total_steps:
+            return [group["lr"] for group in scheduler.optimizer.param_groups]
+        return original(scheduler)
+
+    @around(torch.nn.utils, "clip_grad_norm_")
+    def clip(original: Original, parameters: object, max_norm: float, *args: Any, **kwargs: Any) -> object:
+        return session.clipped(max_norm, original(parameters, max_norm, *args, **kwargs))
+
+
+def _collect_optimizers(session: Session, torch: ModuleType) -> None:
+    """And their schedulers."""
 
     @around(torch.optim, "Optimizer.__init__")
     def make_optimizer(original: Original, optimizer: object, *args: Any, **kwargs: Any) -> None:
@@ -67,19 +91,8 @@ def _hook_torch(session: Session, torch: ModuleType) -> None:
             original(scheduler, *args, **kwargs)
             session.schedulers.append(scheduler)
 
-    @around(torch.optim.lr_scheduler, "OneCycleLR.get_lr")
-    def get_rate(original: Original, scheduler: Any) -> object:
-        """It raises after its last step, and a trial may make more updates than a short job."""
-        if scheduler.last_epoch >= scheduler.total_steps:
-            return [group["lr"] for group in scheduler.optimizer.param_groups]
-        return original(scheduler)
 
-    @around(torch.nn.utils, "clip_grad_norm_")
-    def clip(original: Original, parameters: object, max_norm: float, *args: Any, **kwargs: Any) -> object:
-        return session.clipped(max_norm, original(parameters, max_norm, *args, **kwargs))
-
-
-def _hook_libraries(session: Session) -> None:
+def _use_cached_data(session: Session) -> None:
     @around("datasets.arrow_dataset", "Dataset.map")
     def from_cache(original: Original, *args: Any, **kwargs: Any) -> object:
         """A job that rebuilds its cache at every start (overwrite_cache) has done so in the first trial."""
@@ -87,6 +100,8 @@ def _hook_libraries(session: Session) -> None:
             kwargs["load_from_cache_file"] = True
         return original(*args, **kwargs)
 
+
+def _hook_libraries(session: Session) -> None:
     @around("transformers.modeling_utils", "PreTrainedModel.post_init")
     def post_init(original: Original, model: object, *args: Any, **kwargs: Any) -> object:
         result = original(model, *args, **kwargs)

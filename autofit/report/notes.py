@@ -1,10 +1,13 @@
 """What a result says of its confirmed config: what it costs, what was not checked, and what else is good to know."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
 from autofit.core.answer import Answer
+from autofit.core.candidate import Candidate
 from autofit.core.problem import Gain, Problem
+from autofit.core.result import Result, Status
 from autofit.core.trial import Memory, NewShapes, Outcome, Purpose, Speed, Trial, outcomes_of
 from autofit.core.units import duration, size
 from autofit.engines import engine_of, master_bits
@@ -173,3 +176,11 @@ def _of_new_shapes(shapes: NewShapes, batches: int) -> Iterator[str]:
             f"leaves out: up to {count:,} of them add {duration(count * shapes.seconds)} (projected); "
             f"padding to a multiple of 64 lowers that{_SHAPE_CURES.get(shapes.cause, '')}"
         )
+
+
+def with_late_failure(result: Result, failed: Candidate, given: Candidate) -> Result:
+    config = phrases.config(failed, given)
+    note = f"a training ran out of memory with {config}, so only leaner configs were tried; --retune forgets that"
+    if result.status is Status.VETTED:
+        return dataclasses.replace(result, notes=[*result.notes, note])
+    return dataclasses.replace(result, advice=[*result.advice, note])

@@ -24,6 +24,7 @@ _PURPOSES = {
     Purpose.SWEEP: "measuring",
     Purpose.CONFIRM: "confirming from the written files",
     Purpose.REFERENCE: "comparing gradients",
+    Purpose.RESUME: "resuming",
     Purpose.SPLIT_CHECK: "watching the loop under another split",
 }
 

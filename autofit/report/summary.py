@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autofit.core.result import LeftOut, Result, Status, Vetted
 from autofit.core.trial import Verdict
 from autofit.core.units import duration, size
-from autofit.report import phrases
+from autofit.report import phrases, recoveries
 from autofit.report.phrases import Row
 
 _STATUSES = {
@@ -56,6 +56,7 @@ def findings(result: Result, with_checks: bool) -> Iterator[Row]:
         yield from (("note", note) for note in config.notes)
     elif result.as_given and result.status is not Status.JOB_FAILED:
         yield "as given", phrases.verdict(result.as_given)
+    yield from recoveries.rows(result)
 
 
 def left_out(result: Result, in_full: bool) -> Iterator[Row]:

@@ -6,7 +6,6 @@ library alone. The socket's first line is its order as JSON, and its exit status
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import select
@@ -16,12 +15,18 @@ import threading
 from typing import Any
 
 from autofit.probe.config import Confinement
-from autofit.run.processes import IGNORED_BY_PYTHON, STOP_SIGNALS, descendants, kill_descendants, shell_status
+from autofit.run.processes import (
+    IGNORED_BY_PYTHON,
+    STOP_SIGNALS,
+    adopt_orphans,
+    descendants,
+    kill_descendants,
+    shell_status,
+)
 from autofit.run.sandbox import entry
 from autofit.run.sandbox.files import SHM, free_bytes, listing, within, within_any
 from autofit.run.trial.log import CappedLog
 
-_PR_SET_CHILD_SUBREAPER = 36
 _DRAIN_SECONDS = 5
 
 
@@ -34,8 +39,7 @@ class Guardian:
         self._signals: list[int] = []
 
     def main(self) -> int:
-        with contextlib.suppress(AttributeError):  # Linux only
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
         for number in STOP_SIGNALS:
             signal.signal(number, lambda received, _: self._signals.append(received))
         status = self.run()

@@ -1,6 +1,7 @@
 """Starting and ending processes, with the standard library alone."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from autofit.run.sandbox.files import listing
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # an ignored signal stays so across exec
 _KILL_SECONDS = 30
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def command_for(module: str) -> list[str]:
@@ -41,6 +43,12 @@ def shell_status(status: int) -> int:
     return status if status >= 0 else 128 - status
 
 
+def adopt_orphans() -> None:
+    """So that a process whose parent has ended stays among the descendants."""
+    with contextlib.suppress(AttributeError):  # Linux only
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def descendants() -> list[int]:
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, listing("/proc")):
@@ -53,10 +61,11 @@ def descendants() -> list[int]:
     return found
 
 
-def kill_descendants(group: int) -> None:
+def kill_descendants(group: int | None = None) -> None:
     """With SIGKILL: on gentler signals, scripts save a checkpoint."""
-    with contextlib.suppress(OSError):
-        os.killpg(group, signal.SIGKILL)
+    if group:
+        with contextlib.suppress(OSError):
+            os.killpg(group, signal.SIGKILL)
     deadline = time.monotonic() + _KILL_SECONDS
     while (pids := descendants()) and time.monotonic() < deadline:
         for pid in pids:

@@ -3,6 +3,7 @@
 from autofit.config.editor import RenderedJob
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
+from autofit.core.recovery import Resume
 from autofit.probe.config import ProbeConfig
 from autofit.probe.facts import Record
 
@@ -15,4 +16,5 @@ class LaunchRequest(Record):
     candidate: Candidate | None = None  # None, like `problem`, for the job as given
     problem: Problem | None = None
     memory_fraction: float | None = None
+    resume: Resume | None = None
     probe: ProbeConfig | None = None  # only a trial has one

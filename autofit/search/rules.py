@@ -45,6 +45,9 @@ def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
         is_own = all(value_of(candidate, name) == value_of(problem.given, name) for name in constraint.values)
         if not is_own and all(value_of(candidate, name) in values for name, values in constraint.values.items()):
             return constraint.reason
+    if problem.only is not None:
+        is_held = any(candidate[knob] not in values for knob, values in problem.only.items())
+        return "a recovery changes no more than it must, and its checkpoint must still load" if is_held else None
     if problem.resumed:
         # The user answers for what they have pinned.
         chosen = set(problem.options.pins)

@@ -106,7 +106,7 @@ class Space:
         A dozen cutoffs make dozens of tiers, and it would take seconds to apply the rules to each.
         """
         numbers = [name for name in self.tiers[0].values if not KNOBS[name].choices]
-        interchangeable = [name for name in numbers if not rules.are_about(name)]
+        interchangeable = [name for name in numbers if not rules.are_about(name) and self.problem.only is None]
         given = self.problem.given
         resumed = self.problem.resumed or given
         first: dict[tuple[object, ...], Tier] = {}

@@ -7,7 +7,7 @@ from autofit.core.answer import Objection
 from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
 from autofit.knobs import SPLIT, numerics_of
-from autofit.search import split_check
+from autofit.search import late, split_check
 from autofit.search.estimator import Estimator
 from autofit.search.evidence import Evidence, outside_fault
 from autofit.search.space import Space, Tier
@@ -28,7 +28,7 @@ class SearchState:
         self.split_objection = self._earlier_split_objection()
         self.lean_first: dict[Tier, list[Candidate]] = {}  # each tier's order, once `escalation` has sorted it
         self._estimate = estimate
-        self._rejected: list[Outcome] = []
+        self._rejected: list[Outcome] = late.outcomes(self.problem)
         self._learn()
 
     def _learn(self) -> None:
@@ -72,6 +72,9 @@ class SearchState:
     def is_permitted(self, candidate: Candidate) -> bool:
         if candidate.micro_batch != self.problem.given.micro_batch and self.holds_split():
             return False
+        prior = self.estimator.prior
+        if not all(late.is_clearly_leaner(candidate, one, self.problem, prior) for one in self.problem.late_failures):
+            return False
         return not (self.keeps_own_numerics and numerics_of(candidate) != numerics_of(self.problem.given))
 
     def is_open(self, candidate: Candidate) -> bool:
@@ -88,10 +91,15 @@ class SearchState:
     def may_fragment(self, candidate: Candidate) -> bool:
         """A trial's worst batch meets an empty cache. In an epoch it meets blocks that smaller ones have split."""
         device = self.problem.facts.device
-        if not (self.problem.lengths_differ and self.problem.on_cuda and device and device.capacity_bytes):
+        has_failed = late.has_failed_in_steps(self.problem)
+        if not (
+            (self.problem.lengths_differ or has_failed) and self.problem.on_cuda and device and device.capacity_bytes
+        ):
             return False
         if candidate.allocator != "default" or not device.native_allocator:
             return False
+        if has_failed:
+            return True
         measured = self.evidence.fits.get(candidate)
         if measured and measured.memory:
             allocated_bytes: float = measured.memory.allocated_bytes

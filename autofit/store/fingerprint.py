@@ -125,6 +125,12 @@ def variant(job: Job) -> str:
     return contents.of_settings(setting for setting in job.settings if setting.shapes_updates)
 
 
+def training(job: Job) -> str:
+    """The same for each launch of one training: of what it trains on, how, and where it saves."""
+    own = (one for one in job.settings if one.is_input or one.shapes_updates or one.names_run)
+    return digest([job.secrets.hide_within([(one.label, one.value) for one in own if not one.names_checkpoint])])
+
+
 def differences(old: Parts, new: Parts) -> list[Change]:
     def told(label: str) -> Change:
         if label.startswith(CONTENTS):

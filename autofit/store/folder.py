@@ -18,6 +18,7 @@ from autofit.config.access import Access
 from autofit.config.editor import RenderedJob
 from autofit.core.candidate import Values
 from autofit.core.errors import UsageError
+from autofit.core.recovery import LateFailure
 from autofit.core.result import FORMAT, Result
 from autofit.core.serial import build
 from autofit.core.trial import Trial
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 RUNS = Path("autofit-runs")
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
-_OWN_NAMES = ("result.json", "run.sh", "proposal.sh", "config", "trials", "cache", "state.json", "started")
+_OWN_NAMES = ("result.json", "run.sh", "proposal.sh", "config", "trials", "cache", "state.json", "started", "trainings")
 
 
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
@@ -66,6 +67,12 @@ def _trial_from(stored: dict[str, Any]) -> Trial:
     return build(Trial, stored)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StoredFailure:
+    job: str  # digest of the fingerprint and the pins, for which alone it counts
+    failure: LateFailure
+
+
 @dataclasses.dataclass
 class State:
     """What outlives a result."""
@@ -74,6 +81,7 @@ class State:
     retuning: bool = False  # a --retune that was interrupted goes on from its own trials
     retuned_by: str | None = None  # the SLURM job that last did
     written_for: dict[str, Values] = dataclasses.field(default_factory=dict)  # knobs, by the job's output folder
+    late_failures: list[StoredFailure] = dataclasses.field(default_factory=list)
 
 
 def task_folder(trial_folder: Path, task: int) -> Path:
@@ -89,6 +97,7 @@ class ResultFolder:
         self.report = self.path / "report.html"
         self.run_script = self.path / "run.sh"
         self.proposal_script = self.path / "proposal.sh"
+        self.trainings = self.path / "trainings"
         self.lock_fd: int | None = None
 
     @classmethod
@@ -101,6 +110,8 @@ class ResultFolder:
 
     def lock(self, on_wait: Callable[[], None]) -> None:
         """Creates the folder, and waits until no other autofit, and no rank of a killed one, is using it."""
+        if self.lock_fd is not None:
+            return
         marker = self.path / ".lock"
         try:
             taken = [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
@@ -189,6 +200,11 @@ class ResultFolder:
         paths = (self.trial_folder(number) / "trial.json" for number in self._numbers() if number >= first)
         return [trial for path in paths if (trial := read_json(path, _trial_from))]
 
+    def trial_numbers(self, first: int, reads: str) -> list[int]:
+        """Of one search's trials, which is quicker than to read them whole."""
+        numbers = (number for number in self._numbers() if number >= first)
+        return [n for n in numbers if read_json(self.trial_folder(n) / "trial.json", lambda one: one["reads"] == reads)]
+
     def scan_cache(self, fingerprint: str, cutoff: int | None) -> Path:
         (self.path / "cache").mkdir(exist_ok=True)
         return self.path / "cache" / f"lengths-{fingerprint}-{cutoff or 'own'}"
@@ -220,12 +236,13 @@ class ResultFolder:
                     if stat.S_ISREG(status.st_mode) and mode & ~allowed:
                         (home / name).chmod(mode & allowed)
 
-    def hold_config(self, rendered: RenderedJob) -> None:
-        """For as long as this process and what it becomes by exec are alive."""
+    def hold_config(self, rendered: RenderedJob) -> int:
+        """For as long as this process and what it becomes by exec keep this descriptor."""
         assert rendered.folder
         fd = os.open(self._use_marker(rendered.folder), os.O_RDWR | os.O_CREAT, 0o666)
         os.set_inheritable(fd, True)
         _try_lock(fd, fcntl.LOCK_SH)
+        return fd
 
     def _use_marker(self, config: Path) -> Path:
         return self.path / f".{config.name}.in-use"

@@ -105,7 +105,9 @@ def render(
     secrets: Secrets,
     title: str,
     tasks: Tasks | None = None,
+    guard: Sequence[str] = (),
 ) -> str:
+    """`guard` are lines that run first, in the job's folder."""
     # Relative, so that a project can be moved with its results.
     inside = Path(os.path.realpath(home)).is_relative_to(Path.cwd())
     steps_up = os.path.relpath(Path.cwd(), os.path.realpath(home))
@@ -115,7 +117,7 @@ def render(
     lines = ["#!/bin/sh", f"# {title}", "set -e"]
     if inside or tasks:
         lines.append('self=$(readlink -f -- "$0")')
-    lines += ["# The job's relative paths start here.", f"cd -P -- {folder}"]
+    lines += ["# The job's relative paths start here.", f"cd -P -- {folder}", *guard]
     lines += _allocation(" ".join([*words, *exported.values()]), tasks or Tasks(), original)
     if tasks:
         lines += _container(original)

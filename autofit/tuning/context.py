@@ -57,6 +57,15 @@ class Context:
     def fingerprint(self, sources: tuple[str, ...]) -> fingerprint.Parts:
         return self._parts | fingerprint.sources(sources)
 
+    def job_of(self, parts: dict[str, str]) -> str:
+        """Names the job that a late failure counts for. With other pins, the user answers for the config."""
+        return fingerprint.digest([sorted(parts.items()), self.options.steering()["pins"]])
+
+    @property
+    def held_bytes(self) -> int:
+        """Of the fullest GPU, when this autofit started."""
+        return max((gpu.used_bytes for node in self.nodes for gpu in node.gpus or ()), default=0)
+
     def changes_in(self, reads: Reads) -> list[Change]:
         return list(reads.changes(self.job, list(map(portable, outputs_of(self.job, self.folder.path)))))
 

@@ -1,14 +1,17 @@
 """Starts the training in place of autofit, on all nodes."""
 
 import os
+from pathlib import Path
 from typing import NoReturn
 
 from autofit.cluster.leader import Leader
+from autofit.core.recovery import Resume
 from autofit.core.result import Result, Status
 from autofit.hardware.node import free_port
 from autofit.report.progress import say
 from autofit.run.processes import become
 from autofit.run.request import LaunchRequest
+from autofit.store.folder import put_on_disk
 from autofit.tuning import reuse
 from autofit.tuning.context import Context
 
@@ -24,23 +27,38 @@ def may_train(context: Context, result: Result) -> bool:
     return not result.as_given.verdict.lacks_memory and (resumed is None or resumed.sharding == given.sharding)
 
 
-def train(context: Context, result: Result) -> NoReturn:
-    """The job's own rendezvous is used again, now that no trial is left that could hold it."""
+def prepare(
+    context: Context, result: Result, home: Path | None = None, resume: Resume | None = None
+) -> tuple[LaunchRequest, int | None]:
+    """Writes the training's files to `home`, or else to config/. Then it also gives the descriptor that holds them.
+
+    The job's own rendezvous is used again, now that no trial is left that could hold it.
+    """
     job = context.job
-    reuse.note_start(context, result)
-    if result.status is not Status.VETTED:
-        as_given(job.command, context.leader)
     problem = context.problem_of(result)
     candidate = result.candidate
     fraction = result.memory_fraction
     # Jobs that share a node would all take the launcher's default.
     port = free_port() if job.may_move_nodes and job.rendezvous.port is None and not context.leader.members else None
-    rendered = context.folder.place_config(lambda home: job.write(candidate, problem, home, port, fraction))
-    context.folder.hold_config(rendered)
-    request = LaunchRequest(job=rendered, candidate=candidate, problem=problem, memory_fraction=fraction)
+    held_fd = None
+    if home:
+        rendered = job.write(candidate, problem, home, port, fraction, resume=resume)
+        put_on_disk(rendered)
+    else:
+        rendered = context.folder.place_config(lambda home: job.write(candidate, problem, home, port, fraction))
+        held_fd = context.folder.hold_config(rendered)
+    request = LaunchRequest(job=rendered, candidate=candidate, problem=problem, memory_fraction=fraction, resume=resume)
+    return request, held_fd
+
+
+def train(context: Context, result: Result) -> NoReturn:
+    reuse.note_start(context, result)
+    if result.status is not Status.VETTED:
+        as_given(context.job.command, context.leader)
+    request, _ = prepare(context, result)
     context.leader.hand_over(request)
     say("starting the training")
-    become(rendered.command, rendered.environment)
+    become(request.job.command, request.job.environment)
 
 
 def as_given(command: list[str], leader: Leader) -> NoReturn:

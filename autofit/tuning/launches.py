@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from autofit.core.problem import Problem
+from autofit.core.recovery import LateFailure, Resume
+from autofit.core.result import Result
 from autofit.core.trial import Fault, Purpose, Request, Trial, Verdict
 from autofit.diagnose.failures import Failure
 from autofit.hardware import gpus
@@ -47,6 +49,7 @@ class Launches:
         self.sandboxing = SandboxPolicy(context.job, context.nodes, context.scratch, context.folder.path)
         self.trials: list[Trial] = []
         self.reads = Reads()  # of those trials
+        self.late_failures: tuple[LateFailure, ...] = ()
         self._shrinks_check = True
 
     def _has_time(self) -> bool:
@@ -64,7 +67,7 @@ class Launches:
             facts = facts.completed_by(later.facts, same_data=later.request.launched.cutoff == given.cutoff)
         if facts.trainer and own.length != fingerprint.length(self._context.job):
             facts = replace(facts, length_is_stale=True)
-        return self._context.problem(facts, given)
+        return replace(self._context.problem(facts, given), late_failures=self.late_failures)
 
     def run_as_given(self) -> None:
         context = self._context
@@ -85,6 +88,30 @@ class Launches:
         number, observation = self._attempts(functools.partial(self._attempt, request, problem), is_as_given=False)
         self._keep(judge.judge(number, request, observation, problem))
         return True
+
+    def run_resumed(self, result: Result, problem: Problem, resume: Resume) -> Observation:
+        """It is stored, and is not among the trials of the search."""
+        context = self._context
+        request = Request.alone(Purpose.RESUME, result.candidate)
+
+        def attempt(number: int) -> Attempt:
+            port = free_port()
+            home = context.folder.trial_folder(number) / "config"
+            cap = result.memory_fraction
+            rendered = context.job.write(result.candidate, problem, home, port, cap, resume=resume)
+            put_on_disk(rendered)
+            config = replace(self._probe_config(number, context.outputs(problem.facts), None), resumes=True)
+            launch = LaunchRequest(
+                job=rendered, port=port, candidate=result.candidate, problem=problem, memory_fraction=cap, resume=resume
+            )
+            return self._launch(number, launch, config, request)
+
+        number, observation = self._attempts(attempt, is_as_given=True)
+        error = observation.failure.detail if observation.failure else ""
+        context.folder.write_trial(
+            Trial(number=number, request=request, outcomes=(), seconds=observation.seconds, error=error)
+        )
+        return observation
 
     def _attempts(self, attempt: Callable[[int], Attempt], is_as_given: bool) -> tuple[int, Observation]:
         """Each has a trial's number of its own. Gives the last."""
@@ -175,7 +202,7 @@ class Launches:
 
             def watch(seen: TrialEvents) -> Fault | None:
                 show(seen)
-                if request and launch.problem:
+                if request and launch.problem and not config.resumes:
                     return judge.fault(seen, request, launch.problem, same_variant)
                 return None
 
@@ -198,6 +225,7 @@ class Launches:
             fingerprint=self.trials[0].fingerprint if self.trials else own,
             reads=self.reads.name,
             variant=self._variant(),
+            training=fingerprint.training(context.job),
             schedule=fingerprint.schedule(context.job, trial.facts),
             length=fingerprint.length(context.job),
         )

@@ -54,6 +54,7 @@ def _search(context: Context, budget: Budget, launches: Launches, retunes: bool)
         if not state.retuning:
             state.first_trial = folder.next_number()
             state.retuning = True
+            state.late_failures = []
     folder.write_state(state)
     launches.trials = _stored_trials(context, launches, state.first_trial)
     trials = launches.trials  # it grows with each launch
@@ -62,6 +63,8 @@ def _search(context: Context, budget: Budget, launches: Launches, retunes: bool)
         progress.say(cost)
     if not trials:
         launches.run_as_given()
+    job = context.job_of(context.fingerprint(trials[0].facts.sources))
+    launches.late_failures = tuple(stored.failure for stored in state.late_failures if stored.job == job)
     result = conclusion.without_search(launches.problem(), trials[0])
     if result is None:
         _check_pins(launches.problem())
@@ -75,6 +78,8 @@ def _search(context: Context, budget: Budget, launches: Launches, retunes: bool)
                 lambda problem: [] if retunes else warm_start.find(folder, problem, trials),
             )
         result = conclusion.conclude(answer, launches.problem(), trials)
+        if launches.late_failures:
+            result = notes.with_late_failure(result, launches.late_failures[-1].candidate, launches.problem().given)
         if answer.not_worth_more:
             result = replace(result, too_short_at=fingerprint.length(context.job))
     state.retuning = False

@@ -44,10 +44,7 @@ def tune(context: Context) -> Result:
         result = replace(result, seal=archive.seal(result))
     folder.write_result(result)
     if result != stored or not folder.report.exists():
-        try:
-            write_out.report(context, result, rendered)
-        except Exception as error:  # no page is worth losing the training for
-            say(f"warning: report.html could not be written: {type(error).__name__}: {error}")
+        write_out.report(context, result, rendered)
     text = summary(result, str(folder))
     say(f"reusing the stored result, {text}" if is_reused else text)
     return result

@@ -3,4 +3,11 @@
 from autofit.engines.base import Engine
 from autofit.engines.ddp.cost import DdpCost
 
-DDP = Engine(name="ddp", title="DDP", shardings=("none",), cost=DdpCost, checkpoint_files={"none": "optimizer.pt"})
+DDP = Engine(
+    name="ddp",
+    title="DDP",
+    shardings=("none",),
+    cost=DdpCost,
+    checkpoint_files={"none": "optimizer.pt"},
+    optimizer_files="optimizer.pt",
+)

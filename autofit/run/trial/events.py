@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -25,6 +26,8 @@ Process = tuple[int, int]  # task and pid
 
 WITH_HOST_BYTES = (events.Beat, events.Memory, events.Done)
 _PHASES = {"scan": "load", "loop_check": "step", "first_step": "step", "worst_step": "step", "timing": "step"}
+_IN_SCRATCH = re.compile(r"^.*/autofit-[-\w]+/outputs(?=/)")
+_MOST_SAVED_FILES = 32
 _LOADING = events.Phase(phase="load")
 _NO_ENGINE = events.EnginePlan(knobs={})
 
@@ -188,8 +191,15 @@ class TrialEvents:
             own_optimizer=own.optimizer if own else None,
             training=_as(core.TrainingFacts, self.last(events.Training)),
             sources=tuple(sorted({portable(path) for event in self.all(events.Sources) for path in event.paths})),
+            saved_files=self._saved_files(),
             output_follows_config=bool(output and folder and Path(output).is_relative_to(folder)),
         )
+
+    def _saved_files(self) -> tuple[str, ...]:
+        """An output folder in scratch has its real path below that."""
+        written = (event.name for event in self.all(events.Read) if event.how == "written")
+        files = (name for name in written if name.endswith(core.CHECKPOINT_SUFFIXES))
+        return tuple(sorted({portable(_IN_SCRATCH.sub("", name)) for name in files})[:_MOST_SAVED_FILES])
 
     def _device(self) -> core.DeviceFacts | None:
         devices = self.ranks.values()
