@@ -133,6 +133,10 @@ class Reads:
         elif not _is_looking_for_modules():
             self._note("listed", "." if arguments[0] is None else arguments[0])
 
+    def note_written(self, path: object) -> None:
+        """By compiled code, which raises no audit event."""
+        self._note("written", path)
+
     def _stat(self, original: Original, path: object, *args: Any, **kwargs: Any) -> object:
         """It has no audit event, and `datasets` only stats the files that it has cached."""
         if kwargs.get("dir_fd") is None:

@@ -16,6 +16,8 @@ _SHARD_WRITERS = ("deepspeed.runtime.checkpoint_engine", "torch.distributed.chec
 def watch(session: Session) -> None:
     def write(original: Original, *args: Any, **kwargs: Any) -> object:
         saved = args[0] if args else next(iter(kwargs.values()), None)
+        if target := (args[1] if len(args) > 1 else kwargs.get("f") or kwargs.get("filename")):
+            session.reads.note_written(target)
         is_own = session.has_trained and session.loop is not None and session.loop.runs_to_end
         if not is_own or "Storage" in type(saved).__name__:  # pickling a tensor saves its storage
             return original(*args, **kwargs)
