@@ -86,6 +86,7 @@ class Trainer(transformers.Trainer):
 
 
 STARTED = time.time()
+args.accelerator_config.dispatch_batches = False  # it would join the ranks' batches, whose lengths differ
 transformers.set_seed(0)
 shape = {"hidden_size": job.hidden, "intermediate_size": 2 * job.hidden, "num_hidden_layers": 2}
 config = transformers.LlamaConfig(vocab_size=job.vocabulary, num_attention_heads=2, use_cache=False, **shape)
