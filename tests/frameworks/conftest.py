@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from tests.emulator.cards import emulated_cards
-from tests.project import ROOT, Project, cpu_environment
+from tests.project import ROOT, cpu_environment
+from tests.recovery.project import LateProject
 
 REFERENCE = ROOT / "examples" / "reference"
 
@@ -29,7 +30,7 @@ def project_in(tmp_path):
                 "AXOLOTL_DO_NOT_TRACK": "1",
                 "NOGPU_REAL_MIB": "0.25",
             }
-            project = Project(tmp_path / "my project", env, python=programs / "python")
+            project = LateProject(tmp_path / "my project", env, python=programs / "python")
             project.cards = cards
             exits.callback(project.assert_nothing_left, within=5)
             if example:

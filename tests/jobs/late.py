@@ -13,12 +13,13 @@ import transformers
 
 @dataclasses.dataclass
 class Job:
-    late: str = ""  # sample, growth, eval, neighbour, save or error
+    late: str = ""  # sample, growth, eval, neighbour, save, host or error
     quirk: str = ""
     at: float = 0.6  # the share of the training from which it fails
     factor: int = 3  # how much longer the long samples are
     growth_mib: int = 0  # by the end
     failing_rank: int = -1  # for growth; all by default
+    pause_at: int = 0
     hidden: int = 32
     vocabulary: int = 512
     tokens: int = 32
@@ -27,6 +28,11 @@ class Job:
 
 
 job, args = transformers.HfArgumentParser((Job, transformers.TrainingArguments)).parse_args_into_dataclasses()
+
+
+def amount(name):
+    """A test that must first see the tuned config writes late.json. No trial gets as far as reading that."""
+    return json.loads(Path("late.json").read_text())[name] if os.path.exists("late.json") else vars(job)[name]
 
 
 def row(number, factor=1):
@@ -39,7 +45,7 @@ def row(number, factor=1):
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         for number in range(2**16):
-            yield row(number, job.factor if job.late == "sample" and number == job.long_row else 1)
+            yield row(number, amount("factor") if job.late == "sample" and number == job.long_row else 1)
 
 
 def collate(rows):
@@ -57,12 +63,16 @@ class Late(transformers.TrainerCallback):
             return
         if job.late == "growth" and job.failing_rank in (-1, args.process_index):
             self.kept = None
-            self.kept = torch.empty(int(past * job.growth_mib * 2**20), dtype=torch.uint8, device=args.device)
+            self.kept = torch.empty(int(past * amount("growth_mib") * 2**20), dtype=torch.uint8, device=args.device)
         elif job.late == "eval":
-            held_out[:] = [row(number, job.factor) for number in range(len(held_out))]
+            held_out[:] = [row(number, amount("factor")) for number in range(len(held_out))]
         elif job.late == "error":
             raise KeyError("no column named 'text'")
-        elif os.path.exists("pause"):  # the test lets a neighbour in
+        elif job.late == "host" and args.process_index == job.failing_rank and not os.path.exists("taken"):
+            Path("taken").touch()
+            self.kept = b"x" * job.growth_mib * 2**20
+            time.sleep(600)
+        if os.path.exists("pause") and state.global_step >= amount("pause_at"):  # for the test to act
             torch.cuda.empty_cache()
             Path(f"paused-{args.process_index}").touch()
             while os.path.exists("pause"):
@@ -73,7 +83,7 @@ class Trainer(transformers.Trainer):
     def training_step(self, model, batch, *more, **named):
         numbers = [high * 256 + low for high, low in batch["input_ids"][:, :2].tolist()]
         with open(f"samples-{args.process_index}.jsonl", "a") as log:
-            print(json.dumps([STARTED, self.state.global_step, numbers]), file=log)
+            print(json.dumps([STARTED, self.state.global_step, numbers, time.time()]), file=log)
         return super().training_step(model, batch, *more, **named)
 
     def _save_checkpoint(self, *more, **named):

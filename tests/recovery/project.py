@@ -28,7 +28,7 @@ class LateProject(Project):
         """The samples of each update that the final weights rest on: those of the last start that made it."""
         by_rank = collections.defaultdict(dict)
         for path in self.path.glob("samples-*.jsonl"):
-            for started, update, numbers in map(json.loads, path.read_text().splitlines()):
+            for started, update, numbers, *_ in map(json.loads, path.read_text().splitlines()):
                 if by_rank[update].get(path, [None])[0] != started:
                     by_rank[update][path] = (started, [])
                 by_rank[update][path][1].extend(numbers)

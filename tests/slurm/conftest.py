@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 
 from tests.emulator.cards import emulated_cards
-from tests.project import JOBS, Project, wait_until
+from tests.project import JOBS, wait_until
+from tests.recovery.project import LateProject
 from tests.slurm.cluster import two_nodes
 
 HEADER = "#!/bin/bash\n#SBATCH --nodes=2 --ntasks-per-node=1 --gres=gpu:1 --mem=12G --time=60 --open-mode=append\n"
 
 
-class OnCluster(Project):
+class OnCluster(LateProject):
     def __init__(self, path, cluster, cards, signals):
         self.signals = signals
         env = {**cards[0].env, "SLURM_CONF": cluster.env["SLURM_CONF"], "SIGNALS": str(self.signals)}
