@@ -101,6 +101,16 @@ def _build(texts: Texts) -> Options:
     )
 
 
-def read(own: Texts, path: Path = FILE) -> Options:
-    stored = _from_file(path)
-    return _build({name: stored.get(name, []) + own.get(name, []) for name in {*stored, *own}})
+def _merged(own: Texts, path: Path | None) -> Texts:
+    stored = _from_file(path) if path else {}
+    return {name: stored.get(name, []) + own.get(name, []) for name in {**stored, **own}}
+
+
+def read(own: Texts, path: Path | None = FILE) -> Options:
+    return _build(_merged(own, path))
+
+
+def as_words(own: Texts, path: Path | None = FILE) -> list[str]:
+    """The options that take a value, for an autofit that must not depend on the file any more."""
+    merged = _merged(own, path)
+    return [f"--{name.replace('_', '-')}={text}" for name, texts in merged.items() for text in texts]

@@ -40,11 +40,13 @@ class Task:
         self._verb = verb
         self._parsed = parsed
         self._command = parsed.command
-        self._options = options.read(parsed.own)
+        self._restart = order.take_restart()
+        file = None if self._restart else options.FILE  # it may have been edited during the training
+        self._options = options.read(parsed.own, file)
+        self._option_words = options.as_words(parsed.own, file)
         self._again = [verb, *parsed.own_words]
         told = os.environ.pop(_SRUN_VARIABLE, None)
         self._srun: list[str] | None = json.loads(told) if told else None
-        self._restart = order.take_restart()
 
     def run(self) -> int:
         if slip := slurm.node_rank_slip(os.environ):
@@ -109,7 +111,7 @@ class Task:
 
     def _supervision(self) -> order.Supervision:
         srun = {} if self._srun is None else {_SRUN_VARIABLE: json.dumps(self._srun)}
-        return order.Supervision(again=[*self._again, "--", *self._command], own_variables=srun)
+        return order.Supervision(again=[self._verb, *self._option_words, "--", *self._command], own_variables=srun)
 
     def _supervise(self, training: RenderedJob, restarts: int, link: dict[str, Any]) -> None:
         """On a follower."""

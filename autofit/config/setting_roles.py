@@ -145,6 +145,11 @@ def is_carried(name: str) -> bool:
     return bool(_CARRIED_VARIABLE.match(name))
 
 
+def is_of_the_place(name: str) -> bool:
+    """Whether a variable tells where the job runs, and not what it does."""
+    return bool(_VARIABLE_OF_THE_PLACE.fullmatch(name))
+
+
 def matters(name: str, by_script: bool) -> bool:
     """Whether a change to a variable that the job has read may change its memory or speed."""
     if by_script and name == "SLURM_ARRAY_TASK_ID":  # it picks the task's model or data

@@ -147,7 +147,6 @@ class Trial:
     reads: str = ""  # names the record of what the trials of its search read
     length: str = ""  # digest of the settings that say how long the job trains
     schedule: str = ""  # digest of those, and of the warm-up, that a loop may count in batches
-    training: str = ""  # digest of all settings, the outputs too
     variant: str = ""  # digest of what the fingerprint leaves out, such as the seed and the learning rate
 
     @property

@@ -41,9 +41,7 @@ def check(seen: Resumed, saved: Saved, candidate: Candidate, rate_follows_update
     def lapse(kind: Lapse, reason: str, may_follow_split: bool = False) -> Finding:
         return Finding(update=update, lapse=kind, reason=reason, may_follow_split=may_follow_split)
 
-    if seen.update == 0 or (
-        seen.update is None and not seen.had_state and not any(n > 1 for n in seen.counters.values())
-    ):
+    if seen.update == 0 or (seen.update is None and not seen.has_opened):
         return lapse(Lapse.IGNORED, "it starts again from the first update")
     if seen.update is not None and saved.update not in (None, seen.update):
         return lapse(Lapse.STATE, f"it starts after update {seen.update}, and not after {saved.update}")
@@ -57,10 +55,14 @@ def check(seen: Resumed, saved: Saved, candidate: Candidate, rate_follows_update
     if seen.last_update and update and update >= seen.last_update:
         return lapse(Lapse.STATE, "it makes one more update after the last")
     is_behind = bool(update and seen.optimizer_steps is not None and seen.optimizer_steps < update * _SKIPPED_SHARE)
-    if is_behind or (seen.has_state and not seen.had_state):
+    if is_behind or seen.optimizer_steps == 0 or (seen.has_state and not seen.had_state):
         return lapse(Lapse.STATE, "the optimizer starts without its state")
-    if not update:
-        return Finding(unchecked=("the update, the schedule and the place in the data: nothing counts its updates",))
+    if not update:  # as under SGD
+        if seen.schedule_steps == 0:
+            return lapse(Lapse.STATE, "the learning rate's schedule starts again")
+        if seen.counters and not (seen.counters.get("epoch", max(seen.counters.values())) or seen.batch):
+            return lapse(Lapse.STATE, f"its loop counts from the start again ({_listed(seen.counters)})")
+        return Finding(unchecked=("the update and the place in the data: its optimizer does not count updates",))
     epoch_updates = math.ceil(seen.epoch_batches / candidate.accumulation) if seen.epoch_batches else math.inf
     if seen.schedule_steps == 0 and (rate_follows_updates or update >= epoch_updates):
         return lapse(Lapse.STATE, "the learning rate's schedule starts again")

@@ -57,7 +57,7 @@ class ProbeConfig(Record):
     timed: bool = True
     whole_job: bool = False  # also evaluate and save
     confirms: bool = False  # the result will rest on this launch, so nothing in it is spared
-    resumes: bool = False  # only watch the job go on from a checkpoint
+    resumes: str = ""  # a checkpoint's real path: the trial only watches the job go on from it
     checks_loop: bool = False  # begin with the updates that show how the loop trains
     shrinks_check: bool = True  # give those updates shortened samples or batches
     has_caches: bool = False  # an earlier trial has prepared the data

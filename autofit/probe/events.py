@@ -298,6 +298,7 @@ class Resumed(ProbeEvent, kind="resumed"):
     epoch_batches: int | None = None
     epoch_after: float | None = None  # Trainer's, after the update
     shuffle_epoch: int | None = None  # for which the sampler drew its order
+    has_opened: bool = False  # any file of the checkpoint
     is_over: bool = False  # no update was left to make
 
 

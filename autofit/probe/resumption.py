@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import re
 import sys
 import threading
@@ -19,9 +20,8 @@ from .patching import Original, after_import, around, lookup
 from .sandbox import network
 from .session import Session
 
-_COUNTER = re.compile(
-    r"(?!.*(max|total|^num|^n_|every|interval|warmup|accum|per_|decay|epochs|iters))\w*(step|iter|epoch)"
-)
+_COUNTER = re.compile(r"(\w+_)?(step|iter(ation)?|epoch|update)(_num|_idx|_count)?|(completed|done|global)_\w+s")
+_LIMIT = re.compile(r"max|total|last|final|every|warmup|accum|per_|save|log|eval")
 _LIBRARIES = ("-packages/", "_autofit_probe")
 
 
@@ -46,7 +46,7 @@ def _counters() -> dict[str, int]:
         if not any(part in frame.f_code.co_filename for part in _LIBRARIES):
             scopes = [frame.f_locals, *(value for value in frame.f_locals.values() if type(value) is dict)]
             for name, value in (pair for scope in scopes for pair in scope.items()):
-                if type(value) is int and _COUNTER.match(str(name).lower()):
+                if type(value) is int and _COUNTER.fullmatch(text := str(name).lower()) and not _LIMIT.search(text):
                     found.setdefault(str(name), value)
     return found
 
@@ -69,11 +69,13 @@ class Resumption:
         self._trainer: Any = None
         self._lightning: Any = None
         self._has_started = False
+        self._has_opened = False
 
     def install(self) -> None:
         after_import("torch", self._hook_torch)
         self._hook_accelerate()
         self._hook_trainers()
+        sys.addaudithook(self._audit)
 
         def save(original: Original, *args: Any, **kwargs: Any) -> object:
             if not (args and "Storage" in type(args[0]).__name__):  # pickling a tensor saves its storage
@@ -82,6 +84,11 @@ class Resumption:
 
         around("torch", "save")(save)
         around("safetensors.torch", "save_file")(save)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not self._has_opened and isinstance(arguments[0], (str, os.PathLike)):
+            path = os.path.realpath(arguments[0])
+            self._has_opened = (path + os.sep).startswith(self._session.config.resumes + os.sep)
 
     def _hook_torch(self, torch: ModuleType) -> None:
         @around(torch.utils.data, "DataLoader.__iter__")
@@ -179,6 +186,7 @@ class Resumption:
             optimizer_steps=_optimizer_steps(self._optimizers()),
             had_state=any(any(one.state.values()) for one in self._optimizers()),
             schedule_steps=max((count for count in steps if count is not None), default=None),
+            has_opened=self._has_opened,
             shuffle_epoch=self._shuffle_epoch,
         )
         return dataclasses.replace(seen, **self._place(), **self._of_loop())

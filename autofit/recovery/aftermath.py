@@ -5,10 +5,10 @@ import datetime
 import time
 from dataclasses import replace
 
+from autofit.core.errors import UsageError
 from autofit.core.recovery import Crash, LateFailure, Recovery
 from autofit.core.result import Result
-from autofit.recovery import cause, scripts
-from autofit.recovery.checkpoints import Flaw
+from autofit.recovery import cause, checkpoints, scripts
 from autofit.recovery.record import Record, RecordFolder
 from autofit.recovery.recover import Recovering, Way
 from autofit.report import recoveries
@@ -43,10 +43,20 @@ class Aftermath:
             recovering = Recovering(context, record, failure, exits)
             context.archive.keep(stored)
             context.folder.withdraw_result()  # the trials write to config/
-            has_work = any(one.flaw is not Flaw.CUT_OFF for one in recovering.own_checkpoints)
-            if not (restarts or has_work) and (record.is_crash_told or crash is None):
-                return None
-            way = recovering.find_way(crash.time - record.launched_at if crash else 0)
+            try:
+                has_work = bool(recovering.own_checkpoints)
+                way = Way()
+                if restarts or has_work or (crash and not record.is_crash_told):
+                    way = recovering.find_way(crash.time - record.launched_at if crash else 0)
+            except BaseException as error:  # the result must be put back, and the checkpoints kept from run.sh
+                way = Way(reason=recoveries.interrupted(error), checkpoint=checkpoints.whole_since(record))
+                self._store(way, failure, recovering, stored, is_told=True)
+                if isinstance(error, UsageError):
+                    return way
+                raise
+        if not (restarts or has_work) and (record.is_crash_told or crash is None):
+            self._home.guard.unlink(missing_ok=True)
+            return None  # the tuning finds the result among the earlier ones
         if restarts > (context.options.recover or 0) and not way.reason:
             way = replace(way, reason=recoveries.used_up(context.options.recover or 0))
         starts_as_usual = not (restarts or has_work)
@@ -122,7 +132,8 @@ class Aftermath:
             guard = scripts.going_on(context, self._home, going_on, way.resume, path, recovering.patterns)
         elif way.checkpoint:
             guard = scripts.refusing(way.checkpoint.path)
-        result, rendered = write_out.config_and_script(context, replace(for_later, recoveries=told), guard)
+        scripts.write_guard(self._home, guard)
+        result, rendered = write_out.config_and_script(context, replace(for_later, recoveries=told))
         result = replace(result, seal=archive.seal(result))
         context.archive.drop(result.fingerprint)
         context.folder.write_result(result)
@@ -131,6 +142,8 @@ class Aftermath:
             record.result = replace(going_on, recoveries=told)
             record.failures += [failure] if failure else []
         self._home.write(record)
+        if way.reason and not record.crash:
+            say(recoveries.cannot_go_on(way.reason))
         if is_told and record.crash:
             say(recoveries.outcome(told[-1], str(context.folder), is_guarded=bool(guard)))
 

@@ -16,12 +16,17 @@ from autofit.core.candidate import Candidate
 from autofit.core.facts import CHECKPOINT_SUFFIXES, Facts
 from autofit.engines import engine_of
 from autofit.guards.resumption import Saved
+from autofit.job.job import Job
+from autofit.recovery.record import Record
 from autofit.store.folder import read_json, write_whole
 
 STATE = "trainer_state.json"
 _FOLDER = re.compile(r"(checkpoint|ckpt|step|epoch|global_step|iter)[-_=]?\d+|.*\.ckpt")
 # What differs between the checkpoints of one run. Any other number, such as a seed, may tell two runs apart.
-_COUNT = re.compile(r"(?i)(?<![a-z])((?:checkpoint|ckpt|step|epoch|iter|model|version)[-_=]?|\w+=)\d[\d.]*(?<!\.)")
+_COUNT = re.compile(
+    r"(?i)(?<![a-z])((?:checkpoint|ckpt|snapshot|step|epoch|iter)[-_=]?|\w*(?:loss|acc\w*)=)\d[\d.]*(?<!\.)"
+)
+_MODEL_OR_OPTIMIZER = re.compile(r"model|optim|scheduler")
 _VERSION = re.compile(r".*/version_\d+(?=/)")  # Lightning makes such a folder at each start
 
 
@@ -42,6 +47,17 @@ def pattern_in(output: Path) -> str:
     return os.path.join(glob.escape(str(output)), "checkpoint-*")
 
 
+def named_outputs(job: Job) -> list[Path]:
+    """Trainer's output_dir, which a script takes from the working folder or from its config's."""
+    named = [os.path.expanduser(setting.value) for setting in job.settings if setting.is_output_folder]
+    homes = dict.fromkeys([Path.cwd(), *(path.absolute().parent for path in job.config_paths)])
+    return list(dict.fromkeys(Path(os.path.normpath(home / name)) for name in named for home in homes))
+
+
+def named_by(job: Job) -> list[str]:
+    return list(map(pattern_in, named_outputs(job)))
+
+
 def patterns_of(facts: Facts) -> list[str]:
     """From where a trial saw the job save. The paths are absolute."""
     if facts.trainer:
@@ -51,8 +67,9 @@ def patterns_of(facts: Facts) -> list[str]:
         path = Path(os.path.abspath(os.path.expanduser(file)))
         whole = next((folder for folder in reversed(path.parents[:2]) if _FOLDER.fullmatch(folder.name)), path)
         fixed = Path.cwd() if whole.is_relative_to(Path.cwd()) else Path(whole.anchor)
-        varying = _COUNT.sub(r"\1*", glob.escape(str(whole.relative_to(fixed))))
-        patterns.append(os.path.join(glob.escape(str(fixed)), varying))
+        *folders, name = map(glob.escape, whole.relative_to(fixed).parts)
+        folders = [re.sub(r"^version_\d+$", "version_*", folder) for folder in folders]
+        patterns.append(os.path.join(glob.escape(str(fixed)), *folders, _COUNT.sub(r"\1*", name)))
     return list(dict.fromkeys(patterns))
 
 
@@ -82,6 +99,7 @@ def _holds_optimizer(file: Path) -> bool:
 
 def _flaw(path: Path, written_by: Candidate, facts: Facts) -> Flaw | None:
     files = [file for file in _files(path) if file.suffix in CHECKPOINT_SUFFIXES or file == path]
+    files = [file for file in files if file.stat().st_size or file == path or _MODEL_OR_OPTIMIZER.search(file.name)]
     if not all(map(_is_whole, files)):
         return Flaw.CUT_OFF
     if not facts.trainer:
@@ -101,12 +119,21 @@ def _saved(path: Path) -> Saved:
 
 
 def read(path: Path, written_by: Candidate, facts: Facts) -> Checkpoint:
-    written_at = max((file.stat().st_mtime for file in _files(path)), default=path.stat().st_mtime)
+    """Its time is its oldest part's, so an earlier run's that was half overwritten does not pass for a new one."""
+    parts = [path / STATE] if (path / STATE).exists() else _files(path)
+    written_at = min((file.stat().st_mtime for file in parts), default=path.stat().st_mtime)
     return Checkpoint(path=path, written_at=written_at, flaw=_flaw(path, written_by, facts), saved=_saved(path))
 
 
 def matching(patterns: Iterable[str]) -> Iterator[Path]:
     return map(Path, sorted({path for pattern in patterns for path in glob.glob(pattern) if os.path.exists(path)}))
+
+
+def whole_since(record: Record) -> Checkpoint | None:
+    """Any checkpoint that this training has left, unless it is cut off."""
+    assert record.result.facts
+    found = (read(path, record.result.candidate, record.result.facts) for path in matching(record.patterns))
+    return next((one for one in found if one.written_at >= record.began_at and one.flaw is not Flaw.CUT_OFF), None)
 
 
 def is_in_version(path: Path) -> bool:

@@ -3,21 +3,22 @@
 import contextlib
 import itertools
 import os
+import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
-from autofit.core.facts import CHECKPOINT_SUFFIXES
+from autofit.core.errors import UsageError
 from autofit.core.recovery import Crash, Resume
 from autofit.core.result import Result, Status
 from autofit.hardware import slurm
-from autofit.recovery import cause
+from autofit.recovery import cause, changes, checkpoints
 from autofit.recovery.record import Record, RecordFolder, has_content
 from autofit.report import recoveries
 from autofit.report.progress import say
 from autofit.store import fingerprint
-from autofit.store.reads import Kind
 from autofit.supervise.order import Restart, Supervision
 from autofit.tuning import handover, reuse
 from autofit.tuning.context import Context
@@ -35,19 +36,32 @@ class SupervisedLaunch:
         self._home = RecordFolder(context.folder, self._name)
 
     def run(self, restart: Restart | None) -> int:
+        return self._after_crash(restart) if restart else self._launch()
+
+    def _after_crash(self, restart: Restart) -> int:
+        crash = replace(restart.crash, message=self._context.secrets.hide(restart.crash.message))
+        say(recoveries.crashed(crash))
+        home = RecordFolder(self._context.folder, restart.training)
+        record = home.read()
+        if record is None or record.started_at != restart.started_at:
+            say(recoveries.RECORD_LOST)
+            return crash.status
+        record.crash = crash
+        if changed := changes.since(record, self._context) or ("its settings" if record.name != self._name else ""):
+            home.write(record)
+            say(recoveries.edited(changed))
+            return crash.status
+        return self._recover(record, restart.restarts + 1) or crash.status
+
+    def _launch(self) -> int:
         context = self._context
-        record = self._home.read()
-        changes = self._changes_since(record) if record else "its settings"
-        if restart:
-            say(recoveries.crashed(restart.crash))
-            if record is None or changes:
-                say(recoveries.edited(changes))
-                return restart.crash.status
-            record.crash = restart.crash
-            return self._recover(record, restart.restarts + 1) or restart.crash.status
-        earlier = None if changes or (context.options.retune and not reuse.has_retuned(context)) else record
+        earlier = self._home.read()
+        if earlier and changes.since(earlier, context):
+            earlier = None
         if earlier and self._is_unfinished(earlier) and (status := self._recover(earlier, 0)):
             return status
+        self._refuse_to_overwrite()
+        first_trial = context.folder.next_number()
         result = tune(context)
         self._print_result(result)
         if not handover.may_train(context, result):
@@ -55,16 +69,22 @@ class SupervisedLaunch:
         if result.status is not Status.VETTED:
             say("warning: a job that is not vetted is not recovered either")
             handover.train(context, result)
-        self._begin(result, earlier)
+        self._begin(result, earlier, first_trial)
 
-    def _changes_since(self, record: Record) -> str:
-        """Another script or config would not go on with the same training."""
-        assert record.result.facts
-        now = self._context.fingerprint(record.result.facts.sources)
-        changes = [
-            change for change in fingerprint.differences(record.fingerprint, now) if change.kind is not Kind.MACHINE
-        ]
-        return reuse.describe_changes([change for change in changes if not change.what.endswith(CHECKPOINT_SUFFIXES)])
+    def _refuse_to_overwrite(self) -> None:
+        """A job that was edited after a crash cannot be resumed as the same training, and must not lose it either."""
+        job = self._context.job
+        if any(setting.names_checkpoint for setting in job.settings):
+            return
+        for home in RecordFolder.all_in(self._context.folder):
+            record = home.read()
+            if record and (record.crash or record.recoveries) and record.result.facts:
+                has_same_output = record.name == self._name or set(record.patterns) & set(checkpoints.named_by(job))
+                found = checkpoints.whole_since(record) if has_same_output else None
+                if found and (changed := changes.since(record, self._context) or record.name != self._name):
+                    raise UsageError(
+                        *recoveries.would_overwrite(found.path, "its settings" if changed is True else changed)
+                    )
 
     def _is_unfinished(self, record: Record) -> bool:
         """Whether this launch is to go on where an earlier one has ended."""
@@ -73,8 +93,7 @@ class SupervisedLaunch:
             record.crash = cause.killed_by_slurm(record, environment)
         if record.crash:
             say(f"its last launch has not finished: {recoveries.crashed(record.crash)}")
-        is_requeued = slurm.is_requeued(environment) and slurm.job_id(environment) in record.slurm_jobs
-        return bool(record.crash or (is_requeued and record.recoveries))
+        return bool(record.crash or record.recoveries)
 
     def _recover(self, record: Record, restarts: int) -> int | None:
         """`restarts` counts this one, and is 0 in a new launch. None leaves the job to start as it usually does."""
@@ -85,6 +104,9 @@ class SupervisedLaunch:
         self._home.running_marker.unlink(missing_ok=True)
         self._home.write(record)
         crash: Crash | None = record.crash
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # SLURM's warning of the time limit was meant for the training
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
         way = Aftermath(context, record).settle(restarts)
         if way is None:
             return None
@@ -99,11 +121,9 @@ class SupervisedLaunch:
     def _set_output_aside(self, record: Record) -> None:
         """Many Trainer scripts refuse a folder that is not empty, or resume from whatever is in it."""
         assert record.result.facts
-        named = {
-            os.path.basename(os.path.normpath(one.value)) for one in self._context.job.settings if one.is_output_folder
-        }
-        for output in self._context.job.outputs() if record.result.facts.trainer else ():
-            if output.name in named and has_content(output) and not self._context.folder.path.is_relative_to(output):
+        outputs = checkpoints.named_outputs(self._context.job) if record.result.facts.trainer else ()
+        for output in outputs:
+            if has_content(output) and not self._context.folder.path.is_relative_to(output):
                 names = (output.with_name(f"{output.name}.failed-{number}") for number in itertools.count(1))
                 aside = next(name for name in names if not os.path.lexists(name))
                 with contextlib.suppress(OSError):  # a mount point
@@ -111,7 +131,7 @@ class SupervisedLaunch:
                     output.mkdir()
                     say(f"what it had written is now in {recoveries.shown(aside)}")
 
-    def _begin(self, result: Result, earlier: Record | None) -> NoReturn:
+    def _begin(self, result: Result, earlier: Record | None, first_trial: int) -> NoReturn:
         """A job that resumes by itself, as after a time limit, keeps the checkpoints of its earlier launches."""
         context = self._context
         assert result.facts
@@ -126,8 +146,15 @@ class SupervisedLaunch:
             trials=context.folder.trial_numbers(first, result.reads),
             fingerprint=context.fingerprint(result.facts.sources),
             began_at=time.time(),
+            patterns=checkpoints.named_by(context.job) if result.facts.trainer else [],
             had_output=any(map(has_content, context.outputs(result.facts))),
         )
+        # Only a trial of this very launch tells: a script may name the folder after its seed, or after a variable.
+        if context.folder.next_number() > first_trial:
+            seen = (checkpoints.patterns_of(trial.facts) for trial in context.folder.read_trials(first_trial))
+            record.patterns = list(dict.fromkeys(itertools.chain(record.patterns, *seen)))
+            record.has_shown_patterns = True
+        self._home.guard.unlink(missing_ok=True)
         if earlier and earlier.result.knobs == result.knobs:
             record = replace(record, began_at=earlier.began_at, starts=earlier.starts, slurm_jobs=earlier.slurm_jobs)
         self._start(record, None, 0)
@@ -160,6 +187,8 @@ class SupervisedLaunch:
             request.job.environment,
             node=context.nodes[0].name if links else "",
             restarts=restarts,
+            training=record.name,
+            started_at=record.started_at,
             leads=True,
             links=links,
             record=str(self._home.record_file),

@@ -1,5 +1,7 @@
 """What is kept on disk of a supervised training, for the autofit that comes after a crash, a kill or a requeue."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from dataclasses import dataclass, field
@@ -20,6 +22,8 @@ class Record:
     trials: list[int]  # that this result rests on
     fingerprint: dict[str, str]  # as the job was when it began
     began_at: float  # checkpoints from then on are its own
+    patterns: list[str] = field(default_factory=list)  # of their paths, as far as they are known
+    has_shown_patterns: bool = False  # a trial of this very launch has
     launched_at: float = 0.0  # by the user or by SLURM
     started_at: float = 0.0  # or restarted
     starts: int = 0
@@ -42,8 +46,13 @@ class RecordFolder:
         self.path = folder.trainings / name
         self.record_file = self.path / "record.json"
         self.running_marker = self.path / "running"  # the supervisor removes it, unless it is killed
+        self.guard = folder.guard_of(name)
         self.config = self.path / "config"
         self.resume_script = self.path / "resume.sh"
+
+    @classmethod
+    def all_in(cls, folder: ResultFolder) -> list[RecordFolder]:
+        return [cls(folder, path.name) for path in folder.trainings.glob("*")]
 
     def read(self) -> Record | None:
         return read_json(self.record_file, lambda stored: build(Record, stored))

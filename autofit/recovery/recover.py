@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from autofit.core.recovery import LateFailure, Resume
 from autofit.core.result import Result
@@ -58,26 +57,21 @@ class Recovering:
             self.launches.reads = context.archive.read_reads(record.result.reads) or Reads()
             if failure and failure.neighbour_bytes:  # so that no later search takes these trials for its own
                 self.launches.reads = replace(self.launches.reads, name=Reads().name)
+                context.archive.write_reads(self.launches.reads)
         self._search = LeanerSearch(context, self.launches, budget, exits)
 
     @functools.cached_property
     def patterns(self) -> list[str]:
-        """Of its checkpoints. A script may name their folder after its seed, so only a trial of this very run tells."""
-        job = self._context.job
-        named = [setting for setting in job.settings if setting.is_output_folder]
-        if self._facts.trainer and named:
-            return [checkpoints.pattern_in(path) for path in job.outputs() if path.name == Path(named[0].value).name]
-        if not (found := self._patterns_in_trials()):
+        """Of its checkpoints. Where those that are known match nothing, a trial shows where this very run saves."""
+        record = self._record
+        if not (record.has_shown_patterns or any(checkpoints.matching(record.patterns))):
             if self.launches.trials:
-                request = Request.alone(Purpose.CONFIRM, self._record.result.candidate)
-                self.launches.run(request, self.launches.problem())
+                self.launches.run(Request.alone(Purpose.CONFIRM, record.result.candidate), self.launches.problem())
             else:
                 self.launches.run_as_given()
-        return found or self._patterns_in_trials()
-
-    def _patterns_in_trials(self) -> list[str]:
-        trials = (trial for trial in [*self._stored, *self.launches.trials] if trial.training == self._record.name)
-        return list(dict.fromkeys(pattern for trial in trials for pattern in checkpoints.patterns_of(trial.facts)))
+            record.patterns += checkpoints.patterns_of(self.launches.trials[-1].facts)
+            record.has_shown_patterns = True
+        return record.patterns
 
     @functools.cached_property
     def _all_checkpoints(self) -> list[Checkpoint]:
@@ -88,7 +82,7 @@ class Recovering:
 
     @functools.cached_property
     def own_checkpoints(self) -> list[Checkpoint]:
-        """Newest first. The last may be the one that the user has told it to resume from."""
+        """Newest first. A launch that has begun from the first update has left those of earlier launches behind."""
         record = self._record
         own = [
             one
@@ -96,17 +90,22 @@ class Recovering:
             if one.written_at >= record.began_at
             and checkpoints.is_surely_own(one.path, record.began_at, record.starts, record.slurm_jobs)
         ]
+        new = [one for one in own if one.written_at >= record.launched_at]
+        return new if any(one.flaw is None for one in new) else own
+
+    def _named_checkpoints(self) -> list[Checkpoint]:
+        """That the user has told it to resume from. Weights alone are only where it starts."""
         named = [setting.value for setting in self._context.job.settings if setting.names_checkpoint]
-        if (path := find(named, (), of_trainer=bool(self._facts.trainer))) and all(path != one.path for one in own):
-            own.append(checkpoints.read(path, record.result.candidate, self._facts))
-        return own
+        path = find(named, (), of_trainer=bool(self._facts.trainer))
+        found = [checkpoints.read(path, self._record.result.candidate, self._facts)] if path else []
+        return [one for one in found if one.flaw is None]
 
     def find_way(self, seconds_trained: float) -> Way:
         own = self.own_checkpoints
         complete = [one for one in own if one.flaw is None]
         for one in own[: own.index(complete[0]) if complete else _MOST_CHECKPOINTS]:
             say(f"passing over {recoveries.shown(one.path)}: {one.flaw and one.flaw.value}")
-        if complete:
+        if complete := complete or self._named_checkpoints():
             way = self._resume(complete[:_MOST_CHECKPOINTS])
         elif kept := [one for one in own if one.flaw is Flaw.NO_OPTIMIZER]:
             way = Way(reason=recoveries.no_optimizer(kept[0].path), checkpoint=kept[0])
@@ -116,7 +115,7 @@ class Recovering:
             leaner = self._leaner(resumes=has_checkpoints, holds_split=has_checkpoints)
             return Way(reason=recoveries.FOREIGN_OUTPUT, leaner=leaner)
         elif seconds_trained > ANEW_SECONDS:
-            way = Way(reason=recoveries.too_late(seconds_trained))
+            way = Way(reason=recoveries.too_late(seconds_trained), checkpoint=next(iter(own), None))
         else:
             leaner = self._leaner(resumes=False)
             return Way(leaner=leaner, reason="" if leaner else recoveries.NOTHING_LEANER)
@@ -172,7 +171,8 @@ class Recovering:
             complete = complete[1:]
             if not complete or finding.lapse is Lapse.IGNORED:
                 break
-        return Way(reason=next(iter(reasons), recoveries.NOTHING_LOADS), checkpoint=last)
+        kept = last if last in self.own_checkpoints else None
+        return Way(reason=next(iter(reasons), recoveries.NOTHING_LOADS), checkpoint=kept)
 
     def _has_resume_setting(self) -> bool:
         framework = self._context.job.opened(self._facts).framework

@@ -9,6 +9,7 @@ from pathlib import Path
 from autofit.core.recovery import Resume
 from autofit.core.result import Result
 from autofit.recovery.record import RecordFolder
+from autofit.report import recoveries
 from autofit.store import run_script
 from autofit.store.folder import put_on_disk, write_whole
 from autofit.tuning import write_out
@@ -40,19 +41,39 @@ def going_on(
     """Writes resume.sh, and later.sh for when the checkpoint is no longer the last."""
     later = home.path / "later.sh"
     _write(context, result, resume, home.resume_script, "The job with a leaner config, from its last checkpoint.")
-    _write(context, result, None, later, "The job with the config that has written its later checkpoints.")
+    _write(context, result, None, later, "The job with a leaner config. It resumes only if the job itself does.")
     everywhere = " ".join(map(_as_glob, patterns)) or _quoted(checkpoint)
     script = _quoted(home.resume_script)
+    other = f"{recoveries.shown(later)} has the leaner config and is told of no checkpoint"
+    outdated = (
+        f"run.sh can resume only from {checkpoint.name}; autofit launch --recover goes on from a later one. {other}"
+    )
     return [
-        "# The training ran out of memory. While its checkpoints are there, it keeps the config that it went on with.",
-        f'[ -z "$(find {everywhere} -maxdepth 0 -newer {script} 2>/dev/null)" ] || exec sh {_quoted(later)} "$@"',
-        f'[ ! -e {_quoted(checkpoint)} ] || exec sh {script} "$@"',
+        f'[ -z "$(find {everywhere} -maxdepth 0 -newer {script} 2>/dev/null)" ] || {_refusal(outdated)}',
+        f"if [ -e {_quoted(checkpoint)} ]; then",
+        f"  [ $# = 0 ] || {_refusal(f'run.sh resumes a training, and takes no arguments; {other}')}",
+        f"  exec sh {script}",
+        "fi",
     ]
 
 
 def refusing(checkpoint: Path) -> list[str]:
-    message = f"run.sh would start from the first update and overwrite {checkpoint}; move that output away first"
-    return [
-        "# The training ran out of memory, and cannot go on from this checkpoint.",
-        f"[ ! -e {_quoted(checkpoint)} ] || {{ printf '%s\\n' {shlex.quote(message)} >&2; exit 2; }}",
-    ]
+    message = (
+        f"run.sh would start from the first update and overwrite {recoveries.shown(checkpoint)}; move that output away"
+    )
+    return [f"[ ! -e {_quoted(checkpoint)} ] || {_refusal(message)}"]
+
+
+def _refusal(message: str) -> str:
+    return f"{{ printf '%s\\n' {shlex.quote(message)} >&2; exit 2; }}"
+
+
+def write_guard(home: RecordFolder, lines: list[str]) -> None:
+    """Each run.sh of this training has it from now on. It holds until the supervisor sees the training succeed."""
+    home.guard.unlink(missing_ok=True)
+    if lines:
+        start = [
+            "# This training ran out of memory, and its checkpoints must not be lost.",
+            f"if [ -e {_quoted(home.record_file)} ]; then",
+        ]
+        write_whole(home.guard, "\n".join([*start, *(f"  {line}" for line in lines), "fi"]))

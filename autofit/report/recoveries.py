@@ -17,6 +17,7 @@ from autofit.report.phrases import Row
 NOTHING_LEANER = "no leaner config keeps the training; `autofit explain` on its log says what else would help"
 NOTHING_LOADS = "no leaner config keeps the training and can load its checkpoint"
 FOREIGN_OUTPUT = "it has no checkpoint of its own yet, and a new start would write over output that was there before"
+RECORD_LOST = "it is not restarted: its script or config has another name now, or another launch has taken its record"
 _LONG_SECONDS = 15 * 60
 
 
@@ -46,6 +47,25 @@ def neighbour(held_bytes: int) -> str:
 
 def edited(changes: str) -> str:
     return f"it is not restarted, since it would not be the same training. Changed since it began: {changes}"
+
+
+def would_overwrite(checkpoint: Path, changes: str) -> tuple[str, str]:
+    """The message and the hint."""
+    return (
+        f"{shown(checkpoint)} is from a training that ran out of memory, and the job has changed since: {changes}",
+        "to go on from it all the same, name it in the job's own setting for resuming; to start anew, move it away.",
+    )
+
+
+def interrupted(error: BaseException) -> str:
+    cause = f": {error}" if isinstance(error, Exception) else ""
+    return f"the recovery was interrupted{cause}; the same command tries again"
+
+
+def cannot_go_on(reason: str) -> str:
+    return (
+        f"its recovered training cannot go on: {reason}\nhint: without --recover, the job starts as it does by itself"
+    )
 
 
 def no_optimizer(checkpoint: Path) -> str:

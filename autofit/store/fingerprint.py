@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from autofit.config.editor import mentioned_paths
-from autofit.config.setting_roles import Setting, is_carried
+from autofit.config.setting_roles import Setting, is_carried, is_of_the_place, matters
 from autofit.core.facts import Facts
 from autofit.core.units import GiB, size
 from autofit.hardware import amd, slurm
@@ -128,7 +128,11 @@ def variant(job: Job) -> str:
 def training(job: Job) -> str:
     """The same for each launch of one training: of what it trains on, how, and where it saves."""
     own = (one for one in job.settings if one.is_input or one.shapes_updates or one.names_run)
-    return digest([job.secrets.hide_within([(one.label, one.value) for one in own if not one.names_checkpoint])])
+    settings = [(one.label, one.value) for one in own if not one.names_checkpoint]
+    read = (name for name in sorted(job.environment) if re.search(rf"""["']{re.escape(name)}["']""", job.code.text))
+    telling = (name for name in read if matters(name, by_script=True) or Setting(name.lower(), "").is_volatile)
+    variables = [(name, job.environment[name]) for name in telling if not is_of_the_place(name)]
+    return digest(job.secrets.hide_within([*settings, *variables]))
 
 
 def differences(old: Parts, new: Parts) -> list[Change]:

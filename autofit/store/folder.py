@@ -161,6 +161,10 @@ class ResultFolder:
         (self.path / "started").mkdir(exist_ok=True)
         write_whole(self.path / "started" / f"{name}.json", as_json(result))
 
+    def guard_of(self, training: str) -> Path:
+        """Lines for run.sh, after that training has run out of memory."""
+        return self.trainings / training / "guard"
+
     def read_state(self) -> State:
         return read_json(self.path / "state.json", lambda stored: build(State, stored)) or State()
 
@@ -227,7 +231,7 @@ class ResultFolder:
 
     def _restrict_copies(self, rendered: RenderedJob) -> None:
         """When an original has been made more private, so are the copies that earlier launches left."""
-        for home in (*self.path.glob("config*"), *self.path.glob("trials/*/config*")):
+        for home in (*self.path.glob("config*"), *self.path.glob("trials/*/config*"), *self.trainings.glob("*/*")):
             for name, access in rendered.access.items():
                 with contextlib.suppress(OSError):
                     status = (home / name).lstat()

@@ -24,6 +24,7 @@ _PHASES = {"load": "load", "resume": "load", "eval": "eval", "save": "save"}
 # Only torch's hook for exceptions that nothing has caught writes a rank's number in this form.
 _UNCAUGHT = re.compile(rb"\[rank\d+\]: [\w.]*Error: [^\n]{0,100}out of memory")
 _CHAINED = re.compile("During handling of the above|The above exception was")
+_FATAL = re.compile(r"what\(\):|NCCL WARN|terminated with exception")  # of compiled code, which has no traceback
 _KILL_SECONDS = 90  # from the kernel's kill of a rank to its launcher's end, which waits 30 s for the other ranks
 
 
@@ -51,10 +52,16 @@ def has_dying_rank(tails: Sequence[bytes]) -> bool:
     return any(b"out of memory" in tail and _UNCAUGHT.search(tail) for tail in tails)
 
 
+def _findings(texts: list[str]) -> list[Finding]:
+    """A lack of memory that a script only reports has been caught."""
+    found = log.findings(texts)
+    return [one for one in found if one.cause not in _VERDICTS or one.is_raised or _FATAL.search(one.line)]
+
+
 def _was_outlived(first: Finding, found: list[Finding]) -> bool:
     """Whether its process went on, and later died of something else."""
     later = (one for one in found if one.position > first.position and one.rank == first.rank)
-    errors = (one for one in later if one.is_raised and one.cause is Cause.ERROR)
+    errors = (one for one in later if one.is_raised and one.cause not in (*_VERDICTS, Cause.AFTERMATH, Cause.HANG))
     return any(not _CHAINED.search(error.before.rpartition(first.line)[2]) for error in errors)
 
 
@@ -67,9 +74,9 @@ def _last_update(text: str) -> int | None:
 def read(tails: Sequence[bytes], status: int, kernel_has_killed: bool, node: str) -> tuple[Crash | None, bool]:
     """The crash, if it was one. And whether the job failed of an error of its own, and not of another node's."""
     texts = [plain(tail.decode(errors="replace")) for tail in tails]
-    found = log.findings(texts[:1])
+    found = _findings(texts[:1])
     if all(one.cause is Cause.AFTERMATH for one in found):  # a script may log its errors to stdout
-        found = log.findings(texts[1:]) or found
+        found = _findings(texts[1:]) or found
     first = log.first_real(found)
     update = _last_update(texts[0])
 
@@ -85,7 +92,7 @@ def read(tails: Sequence[bytes], status: int, kernel_has_killed: bool, node: str
             update=update,
         )
 
-    if first and first.cause in _VERDICTS and not (first.went_on or first.is_mention or _was_outlived(first, found)):
+    if first and first.cause in _VERDICTS and not (first.went_on or _was_outlived(first, found)):
         phase = _PHASES.get(frames.phase(frames.last_traceback(first.before)) or "", "step")
         return crash(_VERDICTS[first.cause], first.message, phase, first.rank), True
     was_killed = status == 137 or any(one.cause is Cause.KILLED and not one.went_on for one in found)

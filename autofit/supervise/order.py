@@ -29,6 +29,8 @@ class Order:
     restarts: int  # so far
     leads: bool
     links: list[dict[str, Any]]  # to the leader or to the followers, as `Channel.export` gives them
+    training: str = ""  # its name, and when it was started: only the leader has these and what follows
+    started_at: float = 0.0
     record: str | None = None  # a file to remove when the training has succeeded
     marker: str | None = None  # one to remove when it was seen to end in any way
     held_fds: tuple[int, ...] = ()  # locks that last as long as the training
@@ -40,6 +42,8 @@ class Restart:
 
     crash: Crash
     restarts: int  # before this one
+    training: str
+    started_at: float
 
 
 def _take(name: str, kind: type[T]) -> T | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import select
 import subprocess
@@ -23,6 +24,7 @@ class _Stream:
         self.target = target
         self.is_open = True
         self.tail = bytearray()
+        self.written_at = -math.inf
         self._is_copying = False
         self.reader, self.writer = os.openpty() if os.isatty(target) else os.pipe()
         if os.isatty(target):
@@ -44,6 +46,7 @@ class _Stream:
         self._is_copying = True
         try:
             rest = piece = os.read(self.reader, _PIECE_BYTES)
+            self.written_at = time.monotonic() if piece else self.written_at
             self.tail += piece
             del self.tail[:-_KEPT_BYTES]
             while rest:
@@ -91,9 +94,10 @@ class Output:
             if stream.is_open:
                 stream.copy_size()
 
-    def tails(self) -> list[bytes]:
-        """stderr's comes first."""
-        return [bytes(stream.tail) for stream in reversed(self._streams)]
+    def tails(self, within_seconds: float = math.inf) -> list[bytes]:
+        """stderr's comes first. That of a stream which has been silent for longer is empty."""
+        since = time.monotonic() - within_seconds
+        return [bytes(stream.tail) if stream.written_at > since else b"" for stream in reversed(self._streams)]
 
     def catch_up(self) -> None:
         """Waits until the tails have what the training has written so far."""

@@ -24,6 +24,7 @@ class Peers:
         self._channels = [Channel.restore(link) for link in order.links]
         self._ends: list[tuple[float, Ended]] = []
         self._decision: Decision | None = None
+        self._has_reported = False
         self.has_lost_one = False
         for channel in self._channels:
             threading.Thread(target=self._listen, args=(channel, wake), daemon=True).start()
@@ -45,6 +46,7 @@ class Peers:
 
     def report(self, ended: Ended) -> None:
         """Once, of this task's training."""
+        self._has_reported = True
         if self._leads:
             self._ends.append((time.monotonic(), ended))
         else:
@@ -52,10 +54,12 @@ class Peers:
 
     def decision(self, may_recover: bool) -> Decision | None:
         """None while it is open."""
-        if self._decision is None and (self.has_lost_one or not may_recover):
-            self._decide(Leave(status=0))
-        elif self._decision is None and self._leads and (decision := self._weigh()):
-            self._decide(decision)
+        if self._decision is None:
+            decision = self._weigh() if self._leads else None
+            if self.has_lost_one or (not may_recover and (self._has_reported or decision)):
+                decision = Leave(status=0)
+            if decision:
+                self._decide(decision)
         return self._decision
 
     def _decide(self, decision: Decision) -> None:

@@ -10,7 +10,7 @@ from typing import NoReturn
 from autofit.run.processes import STOP_SIGNALS, shell_status
 
 PASSED_ON = (*STOP_SIGNALS, signal.SIGQUIT, signal.SIGALRM, signal.SIGXCPU)
-ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)  # on the others a job may save and go on
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)  # on the others a job may save and go on
 _SPREAD_SECONDS = 0.3  # SLURM signals a step's processes one by one
 
 
@@ -26,6 +26,10 @@ class Signals:
             for number in (*PASSED_ON, signal.SIGWINCH)
         }
         self._witness = _new_witness()
+
+    def asks_to_end(self, number: int) -> bool:
+        """Not if it was ignored, as SIGHUP is under nohup."""
+        return number in _ENDING and self._before[signal.Signals(number)] is not signal.SIG_IGN
 
     def has_reached_all(self) -> bool:
         """Whether the signal that has just come went to the launcher too."""

@@ -1,6 +1,7 @@
 """The supervisor's one loop. It ends as the training did, or becomes `autofit launch` again."""
 
 import contextlib
+import math
 import os
 import queue
 import signal
@@ -15,7 +16,9 @@ from autofit.supervise import crashes, order, signals
 from autofit.supervise.peers import Peers
 from autofit.supervise.training import Training
 
+_RECENT_SECONDS = 300.0  # an error that was printed longer before the end has not caused it
 _LOOK_SECONDS = 2.0
+_ENDING_SECONDS = 600.0  # a job that still trains this long after a signal has chosen to go on
 _DYING_SECONDS = 30.0  # that a rank gets for its exit handlers, after an error that it did not catch
 
 
@@ -27,7 +30,7 @@ class Supervisor:
         self._inbox: queue.SimpleQueue[int] = queue.SimpleQueue()  # a signal's number, or 0 for any other news
         self._status: int | None = None  # the launcher's
         self._has_reported = False
-        self._is_told_to_end = False
+        self._told_to_end_at = -math.inf
         self._dying_since: float | None = None
         self._kills = crashes.KernelKills()
         self._peers = Peers(told, self._wake)
@@ -50,7 +53,8 @@ class Supervisor:
             if not self._has_reported and (ended := self._how_it_ended(status)):
                 self._has_reported = True
                 self._peers.report(ended)
-            decision = self._peers.decision(may_recover=not self._is_told_to_end)
+            is_ending = time.monotonic() - self._told_to_end_at < _ENDING_SECONDS
+            decision = self._peers.decision(may_recover=not is_ending)
             if isinstance(decision, Recover):
                 self._recover(decision.crash)
             if decision and status is not None:
@@ -60,7 +64,8 @@ class Supervisor:
         with contextlib.suppress(queue.Empty):
             number = self._inbox.get(timeout=_LOOK_SECONDS)
             while True:
-                self._is_told_to_end |= number in signals.ENDING
+                if self._signals.asks_to_end(number):
+                    self._told_to_end_at = time.monotonic()
                 if number == signal.SIGWINCH:
                     self._training.output.copy_size()
                 elif number and self._status is None and not self._signals.has_reached_all():
@@ -82,7 +87,9 @@ class Supervisor:
         else:
             output.catch_up()
         shown = shell_status(status or 1)
-        crash, is_own_error = crashes.read(output.tails(), shown, self._kills.has_just_risen(), self._order.node)
+        crash, is_own_error = crashes.read(
+            output.tails(_RECENT_SECONDS), shown, self._kills.has_just_risen(), self._order.node
+        )
         return Ended(status=shown, crash=crash, is_own_error=is_own_error) if crash or status else None
 
     def _recover(self, crash: Crash) -> NoReturn:
@@ -91,7 +98,9 @@ class Supervisor:
         self._training.output.drain()
         for fd in self._order.held_fds:
             os.close(fd)
-        order.become_launch(self._order.again, order.Restart(crash=crash, restarts=self._order.restarts))
+        told = self._order
+        restart = order.Restart(crash=crash, restarts=told.restarts, training=told.training, started_at=told.started_at)
+        order.become_launch(told.again, restart)
 
     def _leave(self, status: int) -> NoReturn:
         self._signals.close()

@@ -100,7 +100,9 @@ class Launches:
             cap = result.memory_fraction
             rendered = context.job.write(result.candidate, problem, home, port, cap, resume=resume)
             put_on_disk(rendered)
-            config = replace(self._probe_config(number, context.outputs(problem.facts), None), resumes=True)
+            config = replace(
+                self._probe_config(number, context.outputs(problem.facts), None), resumes=os.path.realpath(resume.path)
+            )
             launch = LaunchRequest(
                 job=rendered, port=port, candidate=result.candidate, problem=problem, memory_fraction=cap, resume=resume
             )
@@ -225,7 +227,6 @@ class Launches:
             fingerprint=self.trials[0].fingerprint if self.trials else own,
             reads=self.reads.name,
             variant=self._variant(),
-            training=fingerprint.training(context.job),
             schedule=fingerprint.schedule(context.job, trial.facts),
             length=fingerprint.length(context.job),
         )

@@ -1,6 +1,6 @@
 """Writes what the user gets besides result.json: config/, run.sh or proposal.sh, and report.html."""
 
-from collections.abc import Sequence
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from autofit.config.editor import RenderedJob
 from autofit.core.recovery import Resume
 from autofit.core.result import Result, Status
 from autofit.report.progress import say
-from autofit.store import run_script
+from autofit.store import fingerprint, run_script
 from autofit.store.folder import write_whole
 from autofit.tuning.context import Context
 
@@ -23,7 +23,7 @@ def for_any_nodes(context: Context, result: Result, home: Path, resume: Resume |
     return job.write(config.candidate, context.problem_of(result), home, None, config.memory_fraction, anywhere, resume)
 
 
-def config_and_script(context: Context, result: Result, guard: Sequence[str] = ()) -> tuple[Result, RenderedJob | None]:
+def config_and_script(context: Context, result: Result) -> tuple[Result, RenderedJob | None]:
     """Applies the result's knobs to today's files. The result comes back with today's nodes and command."""
     result = replace(result, nodes=context.node_count, tasks=context.tasks.count)
     config = result.config
@@ -46,6 +46,8 @@ def config_and_script(context: Context, result: Result, guard: Sequence[str] = (
         path = folder.proposal_script
         title = "A proposal: it fits, but it changes the training. See result.json."
         result = replace(result, proposals=[replace(result.proposals[0], command=command, env=env)])
+    guard_file = folder.guard_of(fingerprint.training(job))
+    guard = [os.fsdecode(guard_file.read_bytes())] if guard_file.exists() else []
     script = run_script.render(rendered, job.environment, folder.path, context.secrets, title, context.tasks, guard)
     write_whole(path, script, 0o777)
     return result, rendered
