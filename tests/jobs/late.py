@@ -81,6 +81,7 @@ class Late(transformers.TrainerCallback):
 
 class Trainer(transformers.Trainer):
     def training_step(self, model, batch, *more, **named):
+        time.sleep(0.04)  # for each micro-batch, so that the largest is the fastest on any machine
         numbers = [high * 256 + low for high, low in batch["input_ids"][:, :2].tolist()]
         with open(f"samples-{args.process_index}.jsonl", "a") as log:
             print(json.dumps([STARTED, self.state.global_step, numbers, time.time()]), file=log)

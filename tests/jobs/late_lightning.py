@@ -22,6 +22,7 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch):
         numbers, rows = batch
+        time.sleep(0.04)  # for each micro-batch, so that the largest is the fastest on any machine
         with open("samples-0.jsonl", "a") as log:
             print(json.dumps([STARTED, self.global_step, numbers.tolist()]), file=log)
         self.kept = None

@@ -35,6 +35,7 @@ for epoch in range(first, args.epochs):
     kept = None
     kept = torch.empty(args.growth_mib * 2**20 * (epoch in (20, 21)), dtype=torch.uint8)
     for number, (numbers, batch) in enumerate(loader):
+        time.sleep(0.04)  # for each micro-batch, so that the largest is the fastest on any machine
         with open("samples-0.jsonl", "a") as log:
             update = (epoch * len(loader) + number) // args.gradient_accumulation_steps
             print(json.dumps([STARTED, update, numbers.tolist()]), file=log)

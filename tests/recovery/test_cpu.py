@@ -1,14 +1,17 @@
 """On the CPU the values are real, so a recovered training can be held against one that was never interrupted."""
 
+import contextlib
 import json
+import signal
 
 import pytest
 import safetensors.torch
 import torch
 
+from tests.project import wait_until
 from tests.recovery.project import FLAGS
 
-# Fixed sizes keep the choice from the clock: 16 is the job's own, and 4 the only leaner one.
+# 16 is the job's own size, and 4 the only leaner one.
 TWO_SIZES = "--recover 3 --memory-limit 24MiB --pin micro_batch=16,4 --pin checkpointing=off"
 TRAINER = f"python late.py {FLAGS} --per_device_train_batch_size 16 --max_steps 20 --save_steps 4"
 GROWS = "--late growth --growth_mib 22"
@@ -16,7 +19,6 @@ slow = pytest.mark.slow
 
 
 def start_at_16(project, job, options=TWO_SIZES, expect=0):
-    """The job's own config wins unless another is clearly faster, which a quarter of its batch is not."""
     ran = project.launch(job, options, expect)
     assert project.result()["recoveries"][0]["before"]["micro_batch"] == 16
     return ran
@@ -160,6 +162,56 @@ def test_an_error_is_not_retried(new_project):
     ran = project.launch(f"{TRAINER} --late error", TWO_SIZES, expect=1)
     assert "KeyError" in ran.err[-500:]
     assert project.result()["recoveries"] == []
+
+
+@contextlib.contextmanager
+def paused(project, job, status=1):
+    """The block runs while the training stands still, shortly before its crash."""
+    project.write("pause", "")
+    with project.start(f"launch {TWO_SIZES} -- {job}") as process:
+        wait_until(lambda: (project.path / "paused-0").exists() or process.poll() is not None, 300)
+        yield process
+        (project.path / "pause").unlink(missing_ok=True)
+        project.errors = process.communicate()[1]
+    assert process.returncode == status, project.errors[-4000:]
+
+
+@slow
+def test_after_15_minutes_without_a_checkpoint_it_does_not_start_anew(new_project):
+    project = new_project()
+    with paused(project, f"{TRAINER} {GROWS} --save_strategy no"):
+        (path,) = project.path.glob("result/trainings/*/record.json")
+        record = json.loads(path.read_text())
+        path.write_text(json.dumps(record | {"launched_at": record["launched_at"] - 15 * 60}))
+    assert "a new start would repeat 15 min" in project.errors
+    assert project.result()["knobs"]["micro_batch"] == 4
+
+
+@slow
+def test_a_job_that_was_edited_neither_resumes_nor_starts_over_its_checkpoints(new_project):
+    project = new_project()
+    job = f"{TRAINER} {GROWS}"
+    with paused(project, job):
+        project.write("late.py", project.read("late.py").replace("set_seed(0)", "set_seed(1)"))
+    assert "Changed since it began: the contents of late.py" in project.errors
+    before = project.hashes()
+    for edited in (job, f"{job} --run_name tuesday"):
+        assert "name it in the job's own setting" in project.launch(edited, TWO_SIZES, expect=2).err
+    assert project.hashes() == before
+
+
+@slow
+def test_a_recovery_that_is_interrupted_loses_nothing_and_goes_on_later(new_project):
+    project = new_project()
+    job = f"{TRAINER} {GROWS}"
+    with paused(project, job, status=128 + signal.SIGUSR1) as process:
+        trials = len(project.trials())
+        (project.path / "pause").unlink()
+        wait_until((project.path / f"result/trials/{trials + 1}/log.txt").exists, 120)
+        process.send_signal(signal.SIGUSR1)
+    project.run(["result/run.sh"], expect=2)
+    project.launch(job, TWO_SIZES)
+    assert_same_training(project, alone(new_project, TRAINER), "output/model.safetensors")
 
 
 LOOP = "python late_loop.py"

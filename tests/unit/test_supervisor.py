@@ -1,6 +1,7 @@
 """A job under the supervisor behaves as if it had been started directly."""
 
 import contextlib
+import functools
 import os
 import pty
 import signal
@@ -183,6 +184,8 @@ NOT_MEMORY = {
     "a tip": failing("If you see CUDA out of memory, lower the batch size\n"),
     "caught, and the job went on": failing(OOM + BARS),
     "caught, and then another error": failing(f"{OOM}skipping that batch\n{TRACE}ValueError: loss is NaN\n"),
+    "reported, and then an exit": failing("skipping a batch: CUDA out of memory. Tried to allocate 2.00 GiB\n"),
+    "caught, and then a full disk": failing(f"{OOM}skipping that batch\n{TRACE}OSError: No space left on device\n"),
     "caught, and the job finished": failing(OOM, status=0),
     "a kill that was not the kernel's": "import os; os.kill(os.getpid(), 9)",
 }
@@ -201,6 +204,16 @@ def test_a_job_that_was_told_to_end_is_not_restarted():
         process.stdout.readline()
         process.terminate()
         assert (process.communicate()[0], process.returncode) == ("", 1)
+
+
+def test_under_nohup_a_logout_does_not_turn_recovery_off():
+    ignores = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
+    with started(f"print('ready'); input(); {failing(OOM)}", preexec_fn=ignores, stderr=subprocess.DEVNULL) as process:
+        process.stdout.readline()
+        time.sleep(0.3)
+        os.killpg(process.pid, signal.SIGHUP)
+        time.sleep(0.6)
+        assert RESTARTED in process.communicate("\n")[0]
 
 
 @pytest.mark.slow
