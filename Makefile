@@ -16,6 +16,7 @@ CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
 
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
 .PHONY: test-promises-and-package soak-kills soak-epochs test-loops test-loops-quick
+.PHONY: test-recovery test-recovery-quick soak-recoveries bench-recovery
 .PHONY: self-test test-promises outside environments bench bench-overheads bench-plan bench-search
 
 demo: $(CPU)/ready
@@ -35,6 +36,12 @@ test-loops: $(CUDA)/ready
 
 test-loops-quick: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/loops -n 2 -m "not slow"
+
+test-recovery: $(CUDA)/ready
+	$(IN_CUDA) pytest tests/recovery -n 2
+
+test-recovery-quick: $(CUDA)/ready
+	$(IN_CUDA) pytest tests/recovery -n 2 -m "not slow"
 
 test-slurm: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/slurm -n 2 -m "not slow"
@@ -68,6 +75,9 @@ soak-kills: $(CPU)/ready
 soak-epochs: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/soak/test_epochs.py -n 2 --cases=$(CASES)
 
+soak-recoveries: $(CUDA)/ready
+	$(IN_CUDA) pytest tests/soak/test_recoveries.py -n 2 --cases=30
+
 # The tests run also when the self-test has failed, since they may tell why.
 gpu-check: $(GPU)/ready
 	export PATH="$(CURDIR)/$(GPU)/bin:$$PATH"; autofit doctor --self-test; status=$$?; \
@@ -83,7 +93,10 @@ lint: $(CPU)/ready
 	$(IN_CPU) mypy
 	$(IN_CPU) lint-imports
 
-bench: bench-overheads bench-plan bench-search
+bench: bench-overheads bench-plan bench-search bench-recovery
+
+bench-recovery: $(CUDA)/ready
+	$(IN_CUDA) python -m benchmarks.recovery
 
 bench-search: $(CUDA)/ready
 	$(IN_CUDA) python -m benchmarks.simulated

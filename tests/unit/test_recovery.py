@@ -150,7 +150,8 @@ def failure(request, free, own, held_now=0, held_before=0):
     message = (
         f"CUDA out of memory. Tried to allocate {request}.00 GiB. GPU 0 has a total capacity of 80.00 GiB of which "
         f"{free}.00 GiB is free. Including non-PyTorch memory, this process has {own}.00 GiB memory in use. "
-        f"Of the allocated memory {own - 2}.00 GiB is allocated by PyTorch, and 1.00 GiB is reserved by PyTorch but unallocated."
+        f"Of the allocated memory {own - 2}.00 GiB is allocated by PyTorch, "
+        "and 1.00 GiB is reserved by PyTorch but unallocated."
     )
     result = Result(status=Status.VETTED, knobs=dict(SPLIT))
     record = Record(name="", result=result, trials=[], fingerprint={}, began_at=0, held_bytes=held_before * GiB)

@@ -33,3 +33,16 @@ if "OUTSIDE_NO_CUDNN" in os.environ and runs(os.environ["OUTSIDE_NO_CUDNN"]):
     import torch
 
     torch.backends.cudnn.enabled = False
+
+# A leak that sets in after so many updates. Trials make more than that, and must not meet it.
+if "OUTSIDE_BALLAST" in os.environ and "AUTOFIT_PROBE_PLAN" not in os.environ and runs(os.environ["OUTSIDE_SCRIPT"]):
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def leak(optimizer, *_):
+        update, size = map(int, os.environ["OUTSIDE_BALLAST"].split())
+        weight, state = next(iter(optimizer.state.items()))
+        if state["step"] >= update and not hasattr(torch, "ballast"):
+            torch.ballast = torch.empty(size, dtype=torch.uint8, device=weight.device)
+
+    register_optimizer_step_post_hook(leak)
