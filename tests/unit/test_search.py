@@ -11,6 +11,7 @@ from autofit.core.candidate import Candidate
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, Gradient, LoopFacts, ModelFacts, TrainerFacts
 from autofit.core.options import Options
 from autofit.core.problem import JobConstraints, Obstacle, Problem
+from autofit.core.recovery import LateFailure
 from autofit.core.result import LeftOut
 from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, Verdict
 from autofit.core.units import GiB
@@ -669,3 +670,23 @@ def test_a_model_of_unknown_shape_gets_its_proposal_without_crawling(seed):
     world.problem = dataclasses.replace(world.problem, facts=dataclasses.replace(world.problem.facts, model=unknown))
     assert (world.tune() is not None) == any(map(world.fitting, Space(world.problem).tiers))
     assert len(world.trials) <= 14
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_after_a_late_failure_the_winner_survives_40_percent_more(seed):
+    """The failure is a sample whose activations just overfill the GPU."""
+    world = World(seed, ranks=2, pins={"sharding": ("zero2",), "offload": ("none",), "cutoff": (512,)})
+    world.capacity = world.need(world.problem.given.replace(sharding="zero2", cutoff=512)) * 2
+    device = dataclasses.replace(world.problem.facts.device, capacity_bytes=world.capacity)
+    world.problem = dataclasses.replace(world.problem, facts=dataclasses.replace(world.problem.facts, device=device))
+    failed = world.tune()
+    failure = LateFailure(candidate=failed, verdict=Verdict.DEVICE_OOM)
+    world.problem = dataclasses.replace(world.problem, late_failures=(failure,))
+    winner = world.tune()
+    assert (winner.samples_per_rank, training_of(winner)) == (failed.samples_per_rank, training_of(failed))
+    assert winner.allocator == "expandable"
+
+    while world.need(failed) <= world.capacity:
+        world._activations *= 1.02
+    world._activations *= 1.4
+    assert world.need(winner) <= world.capacity
