@@ -65,9 +65,9 @@ def _was_outlived(first: Finding, found: list[Finding]) -> bool:
     return any(not _CHAINED.search(error.before.rpartition(first.line)[2]) for error in errors)
 
 
-def _last_update(text: str) -> int | None:
+def last_update(tail: bytes) -> int | None:
     """Of the longest progress bar, since an evaluation draws its own."""
-    bars = [tuple(map(int, bar.split("/"))) for bar in PROGRESS_BAR.findall(text)[-2000:]]
+    bars = [tuple(map(int, bar.split("/"))) for bar in PROGRESS_BAR.findall(tail.decode(errors="replace"))[-2000:]]
     return max(reversed(bars), key=lambda bar: bar[1])[0] if bars else None
 
 
@@ -78,7 +78,6 @@ def read(tails: Sequence[bytes], status: int, kernel_has_killed: bool, node: str
     if all(one.cause is Cause.AFTERMATH for one in found):  # a script may log its errors to stdout
         found = _findings(texts[1:]) or found
     first = log.first_real(found)
-    update = _last_update(texts[0])
 
     def crash(verdict: Verdict, message: str, phase: str = "step", rank: int | None = None) -> Crash:
         return Crash(
@@ -89,7 +88,6 @@ def read(tails: Sequence[bytes], status: int, kernel_has_killed: bool, node: str
             message=message[:4000],
             node=node,
             rank=rank,
-            update=update,
         )
 
     if first and first.cause in _VERDICTS and not (first.went_on or _was_outlived(first, found)):

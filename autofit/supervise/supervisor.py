@@ -1,6 +1,7 @@
 """The supervisor's one loop. It ends as the training did, or becomes `autofit launch` again."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import queue
@@ -96,6 +97,11 @@ class Supervisor:
         self._signals.close()
         self._training.kill()
         self._training.output.drain()
+        errors = self._training.output.tails()[0]
+        if errors and not errors.endswith(b"\n"):  # a progress bar
+            with contextlib.suppress(OSError):
+                os.write(2, b"\n")
+        crash = dataclasses.replace(crash, update=crashes.last_update(errors))  # only the first rank draws one
         for fd in self._order.held_fds:
             os.close(fd)
         told = self._order

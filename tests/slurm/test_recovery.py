@@ -26,16 +26,18 @@ def test_it_finishes(on_cluster):
     project = on_cluster(gib=4)
     output = project.finish(submit(project, GROWS))
     assert f"ran out of GPU memory (rank 1 on {NODES[1]})" in output
-    assert assert_finished(project, 20)[0]["node"] == NODES[1]
+    first, *_ = assert_finished(project, 20)
+    assert (first["node"], first["update"], first["lost_updates"]) == (NODES[1], 15, 4)
 
 
 @pytest.mark.slow
 def test_a_requeue_goes_on_with_the_recovered_config(on_cluster):
     project = on_cluster(gib=4)
     project.write("pause", "")
-    job = submit(project, f"{GROWS} --pause_at 19")
+    job = submit(project, f"{GROWS} --growth_mib 2900 --at 0.3 --pause_at 19")
     wait_until(lambda: len(list(project.path.glob("paused-*"))) == 2, 400)
     recoveries = project.result()["recoveries"]
+    assert recoveries
     before = project.hashes("output/checkpoint-5")
     project.cluster.requeue(job)
     (project.path / "pause").unlink()
