@@ -1,6 +1,6 @@
 """A training that ran out of memory after it was vetted, and what autofit did about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autofit.core.candidate import Candidate
 from autofit.core.trial import Verdict
@@ -17,7 +17,7 @@ class Crash:
     message: str
     node: str = ""
     rank: int | None = None
-    update: int | None = None  # at which its progress bar stood
+    bars: dict[str, int] = field(default_factory=dict)  # where each progress bar last stood, by its length
 
 
 @dataclass(frozen=True, kw_only=True)

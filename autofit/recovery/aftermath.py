@@ -68,8 +68,9 @@ class Aftermath:
         checkpoint = way.checkpoint if way.resume else None
         update = way.finding.update
         since = max(checkpoint.written_at, record.started_at) if checkpoint else record.started_at
-        counts_updates = record.result.facts and record.result.facts.trainer
-        has_count = counts_updates and crash.update is not None and crash.update >= (update or 0)
+        facts = record.result.facts
+        last = checkpoint.saved.last_update if checkpoint else facts and facts.trainer and facts.trainer.max_steps
+        reached = crash.bars.get(str(last))
         return Recovery(
             time=datetime.datetime.fromtimestamp(crash.time).astimezone().isoformat(timespec="seconds"),
             verdict=crash.verdict,
@@ -85,7 +86,7 @@ class Aftermath:
             checkpoint=recoveries.shown(checkpoint.path) if checkpoint else None,
             update=update,
             lost_seconds=round(max(crash.time - since, 0), 1),
-            lost_updates=(crash.update or 0) - (update or 0) if has_count else None,
+            lost_updates=None if reached is None else max(reached - (update or 0), 0),
             launches=self._context.folder.next_number() - self._first_trial,
             seconds=round(time.time() - crash.time, 1),
             unchecked=way.finding.unchecked,

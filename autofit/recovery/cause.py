@@ -23,10 +23,14 @@ def late_failure(crash: Crash, record: Record, held_bytes: int) -> LateFailure:
     lacking_bytes = stranded_bytes = 0
     is_capped = False
     if told := figures.read(crash.message):
-        if not figures.is_crowded_by_ranks(told):  # the neighbour may have left again
-            neighbour_bytes = max(neighbour_bytes, figures.foreign_bytes(told))
         stranded_bytes = told.unused_bytes or 0
         reserved_bytes = (told.allocated_bytes or 0) + stranded_bytes
+        # The neighbour may have left again. A context that the job's own launcher holds was there in the trials too.
+        device = record.result.facts and record.result.facts.device
+        own_bytes = reserved_bytes + (device.context_bytes if device else 0)
+        beside_bytes = (told.capacity_bytes or 0) - (told.free_bytes or 0) - own_bytes
+        if not figures.is_crowded_by_ranks(told):
+            neighbour_bytes = max(neighbour_bytes, min(figures.foreign_bytes(told), beside_bytes))
         over_cap_bytes = reserved_bytes + told.request_bytes - told.allowed_bytes if told.allowed_bytes else 0
         is_capped = over_cap_bytes > 0
         lacking_bytes = max(told.request_bytes - (told.free_bytes or 0), over_cap_bytes, 0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from autofit.core.recovery import Resume
 from autofit.core.result import Result
 from autofit.core.trial import Verdict
+from autofit.diagnose.text import plain
 from autofit.guards import resumption
 from autofit.guards.resumption import Finding, Lapse
 from autofit.probe import events
@@ -23,7 +24,7 @@ def prove(context: Context, launches: Launches, result: Result, checkpoint: Chec
     observation = launches.run_resumed(result, context.problem_of(result), resume)
     failure = observation.failure
     if failure or observation.out_of_scope:
-        reason = f"it fails: {failure.reason if failure else observation.out_of_scope}"
+        reason = f"it fails: {plain(failure.reason) if failure else observation.out_of_scope}"
         ran_out = failure.verdict if failure and failure.verdict.lacks_memory else None
         return Proof(finding=Finding(lapse=Lapse.STATE, reason=reason), ran_out=ran_out)
     rate_follows_updates = result.loop is not None and len(set(result.loop.rates.values())) > 1

@@ -86,6 +86,8 @@ def does_not_resume(checkpoint: Path, finding: Finding, has_setting: bool) -> st
         cure = (
             "the script must pass its resume setting on" if has_setting else "name its setting with --map resume=PLACE"
         )
+    elif "Weights only load failed" in finding.reason:  # as for the random state that transformers 4.46 saves
+        cure = "if you trust all files that the job loads, export TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"
     elif finding.lapse is Lapse.DATA:
         cure = "to accept that, launch it again with --allow data_order"
     return phrases.joined(f"told to resume from {shown(checkpoint)}, {finding.reason}", cure, by="; ")

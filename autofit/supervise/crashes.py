@@ -65,10 +65,10 @@ def _was_outlived(first: Finding, found: list[Finding]) -> bool:
     return any(not _CHAINED.search(error.before.rpartition(first.line)[2]) for error in errors)
 
 
-def last_update(tail: bytes) -> int | None:
-    """Of the longest progress bar, since an evaluation draws its own."""
-    bars = [tuple(map(int, bar.split("/"))) for bar in PROGRESS_BAR.findall(tail.decode(errors="replace"))[-2000:]]
-    return max(reversed(bars), key=lambda bar: bar[1])[0] if bars else None
+def last_bars(tail: bytes) -> dict[str, int]:
+    """Loading and evaluation draw bars too, and only the number of updates tells which is the training's."""
+    bars = (bar.split("/") for bar in PROGRESS_BAR.findall(tail.decode(errors="replace")))
+    return dict(list({length: int(done) for done, length in bars}.items())[-100:])
 
 
 def read(tails: Sequence[bytes], status: int, kernel_has_killed: bool, node: str) -> tuple[Crash | None, bool]:

@@ -101,7 +101,7 @@ class Supervisor:
         if errors and not errors.endswith(b"\n"):  # a progress bar
             with contextlib.suppress(OSError):
                 os.write(2, b"\n")
-        crash = dataclasses.replace(crash, update=crashes.last_update(errors))  # only the first rank draws one
+        crash = dataclasses.replace(crash, bars=crashes.last_bars(errors))  # only the first rank draws them
         for fd in self._order.held_fds:
             os.close(fd)
         told = self._order

@@ -19,12 +19,13 @@ def test_a_framework(project_in, framework):
     project = project_in(framework, gib=6, inputs="mistral --longest 4096 --small")
     project.env["PYTHONPATH"] = str(JOBS / "growing")
     packs = {"packing": True} if framework != "axolotl" else {"pad_to_sequence_len": True}
+    size = 4
+    if framework == "trl":  # when it resumes, its second rank takes a context on the first GPU too
+        size = packs["per_device_train_batch_size"] = 16
     write_job(project, framework, max_steps=5, save_steps=2, save_strategy="steps", **packs)
-    line = (
-        f"{pins(checkpointing='on', allocator='expandable', micro_batch='4,1', eval_batch=1)} -- {COMMANDS[framework]}"
-    )
+    line = f"{pins(checkpointing='on', allocator='expandable', micro_batch=f'{size},1', eval_batch=1)} -- {COMMANDS[framework]}"
     tuned = project.autofit(f"tune {line}").result
-    assert tuned["knobs"]["micro_batch"] == 4
+    assert tuned["knobs"]["micro_batch"] == size
     tensors = project.trials()[tuned["confirmed_in_trial"] - 1]["outcomes"][0]["memory"]
     project.write(
         "ballast.txt", str(tensors["capacity_bytes"] - tensors["context_bytes"] - int(0.7 * tensors["step_bytes"]))
@@ -37,6 +38,7 @@ def test_a_framework(project_in, framework):
         2,
         1,
     )
+    assert (recovery["neighbour_bytes"], recovery["lost_updates"]) == (0, 1)
     state = json.loads(project.read("output/checkpoint-4/trainer_state.json"))
     assert (state["train_batch_size"], state["max_steps"]) == (1, 5)
     assert any("lora_A" in name for name in saved_weights(project))
@@ -45,6 +47,7 @@ def test_a_framework(project_in, framework):
 @pytest.mark.parametrize(("sharding", "way"), [("none", "sample"), ("zero2", "growth"), ("fsdp_full", "eval")])
 def test_transformers_4_on_gpus(project_in, sharding, way):
     project = project_in("oldest-cuda", gib=4)
+    project.env["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # without it, it cannot resume on this torch
     project.launch(
         f"{emulated.TWO_RANKS} {emulated.JOB} {emulated.WAYS[way]}", f"--recover 3 {emulated.pins(sharding)}"
     )

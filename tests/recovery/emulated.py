@@ -30,7 +30,7 @@ def launch_beside_neighbour(project, line, gib=1.8, ranks=2, stays=True):
             if stays:
                 errors = process.communicate()[1]
             else:
-                errors = next(line for line in process.stderr if "out of memory" in line)
+                errors = next(line for line in process.stderr if "CUDA out of memory" in line)
         errors += "" if stays else process.communicate()[1]
     assert process.returncode == 0, errors[-6000:]
 

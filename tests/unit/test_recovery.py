@@ -13,7 +13,7 @@ import pytest
 from autofit.cli import options
 from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
-from autofit.core.facts import Facts, TrainerFacts
+from autofit.core.facts import DeviceFacts, Facts, TrainerFacts
 from autofit.core.recovery import Crash
 from autofit.core.result import Result, Status
 from autofit.core.trial import Verdict
@@ -146,14 +146,15 @@ def test_what_a_resumed_job_must_show(seen, changes, lapse):
     assert check(replace(seen, **changes), saved, SPLIT, rate_follows_updates=True).lapse is lapse
 
 
-def failure(request, free, own, held_now=0, held_before=0):
+def failure(request, free, own, held_now=0, held_before=0, context=1):
     message = (
         f"CUDA out of memory. Tried to allocate {request}.00 GiB. GPU 0 has a total capacity of 80.00 GiB of which "
         f"{free}.00 GiB is free. Including non-PyTorch memory, this process has {own}.00 GiB memory in use. "
         f"Of the allocated memory {own - 2}.00 GiB is allocated by PyTorch, "
         "and 1.00 GiB is reserved by PyTorch but unallocated."
     )
-    result = Result(status=Status.VETTED, knobs=dict(SPLIT))
+    device = DeviceFacts(device="cuda", world_size=1, context_bytes=context * GiB)
+    result = Result(status=Status.VETTED, knobs=dict(SPLIT), facts=Facts(device=device))
     record = Record(name="", result=result, trials=[], fingerprint={}, began_at=0, held_bytes=held_before * GiB)
     return cause.late_failure(Crash(time=0, verdict=Verdict.DEVICE_OOM, message=message), record, held_now * GiB)
 
@@ -162,6 +163,7 @@ def test_a_neighbour_is_the_cause_only_if_it_is_new_and_the_request_would_have_f
     assert failure(4, 1, 79).neighbour_bytes == 0
     assert failure(4, 1, 59).neighbour_bytes == 20 * GiB
     assert failure(4, 1, 59, held_now=20, held_before=20).neighbour_bytes == 0
+    assert failure(4, 1, 75, context=5).neighbour_bytes == 0  # its own launcher's
     assert failure(30, 1, 59, held_now=20).neighbour_bytes == 0
     assert (failure(4, 1, 79).lacking_bytes, failure(4, 1, 79).stranded_bytes) == (3 * GiB, GiB)
 
