@@ -23,7 +23,8 @@ def test_a_framework(project_in, framework):
     if framework == "trl":  # when it resumes, its second rank takes a context on the first GPU too
         size = packs["per_device_train_batch_size"] = 16
     write_job(project, framework, max_steps=5, save_steps=2, save_strategy="steps", **packs)
-    line = f"{pins(checkpointing='on', allocator='expandable', micro_batch=f'{size},1', eval_batch=1)} -- {COMMANDS[framework]}"
+    knobs = pins(checkpointing="on", allocator="expandable", micro_batch=f"{size},1", eval_batch=1)
+    line = f"{knobs} -- {COMMANDS[framework]}"
     tuned = project.autofit(f"tune {line}").result
     assert tuned["knobs"]["micro_batch"] == size
     tensors = project.trials()[tuned["confirmed_in_trial"] - 1]["outcomes"][0]["memory"]
