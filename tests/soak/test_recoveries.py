@@ -32,16 +32,16 @@ def draw(dice, on_gpus):
     return way, f"{launcher} late.py {FLAGS} {emulated.SIZES if on_gpus else ''} {flags} --late {way}"
 
 
-def too_much(dice, project, tuned):
+def too_much(dice, way, project, tuned):
     """What makes the tuned config fail, and leaves room for the leanest."""
     memory = project.trials()[tuned["confirmed_in_trial"] - 1]["outcomes"][0]["memory"]
     room = memory["capacity_bytes"] - memory["context_bytes"]
     taken = room - dice.uniform(0.45, 0.7) * memory["step_bytes"]
-    return {
-        "growth_mib": taken / MiB,
-        "factor": int(room / memory["step_bytes"] * dice.uniform(1.7, 2.5)) + 1,
-        "pause_at": 0,
-    }
+    factor = room / memory["step_bytes"] * dice.uniform(1.7, 2.5)
+    if way == "eval":  # it holds only its logits, twice
+        logits = 16 * (256 * 32000 if tuned["device"] == "cuda" else 32 * 512)
+        factor = room / (logits * 8) * dice.uniform(1.1, 1.8)
+    return {"growth_mib": taken / MiB, "factor": int(factor) + 1, "pause_at": 0}
 
 
 def test_a_late_failure(case, new_project, record_property):  # noqa: F811
@@ -51,7 +51,7 @@ def test_a_late_failure(case, new_project, record_property):  # noqa: F811
     sharding = dice.choice(["none", "zero2", "zero3", "fsdp_full"])
     options = emulated.pins(sharding) if on_gpus else "--memory-limit 24MiB"
     project = new_project(gpus=2 * on_gpus)
-    amounts = too_much(dice, project, project.autofit(f"tune {options} -- {job}").result)
+    amounts = too_much(dice, way, project, project.autofit(f"tune {options} -- {job}").result)
     project.write("late.json", json.dumps(amounts))
     line = f"launch --recover 3 {options} -- {job}"
     if way == "neighbour":
