@@ -24,7 +24,7 @@ def test_a_users_text_reaches_the_job_as_it_was_typed(desk, words):
     assert '#SBATCH --job-name="a $(b) #c"\n' in script and "\r" not in script
     path = {"PATH": f"{desk.path}/bin:{os.defpath}", "LC_ALL": "C.UTF-8"}
     ran = subprocess.run(["bash", "-c", script], env=path, capture_output=True, text=True, check=True)
-    assert json.loads(ran.stdout) == ["launch", f"--out={words[0]}", "t.py", *words]
+    assert json.loads(ran.stdout) == ["launch", "--recover", "3", f"--out={words[0]}", "t.py", *words]
 
 
 def test_options_of_both_kinds_may_be_mixed(desk, capfd):

@@ -208,7 +208,10 @@ def test_an_sbatch_script_reads_its_secrets_from_the_environment(desk, capfd):
     desk.file("bin/autofit", '#!/bin/sh\necho "$@"\n')
     os.chmod("bin/autofit", 0o755)
     env = {"PATH": f"{desk.path}/bin:{os.defpath}", "AUTOFIT_SECRET_SLACK_TOKEN": KEY}
-    assert subprocess.check_output(["bash", "-c", script], env=env, text=True) == f"launch t.py --slack_token {KEY}\n"
+    assert (
+        subprocess.check_output(["bash", "-c", script], env=env, text=True)
+        == f"launch --recover 3 t.py --slack_token {KEY}\n"
+    )
 
 
 def mode_of(path):
