@@ -25,6 +25,7 @@ _PHASES = {"load": "load", "resume": "load", "eval": "eval", "save": "save"}
 _UNCAUGHT = re.compile(rb"\[rank\d+\]: [\w.]*Error: [^\n]{0,100}out of memory")
 _CHAINED = re.compile("During handling of the above|The above exception was")
 _FATAL = re.compile(r"what\(\):|NCCL WARN|terminated with exception")  # of compiled code, which has no traceback
+_REPLAY_CHARACTERS = 1000  # that are compared
 _KILL_SECONDS = 90  # from the kernel's kill of a rank to its launcher's end, which waits 30 s for the other ranks
 
 
@@ -52,9 +53,20 @@ def has_dying_rank(tails: Sequence[bytes]) -> bool:
     return any(b"out of memory" in tail and _UNCAUGHT.search(tail) for tail in tails)
 
 
+def _without_replay(text: str) -> str:
+    """Recent versions of `accelerate launch` print the end of the job's stderr again, as an error of their own."""
+    before, _, launchers = text.rpartition("\nThe above exception was the direct cause")
+    if "accelerate/commands/launch.py" in launchers:
+        for start in re.finditer("RuntimeError: ", before):
+            own = before[: start.start()]
+            if own.rstrip().endswith(before[start.end() :].strip()[-_REPLAY_CHARACTERS:]):
+                return own
+    return text
+
+
 def _findings(texts: list[str]) -> list[Finding]:
     """A lack of memory that a script only reports has been caught."""
-    found = log.findings(texts)
+    found = log.findings(map(_without_replay, texts))
     return [one for one in found if one.cause not in _VERDICTS or one.is_raised or _FATAL.search(one.line)]
 
 

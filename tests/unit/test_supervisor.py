@@ -178,6 +178,15 @@ def test_a_lack_of_memory_starts_autofit_again_once_all_ranks_are_gone(stream):
     assert is_gone(int(ran.stdout.split()[0]))
 
 
+@pytest.mark.parametrize(
+    ("text", "is_retried"), [(OOM, True), (f"{OOM}skipping it\n{TRACE}RuntimeError: NaN\n", False)]
+)
+def test_under_accelerates_launcher_for_one_process(tmp_path, text, is_retried):
+    (tmp_path / "train.py").write_text(failing(f"loading\n{text}"))
+    words = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", "train.py"]
+    assert (RESTARTED in run(f"import os; os.execv({words[0]!r}, {words})", cwd=tmp_path).stdout) == is_retried
+
+
 BARS = "".join(f" 1%|#| {n}/100 [00:01<00:09]\n" for n in range(5))
 NOT_MEMORY = {
     "an error": failing(f"{TRACE}KeyError: 'text'\n"),
