@@ -1,4 +1,4 @@
-"""A whole tuning on this machine's first GPU, with no limit set:  python -m benchmarks.real_gpu FOLDER
+"""A whole tuning on this machine's first GPU, with no limit set:  python -m benchmarks.real_gpu FOLDER [tuning] [recovery]
 
 The job is examples/train.py on a Llama 3.2 3B of random weights. Then it trains from run.sh, and with the usual safe
 config of micro-batch 1 and checkpointing. Last, a neighbour takes memory in the middle of a training under --recover.
@@ -47,16 +47,18 @@ def tuning(folder: Path, cards: Cards) -> None:
 def recovery(folder: Path, cards: Cards) -> None:
     project = LateProject(folder / "recovery/project", cards.env)
     project.cards = cards
-    line = f"launch --recover 3 {emulated.pins('none')} -- python {emulated.JOB} --late neighbour"
-    # What it leaves is too little for the job's own micro-batch.
-    emulated.launch_beside_neighbour(project, line, installed_cards()[0]["free"] / GiB - 2.6, ranks=1)
+    job = f"{emulated.pins('none')} -- python {emulated.JOB} --late neighbour"
+    trial = project.autofit(f"tune {job}").result["confirmed_in_trial"]
+    memory = project.trials()[trial - 1]["outcomes"][0]["memory"]
+    taken = installed_cards()[0]["free"] - memory["context_bytes"] - memory["step_bytes"] // 2
+    emulated.launch_beside_neighbour(project, f"launch --recover 3 {job}", taken / GiB, ranks=1)
     emulated.assert_finished(project, 20, samples=16)
     print(project.autofit("show result").out)
 
 
 if __name__ == "__main__":
     with real_cards(1, installed_cards()[0]["free"] / GiB) as own:
-        for part in (tuning, recovery):
+        for part in sys.argv[2:] or ("tuning", "recovery"):
             began = time.monotonic()
-            part(Path(sys.argv[1]).absolute(), own)
-            print(f"{part.__name__} took {time.monotonic() - began:.0f} s", flush=True)
+            {"tuning": tuning, "recovery": recovery}[part](Path(sys.argv[1]).absolute(), own)
+            print(f"{part} took {time.monotonic() - began:.0f} s", flush=True)
