@@ -1,4 +1,4 @@
-"""A whole tuning on this machine's first GPU, with no limit set:  python -m benchmarks.real_gpu FOLDER [tuning] [recovery]
+"""A tuning on the first GPU, with no limit set:  python -m benchmarks.real_gpu FOLDER [tuning] [recovery]
 
 The job is examples/train.py on a Llama 3.2 3B of random weights. Then it trains from run.sh, and with the usual safe
 config of micro-batch 1 and checkpointing. Last, a neighbour takes memory in the middle of a training under --recover.

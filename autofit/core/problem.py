@@ -81,6 +81,7 @@ class Problem:
     packages: dict[str, str] = field(default_factory=dict)  # installed in the job's environment, with versions
     host_bytes: int | None = None  # for all ranks of the node that has the least
     resumed: Candidate | None = None  # what wrote the checkpoints that the output folder holds
+    resumes_own_optimizer: bool = False  # those have the state of the script's own, which an offload must then keep
     late_failures: tuple[LateFailure, ...] = ()
     only: dict[str, tuple[Value, ...]] | None = None  # in a recovery: the values to which some knobs are held
 

@@ -50,7 +50,7 @@ class Recovery:
     reason: str = ""  # why it was not
     checkpoint: str | None = None  # that it was shown to go on from
     update: int | None = None  # of that checkpoint
-    lost_seconds: float = 0.0  # of training since then
+    lost_seconds: float = 0.0  # of training since the last complete checkpoint
     lost_updates: int | None = None
     launches: int = 0  # of trials
     seconds: float = 0.0  # from the crash to the restart

@@ -67,9 +67,12 @@ class Aftermath:
         record = self._record
         checkpoint = way.checkpoint if way.resume else None
         update = way.finding.update
-        since = max(checkpoint.written_at, record.started_at) if checkpoint else record.started_at
+        # The work in a complete checkpoint is not lost, also where autofit cannot go on from it.
+        whole = way.checkpoint if way.checkpoint and way.checkpoint.flaw is None else None
+        since = max(whole.written_at, record.started_at) if whole else record.started_at
+        kept_updates = update or (whole and whole.saved.update) or 0
         facts = record.result.facts
-        last = checkpoint.saved.last_update if checkpoint else facts and facts.trainer and facts.trainer.max_steps
+        last = whole.saved.last_update if whole else facts and facts.trainer and facts.trainer.max_steps
         reached = crash.bars.get(str(last))
         return Recovery(
             time=datetime.datetime.fromtimestamp(crash.time).astimezone().isoformat(timespec="seconds"),
@@ -86,7 +89,7 @@ class Aftermath:
             checkpoint=recoveries.shown(checkpoint.path) if checkpoint else None,
             update=update,
             lost_seconds=round(max(crash.time - since, 0), 1),
-            lost_updates=None if reached is None else max(reached - (update or 0), 0),
+            lost_updates=None if reached is None else max(reached - kept_updates, 0),
             launches=self._context.folder.next_number() - self._first_trial,
             seconds=round(time.time() - crash.time, 1),
             unchecked=way.finding.unchecked,

@@ -64,18 +64,18 @@ class LeanerSearch:
         for only in (stages[0], stages[2]):
             yield only, replace(last, share=_ANY_SAVING, lacking_bytes=0, neighbour_bytes=0)
 
-    def find(self, failures: Sequence[LateFailure], *, resumes: bool, holds_split: bool) -> Found | None:
+    def find(self, failures: Sequence[LateFailure], *, resumes: bool, held: Sequence[str]) -> Found | None:
+        """The `held` knobs stay as they were when it failed."""
         if not self._launches.trials:
             self._launches.run_as_given()
         if conclusion.without_search(self._launches.problem(), self._launches.trials[0]):
             return None
-        failed = failures[-1].candidate
+        kept: Only = {knob: (failures[-1].candidate[knob],) for knob in held}
         for only, failure in self._attempts(failures, resumes):
-            split = {knob: (failed[knob],) for knob in SPLIT}
-            problem = functools.partial(self._problem, (failure,), only | split if holds_split else only)
+            problem = functools.partial(self._problem, (failure,), only | kept)
             answer = self._search(problem)
-            if answer.split_held and not (answer.confirmed or holds_split):
-                return self.find(failures, resumes=resumes, holds_split=True)
+            if answer.split_held and not (answer.confirmed or "micro_batch" in held):
+                return self.find(failures, resumes=resumes, held=[*held, *SPLIT])
             if answer.confirmed and answer.permitted:
                 result = conclusion.conclude(answer, problem(), self._launches.trials)
                 return Found(result=result, failure=failure) if result.status is Status.VETTED else None

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from autofit.core.recovery import LateFailure, Resume
 from autofit.core.result import Result
 from autofit.core.trial import Purpose, Request
+from autofit.engines.base import SHARDING_OR_OFFLOAD
 from autofit.guards.resumption import Finding, Lapse
+from autofit.knobs import SPLIT
 from autofit.recovery import checkpoints
 from autofit.recovery.checkpoints import Checkpoint, Flaw
 from autofit.recovery.leaner import Found, LeanerSearch
@@ -112,7 +115,7 @@ class Recovering:
         elif self._has_foreign_output():
             # The job may resume from that by itself when it is submitted again.
             has_checkpoints = bool(self._all_checkpoints)
-            leaner = self._leaner(resumes=has_checkpoints, holds_split=has_checkpoints)
+            leaner = self._leaner(resumes=has_checkpoints, held=SPLIT if has_checkpoints else ())
             return Way(reason=recoveries.FOREIGN_OUTPUT, leaner=leaner)
         elif seconds_trained > ANEW_SECONDS:
             way = Way(reason=recoveries.too_late(seconds_trained), checkpoint=next(iter(own), None))
@@ -128,8 +131,8 @@ class Recovering:
             is_new(one.written_at) or not checkpoints.is_in_version(one.path) for one in others
         )
 
-    def _leaner(self, *, resumes: bool, holds_split: bool = False) -> Found | None:
-        return self._search.find(self._failures, resumes=resumes, holds_split=holds_split) if self._failures else None
+    def _leaner(self, *, resumes: bool, held: Sequence[str] = ()) -> Found | None:
+        return self._search.find(self._failures, resumes=resumes, held=held) if self._failures else None
 
     def _may_keep_config(self, checkpoint: Checkpoint) -> bool:
         """A new process is rid of a leak, and a neighbour may have left. Otherwise it would fail in the same place."""
@@ -143,11 +146,11 @@ class Recovering:
     def _resume(self, complete: list[Checkpoint]) -> Way:
         context = self._context
         last = complete[0]
-        holds_split = context.job.opened(self._facts).framework.resumes_only_own_split()
+        held = list(SPLIT) if context.job.opened(self._facts).framework.resumes_only_own_split() else []
         reasons = []
         for _ in range(_MOST_PROOFS):
             checkpoint = complete[0]
-            leaner = self._leaner(resumes=True, holds_split=holds_split)
+            leaner = self._leaner(resumes=True, held=held)
             if leaner is None and not self._may_keep_config(checkpoint):
                 reasons.append(recoveries.NOTHING_LOADS)
                 break
@@ -160,16 +163,17 @@ class Recovering:
             if finding.lapse is None:
                 return Way(leaner=leaner, checkpoint=checkpoint, resume=resume, finding=finding)
             say(f"  {finding.reason}")
-            has_other_split = result.candidate.micro_batch != self._record.result.candidate.micro_batch
             if proof.ran_out and self._failures:
                 self._failures.append(LateFailure(candidate=result.candidate, verdict=proof.ran_out))
                 continue
             reasons.append(recoveries.does_not_resume(checkpoint.path, finding, self._has_resume_setting()))
-            if has_other_split and finding.may_follow_split:
-                holds_split = True
+            suspects = SPLIT if finding.may_follow_split else SHARDING_OR_OFFLOAD
+            is_ignored = finding.lapse is Lapse.IGNORED
+            if not is_ignored and any(result.candidate[k] != self._record.result.candidate[k] for k in suspects):
+                held += suspects
                 continue
             complete = complete[1:]
-            if not complete or finding.lapse is Lapse.IGNORED:
+            if is_ignored or not complete:
                 break
         kept = last if last in self.own_checkpoints else None
         return Way(reason=next(iter(reasons), recoveries.NOTHING_LOADS), checkpoint=kept)

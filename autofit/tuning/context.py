@@ -9,6 +9,7 @@ from autofit.core.options import Options
 from autofit.core.paths import portable
 from autofit.core.problem import Problem
 from autofit.core.result import Result
+from autofit.engines.deepspeed import has_own_optimizer
 from autofit.hardware import slurm
 from autofit.hardware.host import HostMemory
 from autofit.hardware.node import Node
@@ -70,6 +71,7 @@ class Context:
         return list(reads.changes(self.job, list(map(portable, outputs_of(self.job, self.folder.path)))))
 
     def problem(self, facts: Facts, given: Candidate) -> Problem:
+        checkpoint = self._checkpoint(facts)
         return Problem(
             given=given,
             facts=facts,
@@ -78,6 +80,7 @@ class Context:
             packages=self.job.packages,
             host_bytes=min(node.host_bytes for node in self.nodes),
             resumed=self.resumed(facts, given),
+            resumes_own_optimizer=checkpoint is not None and has_own_optimizer(checkpoint),
         )
 
     def problem_of(self, result: Result) -> Problem:
@@ -91,10 +94,14 @@ class Context:
             return [*self.job.outputs(), Path(in_code)]
         return self.job.outputs()
 
-    def resumed(self, facts: Facts, given: Candidate) -> Candidate | None:
-        """What wrote the checkpoint that the job names, or the latest in its output folder."""
+    def _checkpoint(self, facts: Facts) -> Path | None:
+        """The one that the job names, or the latest in its output folder."""
         named = [setting.value for setting in self.job.settings if setting.names_checkpoint]
-        checkpoint = checkpoints.find(named, self.outputs(facts), of_trainer=facts.trainer is not None)
+        return checkpoints.find(named, self.outputs(facts), of_trainer=facts.trainer is not None)
+
+    def resumed(self, facts: Facts, given: Candidate) -> Candidate | None:
+        """What wrote the checkpoint from which the job may resume."""
+        checkpoint = self._checkpoint(facts)
         if checkpoint is None:
             return None
         # A knob that did not exist when the record was made was left as the job has it.

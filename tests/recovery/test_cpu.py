@@ -106,7 +106,8 @@ def test_where_it_cannot_resume_nothing_writes_over_the_checkpoints(new_project,
     assert "would start from the first update" in project.run(["result/run.sh"], expect=2).err
     assert reason in project.launch(job, TWO_SIZES, expect=1).err
     assert project.hashes() == before
-    assert len(project.result()["recoveries"]) == 1
+    (recovery,) = project.result()["recoveries"]
+    assert recovery["lost_updates"] == (19 if "optimizer" in reason else 3)
 
     (project.path / "output").rename(project.path / "kept")
     project.run(["result/run.sh"])

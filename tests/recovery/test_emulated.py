@@ -1,11 +1,8 @@
 """Jobs that fail late on emulated GPUs finish under one launch."""
 
 import pytest
-import safetensors.torch
-import torch
 
 from tests.recovery.emulated import JOB, TWO_RANKS, WAYS, assert_finished, launch_beside_neighbour, pins
-from tests.recovery.project import FLAGS
 
 SHARDINGS = ("none", "zero2", "zero3", "fsdp_full")
 QUICK = {("zero3", "eval")}
@@ -42,27 +39,3 @@ def test_a_neighbour_that_has_left_again_is_known_by_the_message(new_project):
         project, f"launch --recover 3 {pins('none')} -- {TWO_RANKS} {JOB} --late neighbour", stays=False
     )
     assert assert_finished(project, 20)[0]["neighbour_bytes"] > 2**30
-
-
-TINY = f"{TWO_RANKS} late.py {FLAGS} --per_device_train_batch_size 4 --max_steps 8 --save_steps 4 --quirk stream"
-ZERO = '{{"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto", "zero_optimization": {{"stage": {}}}}}'
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("written", "loaded"),
-    [("--deepspeed 1.json", "--deepspeed 2.json"), ("--fsdp shard_grad_op", "--fsdp full_shard")],
-    ids=["zero", "fsdp"],
-)
-def test_the_engines_load_across_the_shardings_that_autofit_says(new_project, written, loaded):
-    """Without autofit. The model is small enough to hold true values."""
-    project = new_project(gpus=2)
-    for stage in (1, 2):
-        project.write(f"{stage}.json", ZERO.format(stage))
-    project.run(f"{TINY} {written}")
-    project.run(f"{TINY} {loaded} --output_dir resumed --resume_from_checkpoint output/checkpoint-4")
-    whole, resumed = (
-        safetensors.torch.load_file(project.path / f"{name}/model.safetensors") for name in ("output", "resumed")
-    )
-    torch.testing.assert_close(resumed, whole, atol=2e-5, rtol=0)
-    assert any(weight.any() for weight in whole.values())

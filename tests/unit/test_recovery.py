@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from autofit.cli import options
 from autofit.core.candidate import Candidate
@@ -18,6 +19,7 @@ from autofit.core.recovery import Crash
 from autofit.core.result import Result, Status
 from autofit.core.trial import Verdict
 from autofit.core.units import GiB
+from autofit.engines.deepspeed import has_own_optimizer
 from autofit.guards.resumption import Lapse, Saved, check
 from autofit.hardware import slurm
 from autofit.probe.events import Resumed
@@ -64,6 +66,17 @@ def test_one_without_the_optimizer_is_known(checkpoint, tmp_path):
     assert checkpoints.read(checkpoint, SPLIT, TRAINER).flaw is Flaw.NO_OPTIMIZER
     write_archive(tmp_path / "best.pt", b"weights")
     assert checkpoints.read(tmp_path / "best.pt", SPLIT, Facts()).flaw is Flaw.NO_OPTIMIZER
+
+
+@pytest.mark.parametrize(("group", "is_own"), [({"lr": 1}, True), ({"lr": 1, "bias_correction": True}, False)])
+def test_whose_adam_has_written_a_zero_checkpoint(tmp_path, group, is_own):
+    assert not has_own_optimizer(tmp_path)
+    (tmp_path / "global_step5").mkdir()
+    file = tmp_path / "global_step5/zero_pp_rank_0_mp_rank_00_optim_states.pt"
+    torch.save({"base_optimizer_state": {"param_groups": [group]}}, file)
+    assert has_own_optimizer(tmp_path) is is_own
+    os.truncate(file, 100)
+    assert not has_own_optimizer(tmp_path)
 
 
 def test_an_earlier_runs_that_was_half_overwritten_keeps_its_age(checkpoint):
@@ -183,6 +196,22 @@ def test_a_neighbour_is_the_cause_only_if_it_is_new_and_the_request_would_have_f
 )
 def test_slurms_words_for_a_kill_for_memory(line, is_ours):
     assert slurm.tells_of_memory_kill(line, "41.0") is is_ours
+
+
+@pytest.mark.parametrize(
+    ("rows", "ended_at"),
+    [
+        (["41|FAILED|900", "41.0|OUT_OF_MEMORY|899"], 899),
+        (["41.0|CANCELLED|500", "41.0|OUT_OF_MEMORY|899", "41.0|RUNNING|Unknown"], 899),
+        (["41.0|OUT_OF_MEMORY|500", "41.0|CANCELLED by 0|899"], None),
+        (["41.01|OUT_OF_MEMORY|899"], None),
+    ],
+)
+def test_the_last_start_that_has_ended_counts_in_slurms_accounting(tmp_path, rows, ended_at):
+    """The test cluster has no accounting database, so sacct is a stand-in."""
+    (tmp_path / "sacct").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
+    (tmp_path / "sacct").chmod(0o755)
+    assert slurm.ended_out_of_memory("41.0", {"PATH": str(tmp_path)}) == ended_at
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 """DeepSpeed's ZeRO, stages 1 to 3."""
 
+import contextlib
+import zipfile
+from pathlib import Path
+
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD, Engine
@@ -70,3 +74,13 @@ DEEPSPEED = Engine(
         ),
     ),
 )
+
+
+def has_own_optimizer(checkpoint: Path) -> bool:
+    """Whether it is ZeRO's, and was not written by one of DeepSpeed's Adams. Only those save `bias_correction`."""
+    file = next(checkpoint.glob(DEEPSPEED.optimizer_files), None)
+    if file:
+        with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return any(b"bias_correction" not in archive.read(name) for name in pickles)
+    return False

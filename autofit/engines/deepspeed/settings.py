@@ -146,6 +146,9 @@ class DeepSpeedSettings(EngineSettings):
                 device.set("cpu" if wanted else "none")
                 if before is None:
                     self._setting(ZERO, part, "pin_memory").set(True)
+        if problem.resumes_own_optimizer and candidate.offload != "none" and problem.given.offload == "none":
+            # accelerate would put DeepSpeed's Adam in its place, which fails on the state of torch's.
+            self._setting("zero_force_ds_cpu_optimizer").set(False)
         if stage == 3 and problem.given.sharding != "zero3":
             self._setting(*_GATHER_ON_SAVE).set(True)  # or save_model leaves only shards
             if self.by_script and problem.facts.mixed_precision in ("bf16", "fp16"):
