@@ -90,7 +90,8 @@ class Trainer(transformers.Trainer):
     def _save_checkpoint(self, *more, **named):
         super()._save_checkpoint(*more, **named)
         is_late = self.state.global_step / self.state.max_steps >= job.at
-        if job.late == "save" and is_late and not os.path.exists("cut"):  # as if it had been killed in the middle
+        is_cut = job.late == "save" and is_late and args.should_save and not os.path.exists("cut")
+        if is_cut:  # as if it had been killed in the middle
             Path("cut").touch()
             os.truncate(f"{args.output_dir}/checkpoint-{self.state.global_step}/optimizer.pt", 1000)
             torch.empty(2**50, dtype=torch.uint8, device=args.device)
@@ -117,3 +118,6 @@ trainer.train(resume_from_checkpoint=checkpoint)
 trainer.save_model()
 trainer.save_state()
 trainer.accelerator.end_training()
+if args.device.type == "cpu" and args.world_size > 1:  # a thread of gloo's can abort Python as that shuts down
+    print(end="", flush=True)
+    os._exit(0)
