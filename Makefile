@@ -16,7 +16,7 @@ CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
 
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
 .PHONY: test-promises-and-package soak-kills soak-epochs test-loops test-loops-quick
-.PHONY: test-recovery test-recovery-quick soak-recoveries bench-recovery
+.PHONY: test-recovery test-recovery-quick test-loops-and-recovery soak-recoveries bench-recovery
 .PHONY: self-test test-promises outside environments bench bench-overheads bench-plan bench-search
 
 demo: $(CPU)/ready
@@ -42,6 +42,9 @@ test-recovery: $(CUDA)/ready
 
 test-recovery-quick: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/recovery -n 2 -m "not slow"
+
+test-loops-and-recovery: $(CUDA)/ready
+	$(IN_CUDA) pytest tests/recovery tests/loops -n 2 -m "not slow"
 
 test-slurm: $(CUDA)/ready
 	$(IN_CUDA) pytest tests/slurm -n 2 -m "not slow"

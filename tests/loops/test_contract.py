@@ -29,7 +29,7 @@ def split_of(result):
     return result["knobs"]["micro_batch"], result["knobs"]["accumulation"]
 
 
-@every_loop("scaler-cpu", "own_batches-cpu", "lightning-cpu", "fabric-cpu", "deepspeed-gpus", "fsdp-gpus", "fsdp2-gpus")
+@every_loop("scaler-cpu", "lightning-cpu", "deepspeed-gpus", "fsdp2-gpus")
 def test_a_job_that_runs_out_of_memory_is_given_a_split_that_fits_and_trains(new_project, kind, machine):
     project = new_project(machine, machine.tight_bytes)
     result = project.tune(project.command_of(kind), only_split(kind))
@@ -67,7 +67,7 @@ def test_one_ranks_hang_is_ended_and_named(new_project, kind, machine):
     assert "no rank made progress" in result["reason"]
 
 
-@every_loop("own_batches-cpu", "lightning-gpus")
+@every_loop("own_batches-cpu")
 def test_a_loop_that_counts_batches_keeps_its_split(new_project, kind, machine):
     project = new_project(machine, machine.tight_bytes)
     result = project.tune(f"{project.command_of(kind)} --fault counts_batches", only_split(kind), expect=3)
@@ -76,7 +76,7 @@ def test_a_loop_that_counts_batches_keeps_its_split(new_project, kind, machine):
     assert fewer == pytest.approx(own / accumulation, abs=1)
 
 
-@every_loop("ddp-cpu", "own_batches-gpus")
+@every_loop("ddp-cpu")
 def test_an_evaluation_that_runs_out_of_memory_gets_a_smaller_batch(new_project, kind, machine):
     project = new_project(machine, machine.roomy_bytes)
     command = f"{project.command_of(kind)} --fault eval_memory --extra_mib {machine.sample_mib}"

@@ -34,7 +34,7 @@ def test_it_finishes(on_cluster):
 def test_a_requeue_goes_on_with_the_recovered_config(on_cluster):
     project = on_cluster(gib=4)
     project.write("pause", "")
-    job = submit(project, f"{GROWS} --growth_mib 2250 --at 0 --pause_at 19")
+    job = submit(project, f"{GROWS} --growth_mib 2250 --at 0.01 --pause_at 19")  # trials stay below that share
     wait_until(lambda: len(list(project.path.glob("paused-*"))) == 2, 400)
     recoveries = project.result()["recoveries"]
     assert recoveries
