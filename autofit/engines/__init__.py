@@ -5,6 +5,8 @@ Where the script itself sets the engine up, one class stands for all: `in_code`,
 No other package compares an engine's name; it asks the `Engine` that `engine_of` gives.
 """
 
+from pathlib import Path
+
 from autofit.core.candidate import Candidate, Value
 from autofit.core.facts import Facts
 from autofit.core.problem import Problem
@@ -45,6 +47,10 @@ def master_bits(candidate: Candidate, problem: Problem) -> int:
     """The width of the weights that the optimizer updates."""
     is_mixed = problem.facts.mixed_precision not in (None, "no")
     return 32 if engine_of(candidate).widens_weights(is_mixed) else problem.model.trainable_bits
+
+
+def needs_own_optimizer(checkpoint: Path) -> bool:
+    return any(engine.needs_own_optimizer(checkpoint) for engine in ENGINES)
 
 
 def can_resume(written_by: Candidate, candidate: Candidate) -> bool:

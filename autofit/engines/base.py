@@ -4,6 +4,7 @@ An engine may be turned on in the script's settings (Trainer's `deepspeed` and `
 that stays with its engine is edited where it stands. One that moves has the old engine cleared from both.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -90,6 +91,8 @@ class Engine:
     cost: type[EngineCost]  # its memory and its time
     checkpoint_files: dict[str, str]  # by sharding, a pattern for a file of its checkpoints; the first match counts
     optimizer_files: str  # a pattern for those with the optimizer's state, in Trainer's checkpoints
+    # Whether a checkpoint loads only into the script's optimizer, and not into the one that an offload brings.
+    needs_own_optimizer: Callable[[Path], bool] = lambda checkpoint: False
     loads_across: tuple[str, ...] = ()  # shardings that go on from each other's checkpoints, on as many ranks
     in_lightning: str = "one file with the whole model"  # what Lightning's checkpoint is under it
     widens_always: bool = False  # it updates 32-bit weights, whatever width they were loaded in

@@ -9,7 +9,7 @@ from autofit.core.options import Options
 from autofit.core.paths import portable
 from autofit.core.problem import Problem
 from autofit.core.result import Result
-from autofit.engines.deepspeed import has_own_optimizer
+from autofit.engines import needs_own_optimizer
 from autofit.hardware import slurm
 from autofit.hardware.host import HostMemory
 from autofit.hardware.node import Node
@@ -80,7 +80,7 @@ class Context:
             packages=self.job.packages,
             host_bytes=min(node.host_bytes for node in self.nodes),
             resumed=self.resumed(facts, given),
-            resumes_own_optimizer=checkpoint is not None and has_own_optimizer(checkpoint),
+            resumes_own_optimizer=checkpoint is not None and needs_own_optimizer(checkpoint),
         )
 
     def problem_of(self, result: Result) -> Problem:

@@ -19,7 +19,7 @@ from autofit.core.recovery import Crash
 from autofit.core.result import Result, Status
 from autofit.core.trial import Verdict
 from autofit.core.units import GiB
-from autofit.engines.deepspeed import has_own_optimizer
+from autofit.engines import needs_own_optimizer
 from autofit.guards.resumption import Lapse, Saved, check
 from autofit.hardware import slurm
 from autofit.probe.events import Resumed
@@ -70,13 +70,13 @@ def test_one_without_the_optimizer_is_known(checkpoint, tmp_path):
 
 @pytest.mark.parametrize(("group", "is_own"), [({"lr": 1}, True), ({"lr": 1, "bias_correction": True}, False)])
 def test_whose_adam_has_written_a_zero_checkpoint(tmp_path, group, is_own):
-    assert not has_own_optimizer(tmp_path)
+    assert not needs_own_optimizer(tmp_path)
     (tmp_path / "global_step5").mkdir()
     file = tmp_path / "global_step5/zero_pp_rank_0_mp_rank_00_optim_states.pt"
     torch.save({"base_optimizer_state": {"param_groups": [group]}}, file)
-    assert has_own_optimizer(tmp_path) is is_own
+    assert needs_own_optimizer(tmp_path) is is_own
     os.truncate(file, 100)
-    assert not has_own_optimizer(tmp_path)
+    assert not needs_own_optimizer(tmp_path)
 
 
 def test_an_earlier_runs_that_was_half_overwritten_keeps_its_age(checkpoint):

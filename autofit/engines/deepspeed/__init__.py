@@ -11,6 +11,8 @@ from autofit.engines.deepspeed.cost import DeepSpeedCost
 from autofit.engines.deepspeed.settings import DeepSpeedSettings
 from autofit.knobs.base import Rule
 
+_OPTIMIZER_FILES = "*/*optim_states.pt"
+
 
 def _would_lose_16_bits(candidate: Candidate, problem: Problem) -> bool:
     """A job may compute in 16 bits only because it loads its weights so. ZeRO would then widen them."""
@@ -22,6 +24,16 @@ def _would_lose_16_bits(candidate: Candidate, problem: Problem) -> bool:
     return problem.facts.mixed_precision == "no"
 
 
+def _has_own_optimizer(checkpoint: Path) -> bool:
+    """Whether it is ZeRO's, and was not written by one of DeepSpeed's Adams. Only those save `bias_correction`."""
+    file = next(checkpoint.glob(_OPTIMIZER_FILES), None)
+    if file:
+        with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return any(b"bias_correction" not in archive.read(name) for name in pickles)
+    return False
+
+
 DEEPSPEED = Engine(
     name="deepspeed",
     title="DeepSpeed",
@@ -30,7 +42,8 @@ DEEPSPEED = Engine(
     settings=DeepSpeedSettings,
     cost=DeepSpeedCost,
     checkpoint_files={"zero3": "*/zero_pp_rank_*model_states.pt", "zero2": "*/*zero_pp_rank_*optim_states.pt"},
-    optimizer_files="*/*optim_states.pt",
+    optimizer_files=_OPTIMIZER_FILES,
+    needs_own_optimizer=_has_own_optimizer,
     loads_across=("zero1", "zero2"),
     in_lightning="a folder of shards; its convert_zero_checkpoint_to_fp32_state_dict makes one file of that",
     widens_always=True,
@@ -74,13 +87,3 @@ DEEPSPEED = Engine(
         ),
     ),
 )
-
-
-def has_own_optimizer(checkpoint: Path) -> bool:
-    """Whether it is ZeRO's, and was not written by one of DeepSpeed's Adams. Only those save `bias_correction`."""
-    file = next(checkpoint.glob(DEEPSPEED.optimizer_files), None)
-    if file:
-        with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
-            pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            return any(b"bias_correction" not in archive.read(name) for name in pickles)
-    return False
