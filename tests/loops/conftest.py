@@ -27,6 +27,7 @@ class LoopProject(Project):
         before = self.files()
         self.last_line = f"tune {self._limit} {options} -- {command}"
         ran = self.autofit(self.last_line, expect)
+        self.last_err = ran.err
         assert self.files() == before
         return ran.result
 

@@ -213,6 +213,7 @@ def test_fire_gets_python_values_and_the_script_may_start_its_own_ranks(project)
 
         def main(batch_size=16, accum_steps=1, grad_ckpt=True):
             os.environ["MEETING"] = os.path.abspath("meeting")
+            assert not os.path.exists("meeting")  # the ranks would hang on it, or by luck not
             torch.multiprocessing.spawn(work, (batch_size, accum_steps, grad_ckpt), nprocs=2)
 
         if __name__ == "__main__":
@@ -221,6 +222,7 @@ def test_fire_gets_python_values_and_the_script_may_start_its_own_ranks(project)
         """,
     )
     result = project.tune("python job.py", "--pin micro_batch=4 --pin checkpointing=off")
+    assert "trying again" not in project.last_err  # as it would if it were given the first trial's rendezvous file
     assert result["command"][-3:] == ["--batch_size=4", "--accum_steps=4", "--grad_ckpt=False"]
     assert (result["world_size"], result["as_given"]["candidate"]["checkpointing"]) == (2, "on")
 

@@ -20,6 +20,7 @@ _RUN_NOTES = re.compile(
     r"(.*[._-])?(args|arguments|config|cfg|h?params|opts?|options|settings|flags|cmd|command|env|run|git|notes)"
     r"(\.(json|ya?ml|txt|toml|ini))?|.*\.(py|sh|diff|patch)"
 )
+_FILE_STORE = b"\x09\0\0\0refcount/"  # the first key in the file of torch's FileStore, after its length
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib(64)?/python3[.\d]*t?)/")
 
 
@@ -93,6 +94,8 @@ class Prepared:
                 continue
             if _PASSING.fullmatch(name) or "/__pycache__/" in path or within_any(path, left_out):
                 continue
+            if stat.S_ISREG(status.st_mode) and _is_rendezvous(file):
+                continue
             if os.path.lexists(path) or _TEMPORARY.search(path[len(os.path.dirname(new_root(path))) :]):
                 continue
             # A file of the user's that was renamed looks new, but has its old time.
@@ -120,6 +123,13 @@ class Prepared:
             remove(fresh)
             remove(self.tree)
             self.stamps = {}
+
+
+def _is_rendezvous(file: str) -> bool:
+    """torch removes the file of `init_method="file://..."` only at a clean end. Ranks hang on the addresses in it."""
+    with contextlib.suppress(OSError), open(file, "rb") as opened:
+        return opened.read(len(_FILE_STORE)) == _FILE_STORE
+    return False
 
 
 def _is_whiteout(file: str) -> bool:
