@@ -10,11 +10,13 @@ from tests.project import JOBS, MiB, Project, cpu_environment
 
 FLAGS = "--report_to none --output_dir output --learning_rate 1e-3"
 CPU_LIMIT_BYTES = 24 * MiB
+# The lost updates are read from the progress bar, which otherwise skips some on a fast machine.
+EVERY_UPDATE_IS_DRAWN = {"TQDM_MININTERVAL": "0", "TQDM_MINITERS": "1"}
 
 
 class LateProject(Project):
     def __init__(self, path, env, **more):
-        super().__init__(path, env, **more)
+        super().__init__(path, env | EVERY_UPDATE_IS_DRAWN, **more)
         for name in ("late.py", "late_loop.py", "late_lightning.py"):
             shutil.copy(JOBS / name, path)
 
