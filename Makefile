@@ -10,7 +10,7 @@ GPU := .venv-gpu
 BARE := .venv-bare
 IN_CPU := PATH="$(CURDIR)/$(CPU)/bin:$$PATH"
 IN_CUDA := PATH="$(CURDIR)/$(CUDA)/bin:$$PATH"
-STACKS := $(foreach name,llamafactory axolotl trl oldest oldest-cuda,.venv-$(name)/stack)
+STACKS := $(foreach name,llamafactory axolotl trl oldest oldest-cuda oldest-zero,.venv-$(name)/stack)
 ENGINES := dev,test-loops,transformers,deepspeed,bitsandbytes
 CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
 

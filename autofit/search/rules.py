@@ -43,6 +43,7 @@ def barred_by_job(candidate: Candidate, problem: Problem) -> str | None:
         if constraint.if_accumulating and candidate.accumulation == 1:
             continue
         is_own = all(value_of(candidate, name) == value_of(problem.given, name) for name in constraint.values)
+        is_own = is_own and not (constraint.if_accumulating and problem.given.accumulation == 1)
         if not is_own and all(value_of(candidate, name) in values for name, values in constraint.values.items()):
             return constraint.reason
     if problem.only is not None:

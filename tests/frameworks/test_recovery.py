@@ -45,9 +45,12 @@ def test_a_framework(project_in, framework):
     assert any("lora_A" in name for name in saved_weights(project))
 
 
-@pytest.mark.parametrize(("sharding", "way"), [("none", "sample"), ("fsdp_full", "growth"), ("fsdp_full", "eval")])
+@pytest.mark.parametrize(
+    ("sharding", "way"),
+    [("none", "sample"), ("zero2", "growth"), ("zero3", "eval"), ("fsdp_full", "growth"), ("fsdp_full", "eval")],
+)
 def test_transformers_4_on_gpus(project_in, sharding, way):
-    project = project_in("oldest-cuda", gib=4)
+    project = project_in("oldest-zero" if sharding.startswith("zero") else "oldest-cuda", gib=4)
     project.env["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # without it, it cannot resume on this torch
     project.launch(
         f"{emulated.TWO_RANKS} {emulated.JOB} {emulated.WAYS[way]}", f"--recover 3 {emulated.pins(sharding)}"

@@ -83,6 +83,38 @@ def test_accelerates_shorthand_can_shard_only_the_experts_that_deepspeed_knows(d
     assert objection(problem_of(job, ("MixtralSparseMoeBlock",), own="zero2"), sharding="zero3") is None
 
 
+@pytest.mark.parametrize("own", ["none", "zero2"])
+@pytest.mark.parametrize(
+    ("deepspeed", "transformers", "accelerate", "ranks", "is_refused"),
+    [
+        ("0.16.0", "4.47.0", "1.8.0", 2, True),
+        ("0.15.4", "4.47.0", "1.8.0", 2, False),
+        ("0.16.0", "4.47.1", "1.8.0", 2, False),
+        ("0.16.0", "4.47.0", "1.9.0", 2, False),
+        ("0.16.0", "4.47.0", "1.8.0", 1, False),
+    ],
+)
+def test_no_accumulation_where_zero_refuses_no_sync(desk, own, deepspeed, transformers, accelerate, ranks, is_refused):
+    install(desk, deepspeed)
+    desk.file(f"site/transformers-{transformers}.dist-info/METADATA", "")
+    desk.file(f"site/accelerate-{accelerate}.dist-info/METADATA", "")
+    job = desk.job("torchrun t.py --per_device_train_batch_size 8 --gradient_accumulation_steps 1")
+    problem = problem_of(job, experts=(), ranks=ranks, own=own)
+    assert problem.given.accumulation == 1
+
+    def reason(**knobs):
+        return rules.barred_by_job(problem.given.replace(**knobs), problem)
+
+    expected = (
+        'accelerate 1.8.0 cannot accumulate under ZeRO-2 or 3 of deepspeed 0.16.0; pip install "accelerate>=1.9" '
+        "to bring it in"
+    )
+    for sharding in ("zero2", "zero3"):
+        assert reason(sharding=sharding, accumulation=2) == (expected if is_refused else None)
+        assert reason(sharding=sharding) is None
+    assert reason(sharding="zero1", accumulation=2) is None
+
+
 def test_several_nodes_are_started_without_ssh_from_0_14_5(desk):
     install(desk, "0.14.5")
     assert {"--no_ssh", "--node_rank"} <= set(desk.job(TWO_NODES).as_given().command)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from autofit.config.diagnostics import Diagnostic, unknown_value
 from autofit.config.document import Document
+from autofit.config.installed import at_least
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef, inline_json_fault, inside, where, whole_number
 from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import Constraint, Problem
@@ -59,6 +60,8 @@ class DeepSpeedSettings(EngineSettings):
     def read(self, found: EngineConfig) -> None:
         if reason := self._why_not_zero3():
             found.forbidden += (Constraint({"sharding": ("zero3",)}, reason),)
+        if reason := self._why_not_accumulating():
+            found.forbidden += (Constraint({"sharding": ("zero2", "zero3")}, reason, if_accumulating=True),)
         if not self.in_use():
             return
         stage = whole_number(self._setting(ZERO, "stage").get())
@@ -128,6 +131,19 @@ class DeepSpeedSettings(EngineSettings):
         if is_shorthand and any(installed.lacks(defaults, f'.{name}"') for name in facts.model.expert_classes):
             return cause.format("accelerate's deepspeed_config", "name a deepspeed_config_file")
         return None
+
+    def _why_not_accumulating(self) -> str | None:
+        """From 0.16, ZeRO-2 and 3 refuse `no_sync`. Trainer avoids it from 4.47.1, and accelerate from 1.9."""
+        facts = self.script.facts
+        installed = self.editor.installed
+        versions = installed.versions
+        if not (facts.trainer and facts.topology.ranks > 1 and {"transformers", "accelerate"} <= versions.keys()):
+            return None
+        avoids_it = at_least(versions["transformers"], 4, 47, 1) or at_least(versions["accelerate"], 1, 9)
+        if avoids_it or not at_least(versions.get("deepspeed"), 0, 16):
+            return None
+        cause = f"{installed.named('accelerate')} cannot accumulate under ZeRO-2 or 3 of {installed.named('deepspeed')}"
+        return f'{cause}; pip install "accelerate>=1.9" to bring it in'
 
     def clear(self) -> None:
         while ref := self._in_script():  # an override may have hidden the file's own
