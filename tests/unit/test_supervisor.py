@@ -27,11 +27,12 @@ RESTARTED = "autofit 0."
 TRACE = 'Traceback (most recent call last):\n  File "train.py", line 3, in forward\n    x = f(x)\n'
 OOM = f"{TRACE}torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity\n"
 COUNTS = """
-import signal, sys, time
+import select, signal
 for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
     signal.signal(number, lambda n, _: print(signal.Signals(n).name))
 print("ready")
-sys.stdin.read()
+while not select.select([0], [], [], 0.1)[0]:  # Python would miss a signal that comes just before a blocking read
+    pass
 """
 RANKS = """
 import subprocess, sys, time
@@ -88,7 +89,8 @@ def test_the_job_has_a_terminal_of_the_right_size_and_hears_ctrl_c_once():
         code = f"import os; print(os.isatty(0), os.isatty(1), os.isatty(2), *os.get_terminal_size(2))\n{COUNTS}"
         os.execv(sys.executable, command(code))
     shown = b""
-    for awaited, typed in ((b"ready", b"\x03"), (b"SIGINT", b"")):
+    # Ctrl-C waits for the line's end, which print writes by itself. The handler could otherwise print before it.
+    for awaited, typed in ((b"ready\r\n", b"\x03"), (b"SIGINT", b"")):
         while awaited not in shown:
             shown += os.read(terminal, 1000)
         os.write(terminal, typed)
