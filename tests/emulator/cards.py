@@ -92,9 +92,12 @@ def build() -> Path:
 
 @contextlib.contextmanager
 def emulated_cards(
-    count: int, gib: float = 80, *, speedup: float | None = None, nvml: str = "working"
+    count: int, gib: float = 80, *, speedup: float | None = None, nvml: str = "working", flash: bool = False
 ) -> Iterator[Cards]:
-    """A machine of its own. Kernels run `speedup` times faster than an A100's, or take no time if it is None."""
+    """A machine of its own. Kernels run `speedup` times faster than an A100's, or take no time if it is None.
+
+    With `flash`, it has the stand-in for flash-attn.
+    """
     folder = build()
     with tempfile.TemporaryDirectory(prefix="nogpu-", ignore_cleanup_errors=True) as state:
         env = _base_env() | {
@@ -106,6 +109,8 @@ def emulated_cards(
             "NOGPU_SPEEDUP": str(speedup or 0),
         }
         env.pop("CUDA_VISIBLE_DEVICES", None)
+        if flash:
+            env["PYTHONPATH"] = _first(HERE / "flash", "PYTHONPATH")
         uuids = [f"GPU-{card + 1:02x}000000-0000-0000-0000-000000000000" for card in range(count)]
         yield Cards(env, uuids, emulated=True, nvml=nvml)
 

@@ -34,6 +34,9 @@ void enqueue_seconds(double seconds) {
 // All the work queued so far, in an A100's seconds, whatever NOGPU_SPEEDUP is and however slow the host.
 API double nogpu_busy_seconds() { return queue().busy_seconds; }
 
+// For the stand-in for flash-attn, which is Python.
+API void nogpu_flash_attention(double flops) { enqueue_seconds(pace::LAUNCH + flops / pace::FLASH_ATTENTION); }
+
 void enqueue_wait(std::function<bool()> done) {
   std::lock_guard threads(queue().mutex);
   queue().waits.push_back(std::move(done));
