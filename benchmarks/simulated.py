@@ -151,9 +151,9 @@ class Cluster:
     def run(self, request: Request) -> bool:
         outcomes, drift = [], self._dice.gauss(1, LAUNCH_NOISE)
         for candidate in request.candidates:
-            as_run = candidate.replace(accumulation=request.window)
+            as_run = candidate.replace(accumulation=1 if candidate.accumulation == 1 else request.window)
             outcome, allocated = (
-                Outcome(candidate=candidate, verdict=Verdict.FITS, window=request.window),
+                Outcome(candidate=candidate, verdict=Verdict.FITS, window=as_run.accumulation),
                 int(self.allocated(as_run)),
             )
             if self.held(as_run) > self.capacity:

@@ -208,6 +208,12 @@ class JsonTextRef(SettingRef):
         document.set(self.keys, value)
         self.outer.set(json.dumps(document.data))
 
+    def clear(self) -> None:
+        document = self._document()
+        if document.has(self.keys):
+            document.remove(self.keys)
+            self.outer.set(json.dumps(document.data))
+
 
 def inline_json_fault(ref: SettingRef) -> str | None:
     text = ref.get()

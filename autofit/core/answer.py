@@ -1,5 +1,6 @@
 """How a search ended."""
 
+import enum
 from dataclasses import dataclass, field
 
 from autofit.core.result import LeftOut
@@ -15,6 +16,14 @@ class Objection:
     is_shown: bool = True  # False: the training may be the same, but nothing shows it
 
 
+class Foregone(enum.Enum):
+    """A way to more speed that is never searched, since it changes the training."""
+
+    PACKING = enum.auto()
+    GROUPING = enum.auto()
+    TF32 = enum.auto()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Answer:
     """The winner's confirmation, if there is one, and what the result must say beside it."""
@@ -25,6 +34,7 @@ class Answer:
     speedup: float | None = None
     ties: int = 0
     may_fragment: bool = False
+    foregone: dict[Foregone, float] = field(default_factory=dict)  # with the predicted factor on the speed
     split_objection: Objection | None = None
     split_held: bool = False  # for that objection
     own_stop: int | None = None  # updates under the job's own split

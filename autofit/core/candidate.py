@@ -32,7 +32,9 @@ class Candidate(dict[str, Value]):
     _hash = 0
 
     def __init__(self, values: Mapping[str, Value] | Iterable[tuple[str, Value]] = (), /, **more: Value) -> None:
-        super().__init__(_ALWAYS_STORED | dict(values, **more))
+        given = dict(values, **more)
+        # A config that lacks a later knob equals one that has None for it.
+        super().__init__(_ALWAYS_STORED | {k: v for k, v in given.items() if v is not None or k in _ALWAYS_STORED})
         vars(self).update(self, _hash=hash(frozenset(self.items())))
 
     def __missing__(self, knob: str) -> None:
@@ -56,10 +58,29 @@ class Candidate(dict[str, Value]):
     def changes_from(self, other: Candidate) -> Values:
         return {knob: value for knob, value in self.items() if value != other[knob]}
 
+    def number(self, knob: str, usual: int) -> int:
+        """`usual` is for a result that was stored before the knob existed."""
+        value = self[knob]
+        return value if isinstance(value, int) else usual
+
+    @property
+    def sequence_ranks(self) -> int:
+        """The ranks that work on each sequence together."""
+        return self.number("sequence_split", 1) * self.number("ulysses_split", 1)
+
     @property
     def samples_per_rank(self) -> int:
-        """In one update."""
+        """That a rank works on in one update, whole or in part."""
         return self.micro_batch * self.accumulation
+
+    @property
+    def fetches(self) -> int:
+        """The batches that a rank's loader gives for an update. Under Ulysses it goes through the others' as well."""
+        return max(self.accumulation // self.number("ulysses_split", 1), 1)
+
+    def has_update_of(self, other: Candidate) -> bool:
+        """Whether both have the same global batch."""
+        return self.samples_per_rank * other.sequence_ranks == other.samples_per_rank * self.sequence_ranks
 
 
 _ALWAYS_STORED: Values = {knob: vars(Candidate)[knob] for knob in Candidate.__annotations__}

@@ -7,6 +7,7 @@ from dataclasses import field, replace
 from autofit.core.candidate import Values
 from autofit.core.topology import Topology
 from autofit.probe.facts import DataFacts as DataFacts
+from autofit.probe.facts import DataWait as DataWait
 from autofit.probe.facts import Flag as Flag
 from autofit.probe.facts import LoopCourse, RankDevice, Record
 from autofit.probe.facts import ModelFacts as ModelFacts
@@ -42,6 +43,13 @@ class LoopFacts(LoopCourse):
     unevenness: float = 0.0  # by which a mean over each micro-batch may weigh one above another
     random: bool = False
     blank: bool = False  # the model gave only zeros and got no gradient, so it learns nothing under any split
+    uneven_gradient: Gradient | None = None  # on samples of unequal length
+    uneven_samples: str = ""  # digest
+
+
+def _of_the_script(training: TrainingFacts) -> TrainingFacts:
+    """What holds under any config."""
+    return TrainingFacts(clipping=training.script_clipping, has_tf32=training.has_tf32)
 
 
 class Facts(Record):
@@ -54,6 +62,8 @@ class Facts(Record):
     device: DeviceFacts | None = None
     model: ModelFacts | None = None
     data: DataFacts | None = None
+    data_wait: DataWait | None = None
+    sees_neighbour: bool = False  # a sample of a flattened batch attends to the one before it
     mixed_precision: str | None = None
     accelerator_accumulation: int | None = None
     engine_clipping: float | str | None = None  # in the DeepSpeed config, if there is one
@@ -88,9 +98,10 @@ class Facts(Record):
             device=self.device or later.device,
             model=model,
             data=self.data or (later.data if same_data else None),
+            data_wait=self.data_wait or later.data_wait,
             mixed_precision=self.mixed_precision or later.mixed_precision,
             own_optimizer=self.own_optimizer or later.own_optimizer,
-            training=self.training or (later.training and TrainingFacts(clipping=later.training.script_clipping)),
+            training=self.training or (later.training and _of_the_script(later.training)),
             sources=tuple(sorted({*self.sources, *later.sources})),
             saved_files=self.saved_files or later.saved_files,
             output_follows_config=self.output_follows_config or later.output_follows_config,

@@ -67,6 +67,10 @@ class JobConstraints:
     engine_owns_optimizer: bool = False  # a DeepSpeed config has an optimizer or scheduler block
     bucket_elements: int = 0  # that the job's own DeepSpeed config keeps for gradients, whatever the model
     sets_quantized_storage: bool = False
+    pads_on_request: bool = False  # to a multiple that autofit can set, or to the one that a split sequence needs
+    adds_positions: bool = False  # to its batches, under Ulysses
+    has_own_savings: bool = False  # a chunked loss and selective checkpointing, which Trainer alone lacks
+    has_own_ring: bool = False  # which is made of flash attention, where accelerate's is made of SDPA
     saves_whole_weights_at: str | None = None  # file and line of saving code that sharded weights would break
 
 
@@ -110,7 +114,7 @@ class Problem:
 
     @property
     def global_batch(self) -> int:
-        return self.options.global_batch or self.topology.global_batch(self.given.samples_per_rank)
+        return self.options.global_batch or self.topology.batch_of(self.given)
 
     @property
     def budget_bytes(self) -> float:
@@ -121,6 +125,12 @@ class Problem:
     def lengths_differ(self) -> bool:
         data = self.facts.data
         return data is not None and (len(data.lengths) > 1 or not data.whole)
+
+    @property
+    def longest_tokens(self) -> int:
+        """Of a sample, as far as that is known."""
+        data = self.facts.data
+        return data.longest if data and data.whole else self.given.cutoff or (data.longest if data else 0)
 
     @property
     def total_steps(self) -> int | None:

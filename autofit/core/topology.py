@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
 
 
@@ -27,6 +28,13 @@ class Topology:
     @property
     def ranks_per_node(self) -> int:
         return math.ceil(self.ranks / self.nodes)
+
+    def under(self, candidate: Candidate) -> "Topology":
+        return replace(self, sequence_ranks=candidate.sequence_ranks)
+
+    def batch_of(self, candidate: Candidate) -> int:
+        """Its global batch. Before a launch has shown the ranks, a job that splits its sequences may have too few."""
+        return candidate.samples_per_rank * max(self.ranks // candidate.sequence_ranks, 1)
 
     def global_batch(self, samples_per_rank: int) -> int:
         return samples_per_rank * self.data_ranks

@@ -32,12 +32,15 @@ class Workload:
     adapter_bits: int = 32  # of whatever trains beside frozen weights
     mixed_precision: str = "no"
     optimizer: str = "adamw_torch"  # as Trainer names it
+    has_tf32: bool = False
     has_momentum: bool = False
     keeps_reference: bool = True  # a second model, when DPO trains all weights
     longest: int | None = None  # tokens in the longest sample, if that is below the cutoff
     padded: bool = False  # so that SDPA gets a mask
     keeps_logits: bool = True  # through the backward pass, as a loop that holds the model's output does
     chunks_loss: bool = False  # whatever the knob says
+    chunks_keep_logits: bool = False  # the knob's chunked loss only widens them in pieces, as Axolotl's does
+    is_sft_trainer: bool = False  # TRL's
     fuses_norms: bool = True  # along with the loss, as Liger does
     reentrant: bool = True
     widens_unquantized: bool = False  # PEFT's prepare_model_for_kbit_training
@@ -84,6 +87,7 @@ class Shape:
     intermediate: int
     heads: int
     vocabulary: int
+    key_heads: int = 0
     positions: int = 0
     window: int = 0
     tower: int = 0  # the encoder of a language model's pictures or sound
@@ -94,6 +98,7 @@ class Shape:
     layer_classes: tuple[str, ...] = ()
     unmatched: tuple[str, ...] = ()  # LoRA targets that name no linear layer
     has_text: bool = True
+    attends_fully: bool = False  # in every layer, a token attends to all before it and to none after
     has_sdpa: bool = True
     is_quantized: bool = False
 

@@ -1,6 +1,7 @@
 """The libraries that spread a model over the ranks: plain DDP, DeepSpeed's ZeRO and FSDP. `base` has the interface.
 
 Each has a folder with its `Engine` and rules, its `settings` and its `cost`. `rules` and `accelerate` serve them all.
+`sequence` has the settings that split each sequence among several ranks.
 Where the script itself sets the engine up, one class stands for all: `in_code`, `lightning` or `deepspeed.own_api`.
 No other package compares an engine's name; it asks the `Engine` that `engine_of` gives.
 """
@@ -55,5 +56,5 @@ def needs_own_optimizer(checkpoint: Path) -> bool:
 
 def can_resume(written_by: Candidate, candidate: Candidate) -> bool:
     """Whether a candidate goes on with the same training from another's checkpoint."""
-    kept = [knob.name for knob in KNOBS.values() if knob.changes_training or knob.name in SPLIT]
-    return all(candidate[knob] == written_by[knob] for knob in (*kept, *SHARDING_OR_OFFLOAD))
+    kept = [knob.name for knob in KNOBS.values() if knob.changes_training or not knob.may_change_on_resume]
+    return all(candidate[knob] == written_by[knob] for knob in (*kept, *SPLIT, *SHARDING_OR_OFFLOAD))

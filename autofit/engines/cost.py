@@ -11,6 +11,7 @@ from autofit.core.candidate import Candidate
 from autofit.core.topology import Topology
 from autofit.core.workload import Shape, Workload
 from autofit.hardware.catalog import Card
+from autofit.knobs.offload_percent import WHOLE
 
 if TYPE_CHECKING:
     from autofit.engines.base import Engine
@@ -86,18 +87,30 @@ class EngineCost(ABC):
         self.candidate = c
         self.ranks = hardware.topology.ranks
         self.accumulates = c.accumulation > 1
+        self.offloaded_share = 0.0 if c.offload == "none" else c.number("offload_percent", WHOLE) / WHOLE
         self.sequences = c.micro_batch * workload.sequences
         lengths = [length for length in (c.cutoff, workload.longest) if length and shape.has_text]
         self.length = min(lengths, default=1)
+        # What one rank's model is given.
+        self.is_flattened = c["padding"] == "none"
+        self.rows = 1 if self.is_flattened else self.sequences
+        self.width = math.ceil(self.length * self.sequences / self.rows / c.sequence_ranks)
 
         loaded_width = workload.loaded_bits(shape) // 8
         self.compute_width = 2 if workload.is_mixed else max(loaded_width, 2)
+        # Of one layer, where several ranks share each sequence.
+        key_share = shape.key_heads / shape.heads if shape.heads and shape.key_heads else 1
+        keys = 2 * self.sequences * self.length * shape.hidden * key_share
+        self.gathered_keys_bytes = keys * self.compute_width if c.sequence_ranks > 1 else 0
         self.master_width = workload.adapter_bits // 8 if shape.frozen else loaded_width
         if engine.widens_weights(workload.is_mixed):
             self.master_width = 4
         state_width: float = 4 if "32bit" in workload.optimizer else self.master_width
         # torch's default updates all tensors at once, through a temporary of their size.
-        self.temporary_width = self.master_width if workload.optimizer == "adamw_torch" else 0
+        is_plain = (
+            workload.optimizer == "adamw_torch" if c["fused_optimizer"] is None else c["fused_optimizer"] == "off"
+        )
+        self.temporary_width = self.master_width if is_plain else 0
         if c.optimizer == "8bit" and not (engine.offload_replaces_optimizer and c.offload != "none"):
             state_width = _EIGHT_BIT_STATE_BYTES
             self.temporary_width = 0

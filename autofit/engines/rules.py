@@ -6,7 +6,9 @@ from autofit.engines import engine_of, master_bits, shards_weights
 from autofit.engines.base import SHARDING, SHARDING_OR_OFFLOAD
 from autofit.engines.ddp import DDP
 from autofit.engines.deepspeed import DEEPSPEED
+from autofit.engines.fsdp import FSDP
 from autofit.knobs.base import Rule
+from autofit.knobs.offload_percent import WHOLE
 
 _NEED_WHOLE_WEIGHTS = ("galore", "apollo", "lomo")
 
@@ -16,7 +18,41 @@ def _meets_device_map(candidate: Candidate, problem: Problem) -> bool:
     return shards_weights(candidate) and problem.model.placed_by_map and keeps_map
 
 
+def _has_ring(candidate: Candidate) -> bool:
+    return candidate.number("sequence_split", 1) > 1
+
+
+def _offloads_a_part(candidate: Candidate) -> bool:
+    return candidate.number("offload_percent", WHOLE) != WHOLE
+
+
 RULES = (
+    Rule(
+        ("sequence_split", "sharding"),
+        lambda c, p: _has_ring(c) and (engine_of(c) is not FSDP or c.sharding == "fsdp_hybrid"),
+        "a ring needs FSDP2, as fsdp_full or fsdp_grad",
+    ),
+    Rule(
+        ("sequence_split", "quantization", "optimizer"),
+        lambda c, p: _has_ring(c) and (c.quantization != "none" or c.optimizer != "own"),
+        "a ring needs FSDP2, which takes neither quantized weights nor the 8-bit optimizer",
+    ),
+    Rule(
+        ("ulysses_split", "sharding"),
+        lambda c, p: c.number("ulysses_split", 1) > 1 and engine_of(c) is not DEEPSPEED,
+        "Ulysses needs DeepSpeed",
+    ),
+    Rule(
+        ("offload_percent", *SHARDING_OR_OFFLOAD),
+        lambda c, p: _offloads_a_part(c) and (c.sharding != "zero3" or c.offload == "none"),
+        "only ZeRO-3 offloads a part of the optimizer",
+    ),
+    Rule(
+        ("offload_percent", "offload"),
+        lambda c, p: _offloads_a_part(c) and c.offload == "full",
+        "offloading the weights costs more than offloading the rest of the optimizer",
+        advisory=True,
+    ),
     Rule(
         SHARDING, _meets_device_map, "the script loads its model with a device_map, which sharding the weights refuses"
     ),

@@ -12,15 +12,18 @@ from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef, where, whole_number
 from autofit.config.script_settings import ScriptSettings
-from autofit.core.candidate import Candidate, Values
+from autofit.core.candidate import Candidate, Value, Values
 from autofit.core.errors import OutOfScopeError, UsageError, choices_hint
 from autofit.core.problem import Constraint, JobConstraints, Obstacle, Problem
 from autofit.core.workload import Workload
+from autofit.engines.base import EngineConfig
 from autofit.engines.fsdp import FSDP
 from autofit.engines.fsdp.settings import STRATEGIES, FsdpSettings, generated, reshards, version_for
+from autofit.engines.sequence import SequenceSettings
 from autofit.frameworks.base import Framework, FrameworkCommand
+from autofit.frameworks.checkpointing_settings import CheckpointingSettings
 from autofit.frameworks.describing import Describer
-from autofit.knobs import SPLIT
+from autofit.knobs import SPLIT, fused_optimizer
 from autofit.knobs.attention import IMPLEMENTATIONS
 from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
 from autofit.knobs.spelling import SWITCH, Spelling
@@ -36,7 +39,8 @@ _FUSED = "liger_fused_linear_cross_entropy"
 _OLD_ATTENTION = {"flash_attention": "flash", "sdp_attention": "sdpa", "eager_attention": "eager"}
 _OTHER_ATTENTION = ("xformers_attention", "flex_attention", "sage_attention")
 _NESTED_FSDP = re.compile(r"--(no[-_])?fsdp[-_]config(\.|__)")
-_PARALLEL = ("tensor_parallel_size", "context_parallel_size", "sequence_parallel_degree", "expert_parallel_size")
+_PARALLEL = ("tensor_parallel_size", "expert_parallel_size")
+_RING = ("context_parallel_size", "sequence_parallel_degree")  # and its older name
 
 
 class _Command(FrameworkCommand):
@@ -149,10 +153,52 @@ class _Fsdp(FsdpSettings):
             self._script_setting(key).set(value)
         if version != problem.facts.fsdp_version:
             self.script.ref("fsdp_version").set(version)
+            if version == 2:
+                self.drop_older_keys()
         # Axolotl passes on only what is true, and accelerate's defaults for these are true as well.
         for key in ("reshard_after_forward", "sync_module_states"):
             if settings.get(key) is False:
                 self.editor.environment[f"FSDP_{key.upper()}"] = "false"
+
+
+class _Checkpointing(CheckpointingSettings):
+    offload_key = "activation_offloading"
+
+    @property
+    def offload_value(self) -> object:  # type: ignore[override]
+        """A plain true turns recomputation off under adapters, which takes more memory than it frees."""
+        return "hidden_states" if '"hidden_states"' in self.script.editor.installed.source(_SCHEMA) else True
+
+    def selective(self) -> SettingRef:
+        return self.script.ref("selective_checkpointing")
+
+    def write(self, value: Value) -> None:
+        super().write(value)
+        if value == "selective":  # with no options it chooses the reentrant kind, which takes no policy
+            self.option("use_reentrant").set(False)
+
+
+class _Sequence(SequenceSettings):
+    """Its own ring, which ring-flash-attn computes. It pads the batches itself, and lays out the device mesh."""
+
+    def read(self, found: EngineConfig) -> None:
+        found.knobs = {**found.knobs, "sequence_split": max(self.script.number(name) or 1 for name in _RING)}
+        found.fixed["ulysses_split"] = Obstacle("Axolotl has no setting for it", "sequence_split does the same")
+        if self.script.get("rl"):
+            obstacle = Obstacle(
+                "its ring does not keep the gradient of a preference loss", "lower sequence_len instead"
+            )
+        elif not self.script.editor.installed.files("ring_flash_attn/__init__.py"):
+            obstacle = Obstacle("Axolotl's ring needs ring-flash-attn", "install it and flash-attn to bring it in")
+        else:
+            return
+        found.fixed["sequence_split"] = obstacle
+
+    def apply(self, candidate: Candidate, problem: Problem) -> None:
+        self.script.find(_RING[1]).clear()
+        self.script.ref(_RING[0]).set(candidate.sequence_ranks)
+        if self.script.get("dp_shard_size"):
+            self.script.ref("dp_shard_size").set(problem.topology.under(candidate).data_ranks)
 
 
 class Axolotl(Framework):
@@ -168,7 +214,12 @@ class Axolotl(Framework):
             *(Spelling((name,), {value: True}, False) for name, value in _OLD_ATTENTION.items()),
             *(Spelling((name,), {}, False) for name in _OTHER_ATTENTION),
         ),
-        "fused_loss": (Spelling((_FUSED,), SWITCH),),
+        "padding": (Spelling(("batch_flattening",), {"none": True, "usual": False}),),
+        "fused_loss": (
+            Spelling((_FUSED,), SWITCH, False),
+            Spelling(("chunked_cross_entropy",), {"chunked": True, "off": False}, False),
+        ),
+        "fused_optimizer": (Spelling(("optimizer",), fused_optimizer.NAMES),),
         "eval_batch": (Spelling(("eval_batch_size",)),),
         "quantization": (
             Spelling(("load_in_4bit",), {"4bit": True, "none": False}, False),
@@ -180,10 +231,11 @@ class Axolotl(Framework):
     schemas = (_SCHEMA,)
     default_knobs = {"cutoff": 512}  # noqa: RUF012
     default_paths = {"output_dir": "model-out"}  # noqa: RUF012
-    offload_key = "activation_offloading"
     trusted_from_trainer = ()
     loads_for_engine = True
     script_class = _Settings
+    checkpointing_class = _Checkpointing
+    sequence_class = _Sequence
     engine_classes = (_Fsdp,)
 
     @classmethod
@@ -225,8 +277,8 @@ class Axolotl(Framework):
         samples_per_update = whole_number(self.script.get("batch_size"))
         if samples_per_update and isinstance(micro_batch, int):
             values.setdefault("accumulation", max(samples_per_update // micro_batch, 1))
-        if _LIGER not in self._plugins():
-            values.pop("fused_loss", None)
+        if _LIGER not in self._plugins() and values.get("fused_loss") == "on":
+            values["fused_loss"] = "chunked" if self.script.is_on("chunked_cross_entropy") else "off"
         return {"micro_batch": micro_batch, "eval_batch": micro_batch, **values}
 
     def constraints(self, given: Candidate) -> JobConstraints:
@@ -236,9 +288,14 @@ class Axolotl(Framework):
         if self.script.get("adapter") not in ("lora", "qlora") or self.script.is_on("gptq"):
             cause = "Axolotl quantizes only plain weights under LoRA"
             fixed["quantization"] = Obstacle(cause, "adapter lora would bring it in")
-        other_losses = ("rl", "cut_cross_entropy", "chunked_cross_entropy", "liger_cross_entropy")
+        other_losses = ("rl", "cut_cross_entropy", "liger_cross_entropy")
         if name := next(filter(self.script.is_on, other_losses), None):
-            refused.append(Constraint({"fused_loss": ("on",)}, f"with {name} the loss is computed in another way"))
+            reason = f"with {name} the loss is computed in another way"
+            refused.append(Constraint({"fused_loss": ("chunked", "on")}, reason))
+        if name := next(filter(self.script.is_on, ("rl", "sample_packing", "reward_model")), None):
+            refused.append(Constraint({"padding": ("none",)}, f"with {name} its batches are made in another way"))
+        reason = "Axolotl flattens batches only for flash attention"
+        refused.append(Constraint({"padding": ("none",), "attention": ("eager", "sdpa")}, reason))
         reason = "Axolotl has hybrid sharding only through a device mesh"
         refused.append(Constraint({"sharding": ("fsdp_hybrid",)}, reason))
         if any(self.script.is_on(f"lora_{part}_kernel") for part in ("mlp", "qkv", "o")):
@@ -246,7 +303,14 @@ class Axolotl(Framework):
         if self.script.get("rl") and self.script.facts.fsdp_version == 2:
             reason = "Axolotl refuses it with FSDP2 and rl"
             refused.append(Constraint({"engine": (FSDP.name,), "quantization": ("4bit",)}, reason))
-        return replace(constraints, fixed=fixed, forbidden=tuple(refused))
+        return replace(
+            constraints,
+            fixed=fixed,
+            forbidden=tuple(refused),
+            pads_on_request=True,
+            has_own_ring=True,
+            has_own_savings=True,
+        )
 
     def apply(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
         changes = dict(changes)
@@ -256,9 +320,6 @@ class Axolotl(Framework):
                 changes["accumulation"] = candidate.accumulation
             if not self.script.get("eval_batch_size") and candidate.eval_batch:  # it would follow the micro-batch
                 changes["eval_batch"] = candidate.eval_batch
-        if '"hidden_states"' in self.installed.source(_SCHEMA):
-            # A plain true turns recomputation off under adapters, which takes more memory than it frees.
-            self.knobs.offload_value = "hidden_states"
         super().apply(changes, candidate, problem)
         if "quantization" in changes:
             self.script.ref("adapter").set("qlora" if candidate.quantization == "4bit" else "lora")
@@ -278,7 +339,8 @@ class Axolotl(Framework):
             task="dpo" if has_pairs else "sft",
             weight_bits=32 if workload.mixed_precision == "no" else 16,
             keeps_logits=has_pairs,
-            chunks_loss=self.script.is_on("cut_cross_entropy") or self.script.is_on("chunked_cross_entropy"),
+            chunks_loss=self.script.is_on("cut_cross_entropy"),
+            chunks_keep_logits=True,
             fuses_norms=self.script.is_on("liger_rms_norm"),
             quantizes_experts=self.script.is_on("quantize_moe_experts"),
         )

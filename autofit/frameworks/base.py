@@ -17,6 +17,8 @@ from autofit.core.problem import JobConstraints, Problem
 from autofit.core.recovery import Resume
 from autofit.core.workload import Workload
 from autofit.engines.base import EngineSettings
+from autofit.engines.sequence import SequenceSettings
+from autofit.frameworks.checkpointing_settings import CheckpointingSettings
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.knob_settings import KnobSettings, Spellings
 from autofit.launchers.base import Command, Launcher, Program
@@ -44,7 +46,6 @@ class Framework:
     schemas: tuple[str, ...] = ()  # patterns for the installed source files whose classes declare its settings
     default_knobs: ClassVar[Values] = {}  # for a prediction, which has no launch to learn them from
     default_paths: ClassVar[Mapping[str, str | None]] = {}  # by setting, where it reads or writes unless it is told
-    offload_key: str | None = None  # the switch that keeps checkpoints on the host, if it is not the usual one
     variables_key: str | None = None  # the section of its config that it exports to the environment
     uses_trainer = True
     trusted_from_trainer: tuple[str, ...] = (
@@ -58,13 +59,15 @@ class Framework:
     # Subclasses, where it keeps its settings or an engine's in another way than Trainer does.
     script_class: type[ScriptSettings] = ScriptSettings
     knobs_class: type[KnobSettings] = KnobSettings
+    checkpointing_class: type[CheckpointingSettings] = CheckpointingSettings
+    sequence_class: type[SequenceSettings] = SequenceSettings
     engine_classes: tuple[type[EngineSettings], ...] = ()
 
     def __init__(self, editor: JobEditor, code: Code, facts: Facts, mapped: Mapping[str, str]) -> None:
         self.code = code
         self.installed = editor.installed
         self.script = self.script_class(editor, facts, code.text, self.schemas)
-        self.knobs = self.knobs_class(self.script, self.spellings, self.offload_key, mapped)
+        self.knobs = self.knobs_class(self.script, self.spellings, self.checkpointing_class(self.script), mapped)
 
     @classmethod
     def detect(cls, code: Code) -> bool:

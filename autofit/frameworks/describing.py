@@ -10,7 +10,7 @@ from autofit.config.refs import truth, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.core.candidate import Values
 from autofit.core.workload import Workload
-from autofit.frameworks.knob_settings import SPELLINGS, number_for
+from autofit.frameworks.knob_settings import SPELLINGS, is_unsaid, number_for
 
 _MODEL = (
     *("model_name_or_path", "base_model", "model_name", "model_id", "model_path"),
@@ -43,7 +43,7 @@ class Describer:
                 raw = self.value(*spelling.names)
                 choices = (choice for choice, spelled in (spelling.values or {}).items() if spelled == raw)
                 found = number_for(knob, raw) if spelling.values is None else next(choices, None)
-                if raw is not None and found is not None and knobs.get(knob) in (None, "none"):
+                if raw is not None and found is not None and is_unsaid(knob, knobs.get(knob)):
                     knobs[knob] = found
         return knobs
 

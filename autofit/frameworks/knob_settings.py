@@ -4,17 +4,18 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autofit.config.refs import NOWHERE, SettingRef, VariableRef, inside, truth, whole_number
+from autofit.config.refs import SettingRef, VariableRef, truth, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.config.setting_roles import Setting
 from autofit.core.candidate import Candidate, Value, Values
 from autofit.core.errors import UsageError
 from autofit.core.problem import Constraint, JobConstraints, Obstacle
 from autofit.engines import engine_of
+from autofit.frameworks.checkpointing_settings import CheckpointingSettings
 from autofit.knobs import KNOBS, SPLIT
 from autofit.knobs.domains import Numbers
 from autofit.knobs.optimizer import EIGHT_BIT, FULL_WIDTH
-from autofit.knobs.spelling import NOT_TRAINING, Spelling
+from autofit.knobs.spelling import NOT_TRAINING, SWITCH, Spelling
 
 Spellings = Mapping[str, tuple[Spelling, ...]]  # by knob
 SPELLINGS = {knob.name: knob.spellings for knob in KNOBS.values() if knob.spellings}
@@ -28,16 +29,17 @@ TRAINER_NUMBERS = {knob: SPELLINGS[knob][0].names[0] for knob in (*SPLIT, "eval_
 class KnobSettings:
     """The settings of one job that hold its knobs."""
 
-    offload_value: object = True  # what turns on the offload of checkpoints
-
     def __init__(
-        self, script: ScriptSettings, own_spellings: Spellings, offload_key: str | None, mapped: Mapping[str, str]
+        self,
+        script: ScriptSettings,
+        own_spellings: Spellings,
+        checkpointing: CheckpointingSettings,
+        mapped: Mapping[str, str],
     ) -> None:
         self.script = script
         self.facts = script.facts
-        self.engine_offload = NOWHERE  # the engine's switch for checkpoints on the host, if the script heeds one
+        self.checkpointing = checkpointing
         self._own_spellings = own_spellings
-        self._offload_key = offload_key
         self._mapped: dict[str, tuple[Spelling, SettingRef]] = {}
         for knob, text in mapped.items():
             if knob not in SPELLINGS:
@@ -86,15 +88,6 @@ class KnobSettings:
                     return spelling, ref
         return None
 
-    def _offload(self) -> SettingRef:
-        """The framework's switch, or TRL's, or the key that transformers reads from the checkpointing options."""
-        switch = self.script.ref(self._offload_key or "activation_offloading") or self.engine_offload
-        if switch or self._offload_key or not (self.facts.model and self.facts.model.can_offload_checkpoints):
-            return switch
-        newer = "activation_checkpointing_kwargs"
-        found = self.script.find(newer) or self.script.find("gradient_checkpointing_kwargs")
-        return inside(found or self.script.offer(newer), "offload")
-
     def _quantized_storage(self) -> SettingRef:
         return self.script.ref("bnb_4bit_quant_storage") or self.script.ref("bnb_4bit_quant_storage_dtype")
 
@@ -108,14 +101,13 @@ class KnobSettings:
         for knob in SPELLINGS:
             for spelling, ref in self._present(knob):
                 value = decode(knob, spelling, ref.get())
-                if value is not None and values.get(knob) in (None, "none"):
+                if value is not None and is_unsaid(knob, values.get(knob)):
                     values[knob] = value
             if knob not in values and not KNOBS[knob].choices:
                 names = (name for spelling in self.spellings(knob)[:1] for name in spelling.names)
                 defaults = (number_for(knob, self.script.default(name)) for name in names)
                 values[knob] = next((default for default in defaults if default is not None), None)
-        if self._offload().is_on() and not (self.engine_offload and values.get("checkpointing") == "off"):
-            values["checkpointing"] = "offload"
+        values["checkpointing"] = self.checkpointing.read(values.get("checkpointing"))
         named = [ref.get() for _, ref in self._present("optimizer")]
         optimizer = self.facts.trainer.optim if self.facts.trainer else str(named)
         if "8bit" in optimizer:
@@ -123,9 +115,11 @@ class KnobSettings:
         return {knob: value for knob, value in values.items() if value is not None}
 
     def can_write(self, knob: str, value: Value) -> bool:
-        if (knob, value) == ("checkpointing", "offload"):
-            is_on = self.facts.knobs.get(knob) == "on" and bool(self.engine_offload)
-            return (is_on or self.can_write(knob, "on")) and bool(self._offload())
+        if knob == "checkpointing" and value not in SWITCH:
+            is_on = (
+                value == "offload" and self.facts.knobs.get(knob) == "on" and bool(self.checkpointing.engine_offload)
+            )
+            return (is_on or self.can_write(knob, "on")) and bool(self.checkpointing.setting(value))
         return self._ref_for(knob, value) is not None
 
     def constraints(self, given: Candidate, framework_name: str) -> JobConstraints:
@@ -143,7 +137,10 @@ class KnobSettings:
                 reason = f"{framework_name} has no setting for this value"
                 forbidden.append(Constraint({knob: tuple(map(str, missing))}, reason))
         has_storage = bool(self._quantized_storage())
-        return JobConstraints(fixed=fixed, forbidden=tuple(forbidden), sets_quantized_storage=has_storage)
+        pads = bool(self.script.ref("pad_to_multiple_of"))
+        return JobConstraints(
+            fixed=fixed, forbidden=tuple(forbidden), sets_quantized_storage=has_storage, pads_on_request=pads
+        )
 
     def write(self, changes: Values, candidate: Candidate) -> None:
         engine = engine_of(candidate)
@@ -153,12 +150,9 @@ class KnobSettings:
                 if re.fullmatch(r"\w*adamw\w*8bit", str(ref.get())):
                     ref.set(FULL_WIDTH)
         for knob, value in changes.items():
-            if knob == "checkpointing" and value == "offload":
-                if not self._offload().is_on():
-                    self._offload().set(self.offload_value)
-                value = "on"
-            elif knob == "checkpointing" and self._offload().is_on():
-                self._offload().set(False)
+            if knob == "checkpointing":
+                self.checkpointing.write(value)
+                value = "off" if value == "off" else "on"
             if value is not None:
                 self._write_knob(knob, value)
         if candidate.quantization == "4bit" and engine.flattens_weights and {"quantization", "sharding"} & set(changes):
@@ -172,15 +166,22 @@ class KnobSettings:
         if chosen is None:
             return
         for spelling, ref in self._present(knob):
+            if spelling.has_other_values and decode(knob, spelling, ref.get()) is None:
+                continue
             if not spelling.says(value) and spelling.otherwise is not None:
                 ref.set(spelling.otherwise)
-            elif value in ("none", "off") and spelling.values and spelling.says(value):  # two switches may both be on
+            elif value in ("none", "off", "usual") and spelling.values and spelling.says(value):  # two may both be on
                 ref.set(spelling.values[str(value)])
         spelling, ref = chosen
         spelled = value if spelling.values is None else spelling.values[str(value)]
         if knob == "optimizer":  # one that is paged stays so
             spelled = EIGHT_BIT.get(str(ref.get()), spelled)
         ref.set(spelled)
+
+
+def is_unsaid(knob: str, value: Value) -> bool:
+    """Whether one setting's value leaves it to another, as load_in_4bit: false does."""
+    return value in (None, KNOBS[knob].default or "none")
 
 
 def number_for(knob: str, raw: object) -> int | None:

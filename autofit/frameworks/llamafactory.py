@@ -17,6 +17,7 @@ from autofit.core.problem import Constraint, JobConstraints, Obstacle, Problem
 from autofit.core.workload import Workload
 from autofit.engines.deepspeed import DEEPSPEED
 from autofit.frameworks.base import Framework, FrameworkCommand
+from autofit.frameworks.checkpointing_settings import CheckpointingSettings
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES
 from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
@@ -124,6 +125,14 @@ class _Settings(ScriptSettings):
             yield _Interpolated(ref.document, ref.keys, self) if isinstance(ref, KeyRef) else ref
 
 
+class _Checkpointing(CheckpointingSettings):
+    offload_key = "use_unsloth_gc"
+
+    def every(self) -> SettingRef:
+        """It replaces the model's method with one that checkpoints every layer."""
+        return NOWHERE
+
+
 class LlamaFactory(Framework):
     name = "LLaMA-Factory"
     package = "llamafactory"
@@ -146,11 +155,11 @@ class LlamaFactory(Framework):
     schemas = ("llamafactory/hparams/*_args.py", *TRAINER_SOURCES)
     default_knobs = {"cutoff": 2048}  # noqa: RUF012
     default_paths = {"dataset_dir": "data", "output_dir": None}  # noqa: RUF012
-    offload_key = "use_unsloth_gc"
     trusted_from_trainer = ("on", "offload")
     loads_for_engine = True
     refuses_repeated_keys = True  # OmegaConf does
     script_class = _Settings
+    checkpointing_class = _Checkpointing
 
     @classmethod
     def detect(cls, code: Code) -> bool:

@@ -40,7 +40,7 @@ class _GuessedKnobs(KnobSettings):
 
     def spellings(self, knob: str) -> tuple[Spelling, ...]:
         """The usual names, or if the script has none of them, those of its own that read like one."""
-        usual = KNOBS[knob].spellings
+        usual = self._own_spellings.get(knob, KNOBS[knob].spellings)
         if knob not in LIKELY or any(name in self._names for spelling in usual for name in spelling.names):
             return usual
         guesses = [name for name in self._names if LIKELY[knob].match(name) and self._suits(knob, name)]

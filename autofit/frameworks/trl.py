@@ -12,20 +12,24 @@ from autofit.config.diagnostics import Diagnostic, installed_name, unknown_keys
 from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed
 from autofit.config.reading import parse, read_text
-from autofit.config.refs import FlagRef, KeyRef, SettingRef, whole_number
+from autofit.config.refs import NOWHERE, FlagRef, KeyRef, SettingRef, whole_number
 from autofit.config.script_settings import ScriptSettings
-from autofit.core.candidate import Candidate
+from autofit.core.candidate import Candidate, Values
 from autofit.core.errors import OutOfScopeError
-from autofit.core.problem import Constraint, JobConstraints
+from autofit.core.problem import Constraint, JobConstraints, Problem
 from autofit.core.workload import Workload
 from autofit.frameworks.base import FrameworkCommand
+from autofit.frameworks.checkpointing_settings import CheckpointingSettings
 from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES, OwnScript
+from autofit.knobs import KNOBS
+from autofit.knobs.spelling import Spelling
 from autofit.launchers.accelerate import Accelerate, default_config
 from autofit.launchers.base import Command, Placement
 from autofit.launchers.torchrun import Torchrun
 
 _GENERATING = re.compile(r"\b(GRPO|RLOO|PPO|OnlineDPO|GKD|NashMD|XPO|Distillation)Trainer\(")
+_SFT = "trl/trainer/sft_trainer.py"
 _TRAINERS = ("sft", "dpo", "kto", "reward")
 _TORCHRUN_OPTIONS = (*Torchrun.launcher_only, "node_rank", "master_addr", "master_port", "max_restarts", "local_addr")
 _ACCELERATE_OPTIONS = (
@@ -128,6 +132,17 @@ class _Settings(ScriptSettings):
         return offered
 
 
+def _trains_sft(script: ScriptSettings) -> bool:
+    trainer = script.facts.trainer
+    return trainer is not None and "SFTTrainer" in trainer.trainer_classes
+
+
+class _Checkpointing(CheckpointingSettings):
+    def selective(self) -> SettingRef:
+        is_known = '.get("selective")' in self.script.editor.installed.source(_SFT)
+        return self.option("selective") if is_known and _trains_sft(self.script) else NOWHERE
+
+
 class Trl(OwnScript):
     name = "TRL"
     package = "trl"
@@ -135,7 +150,14 @@ class Trl(OwnScript):
     schemas = (*TRAINER_SOURCES, "trl/scripts/utils.py", "trl/trainer/[bmsdkr]*_config.py")
     default_knobs = {"checkpointing": "on", "cutoff": 1024}  # noqa: RUF012
     variables_key = "env"
+    spellings = {  # noqa: RUF012
+        "fused_loss": (
+            *KNOBS["fused_loss"].spellings,
+            Spelling(("loss_type",), {"chunked": "chunked_nll"}, "nll", has_other_values=True),
+        )
+    }
     script_class = _Settings
+    checkpointing_class = _Checkpointing
     _libraries = ("transformers", "trl")
 
     @property
@@ -164,17 +186,49 @@ class Trl(OwnScript):
             yield from unknown_keys(refs, known, self.name, "hands it to its launcher")
 
     def _chunks_loss(self) -> bool:
-        return '"fused_linear_cross_entropy": False' in self.installed.source("trl/trainer/sft_trainer.py")
+        """Whatever it is told."""
+        return '"fused_linear_cross_entropy": False' in self.installed.source(_SFT)
+
+    def read(self) -> Values:
+        values = super().read()
+        if self._chunks_loss() and values.get("fused_loss") == "chunked":  # a name that it still takes for its own loss
+            values["fused_loss"] = "off"
+        return values
+
+    def _refusals(self, given: Candidate) -> Iterator[Constraint]:
+        source = self.installed.source(_SFT)
+        if not _trains_sft(self.script):
+            yield Constraint({"fused_loss": ("chunked",)}, "only TRL's SFT has it")
+            yield Constraint({"padding": ("none",)}, "only TRL's SFT has it")
+            return
+        if self._chunks_loss():
+            reason = "this TRL computes its loss in chunks already, and turns Liger's off"
+            yield Constraint({"fused_loss": ("chunked", "on")}, reason)
+        elif "chunked_nll" not in source:
+            yield Constraint({"fused_loss": ("chunked",)}, f"{self.installed.named('trl')} has no chunked loss")
+        elif self.script.get("loss_type") not in (None, "nll", "chunked_nll"):
+            yield Constraint({"fused_loss": ("chunked",)}, "the job has another loss_type")
+        if self.script.is_on("packing"):
+            yield Constraint({"padding": ("usual", "rebalanced", "none")}, "the job packs its samples")
+        elif "`max_length` is not enforced" in source and given.cutoff:
+            reason = f"{self.installed.named('trl')} refuses it with a max_length; upgrade it to bring it in"
+            yield Constraint({"padding": ("none",)}, reason)
 
     def constraints(self, given: Candidate) -> JobConstraints:
         constraints = super().constraints(given)
-        trainer = self.script.facts.trainer
-        if self._chunks_loss() and trainer and "SFTTrainer" in trainer.trainer_classes:
-            reason = "this TRL computes its loss in chunks already, and turns Liger's off"
-            forbidden = (*constraints.forbidden, Constraint({"fused_loss": ("on",)}, reason))
-            constraints = replace(constraints, forbidden=forbidden)
-        # Its trainers and scripts give a device_map only to quantized models, and none under ZeRO-3 or FSDP.
-        return replace(constraints, places_by_engine=not self.code.sources)
+        return replace(
+            constraints,
+            forbidden=(*constraints.forbidden, *self._refusals(given)),
+            has_own_savings=True,
+            adds_positions=_trains_sft(self.script) and "return_position_ids = True" in self.installed.source(_SFT),
+            # Its trainers and scripts give a device_map only to quantized models, and none under ZeRO-3 or FSDP.
+            places_by_engine=not self.code.sources,
+        )
+
+    def apply(self, changes: Values, candidate: Candidate, problem: Problem) -> None:
+        super().apply(changes, candidate, problem)
+        if problem.given.fused_loss == "chunked" and candidate.fused_loss == "off":  # it may be the default
+            self.script.ref("loss_type").set("nll")
 
     def describe(self, describer: Describer) -> Workload:
         defaults = {"mixed_precision": "bf16", "lora_rank": 16, "lora_dropout": 0.05, "keeps_logits": True}
@@ -184,4 +238,6 @@ class Trl(OwnScript):
         if "dpo" in self.script.editor.target:
             defaults["task"] = "dpo"
         workload = describer.workload(self.script.is_on("use_peft"), **defaults)
-        return replace(workload, chunks_loss=self._chunks_loss() and workload.task == "sft")
+        return replace(
+            workload, is_sft_trainer=workload.task == "sft", chunks_loss=self._chunks_loss() and workload.task == "sft"
+        )

@@ -2,7 +2,7 @@
 
 import math
 
-from autofit.core.facts import Gradient
+from autofit.core.facts import Gradient, LoopFacts
 
 # Kernels round differently in 16 bits.
 TOLERANCE = {32: 2e-3, 16: 5e-2}
@@ -24,3 +24,11 @@ def disagreement(
         if not math.isclose(mine, theirs, rel_tol=tolerance + slack, abs_tol=1e-6):
             return f"on the same samples, the {name} was {mine:.4g} against {theirs:.4g}"
     return None
+
+
+def on_uneven_samples(one: LoopFacts | None, other: LoopFacts | None) -> tuple[Gradient, Gradient] | None:
+    """The gradients of two launches on samples of unequal length, if they can be compared."""
+    if not (one and other and one.uneven_gradient and other.uneven_gradient):
+        return None
+    is_alike = one.uneven_samples == other.uneven_samples and same_start(one.uneven_gradient, other.uneven_gradient)
+    return (one.uneven_gradient, other.uneven_gradient) if is_alike and one.uneven_gradient.norm else None

@@ -10,9 +10,13 @@ from autofit.core.trial import Fault, Verdict
 from autofit.engines import engine_of, master_bits
 from autofit.knobs import SPLIT
 
+_REPLACE_OPTIMIZER = ("offload", "offload_percent", "optimizer", "fused_optimizer")
+
 
 def trains_differently(launched: Candidate, seen: Facts, problem: Problem, same_variant: bool) -> Fault | None:
     """`same_variant`: the job still has the seed, the learning rate and so on that its own facts were taken with."""
+    if fault := _other_batches(launched, seen, problem, same_variant):
+        return fault
     live = seen.training
     if live is None:
         return None
@@ -29,7 +33,7 @@ def trains_differently(launched: Candidate, seen: Facts, problem: Problem, same_
     wanted = seen.own_optimizer or stored
     if stored and same_split:
         wanted = stored
-    may_be_replaced = same_split or engine is not own_engine or not changed.isdisjoint(("offload", "optimizer"))
+    may_be_replaced = same_split or engine is not own_engine or not changed.isdisjoint(_REPLACE_OPTIMIZER)
     if may_be_replaced and wanted and live.optimizer and _rule_of(wanted) != _rule_of(live.optimizer):
         reason = f"the optimizer became {_in_words(live.optimizer)}; the job's own is {_in_words(wanted)}"
         return Fault(Verdict.TRAINS_DIFFERENTLY, reason, ("engine", "offload", "optimizer"))
@@ -39,6 +43,23 @@ def trains_differently(launched: Candidate, seen: Facts, problem: Problem, same_
     if engine is own_engine:
         return None
     return _other_clipping(live, problem) or _other_rate(live, own.learning_rate if same_job else None)
+
+
+def _other_batches(launched: Candidate, seen: Facts, problem: Problem, same_variant: bool) -> Fault | None:
+    if launched["padding"] == problem.given["padding"]:
+        return None
+    if seen.sees_neighbour:
+        return Fault(Verdict.TRAINS_DIFFERENTLY, "each sample attends to the one before it in its batch", ("padding",))
+    own, data = problem.facts.data, seen.data
+    if not (own and own.orders and own.rows and data and data.rows == own.rows):
+        return None
+    # On several ranks, accelerate does not tell the rebalancing sampler of a new epoch.
+    has_one_epoch = (problem.total_steps or math.inf) <= math.ceil(own.rows / problem.global_batch)
+    epochs = 1 if has_one_epoch and not problem.facts.length_is_stale else 2
+    if data.orders[:epochs] == own.orders[:epochs] or not (same_variant or launched["padding"] == "rebalanced"):
+        return None
+    which = "after the first epoch its" if data.orders[:1] == own.orders[:1] else "its"
+    return Fault(Verdict.TRAINS_DIFFERENTLY, f"{which} updates would have other samples than the job's", ("padding",))
 
 
 def _fault(reason: str) -> Fault:

@@ -10,9 +10,10 @@ from autofit.core.candidate import Candidate, Values
 from autofit.core.problem import JobConstraints, Problem
 from autofit.engines import ENGINES, engine_of
 from autofit.engines.base import Engine, EngineConfig, EngineSettings
+from autofit.engines.sequence import SIZES
 from autofit.frameworks.base import Framework
 from autofit.frameworks.knob_settings import TRAINER_NUMBERS
-from autofit.knobs import allocator
+from autofit.knobs import KNOBS, allocator, fused_optimizer
 from autofit.launchers.base import Command, Launcher, Placement
 
 
@@ -33,24 +34,33 @@ class OpenJob:
             self._engines[engine] = own_setup or kind(self.script, launcher, by_script=framework.loads_for_engine)
         for settings in dict.fromkeys(self._engines.values()):
             settings.read(self.engine_config)
-        framework.knobs.engine_offload = self.engine_config.checkpoint_offload
+        self._sequence = framework.sequence_class(self.script, launcher)
+        self._sequence.read(self.engine_config)
+        framework.knobs.checkpointing.engine_offload = self.engine_config.checkpoint_offload
 
     def given(self) -> Candidate:
         facts = self.script.facts
         if facts.device is None or facts.device.device == "cuda":
             self._claim_allocator(facts.topology.ranks)
-        values: Values = {"micro_batch": 8 if facts.trainer or not facts.model else 1}
+        values: Values = {knob.name: knob.default for knob in KNOBS.values() if knob.default is not None}
+        values["micro_batch"] = 8 if facts.trainer or not facts.model else 1
+        values["offload_percent"] = self.engine_config.knobs.get("offload_percent", values["offload_percent"])
         if facts.script and facts.script.engine_micro_batch:
             values["micro_batch"] = facts.script.engine_micro_batch
         values.update(self.framework.read(), allocator=allocator.read(self.editor.environment))
         if trainer := facts.trainer:
             values |= {knob: vars(trainer)[name] for knob, name in TRAINER_NUMBERS.items()}
-            switched_on = "offload" if values.get("checkpointing") == "offload" else "on"
+            stated = values.get("checkpointing")
+            switched_on = "on" if stated in (None, "off") else stated
             switches = {
                 "fused_loss": "on" if trainer.use_liger_kernel else "off",
                 "checkpointing": switched_on if trainer.gradient_checkpointing else "off",
             }
+            if values["fused_loss"] == "chunked":
+                del switches["fused_loss"]
             values |= {knob: value for knob, value in switches.items() if value in self.framework.trusted_from_trainer}
+            if trainer.optim in fused_optimizer.NAMES.values():
+                values["fused_optimizer"] = "on" if trainer.optim == fused_optimizer.NAMES["on"] else "off"
         elif self.engine_config.accumulation:
             values["accumulation"] = self.engine_config.accumulation
         elif (facts.accelerator_accumulation or 1) > 1:
@@ -107,8 +117,10 @@ class OpenJob:
             allocator.set_option(self.editor.environment, "expandable_segments", str(is_expandable))
         if cap:
             allocator.cap(self.editor.environment, cap)
-        if "sharding" in changes or "offload" in changes:
+        if changes.keys() & {"sharding", "offload", "offload_percent", "sequence_split"}:  # a ring needs FSDP2
             self._shard(candidate, problem)
+        if changes.keys() & SIZES or (candidate.sequence_ranks > 1 and "attention" in changes):
+            self._sequence.apply(candidate, problem)
         for settings in self._engines.values():
             settings.match_batch(candidate, problem.topology)
         if problem.on_cuda and not (problem.facts.device and problem.facts.device.uneven):

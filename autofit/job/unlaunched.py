@@ -57,7 +57,7 @@ def read(job: Job) -> Reading:
     if engine.optimizer:
         workload = replace(workload, optimizer=engine.optimizer)
     trainer = TrainerFacts(
-        trainer_classes=("SFTTrainer",) if workload.chunks_loss else (),
+        trainer_classes=("SFTTrainer",) if workload.is_sft_trainer else (),
         per_device_train_batch_size=given.micro_batch,
         gradient_accumulation_steps=given.accumulation,
         optim=workload.optimizer,

@@ -17,13 +17,19 @@ _FILES = (
     "checkpointing",
     "sharding",
     "offload",
+    "offload_percent",
+    "sequence_split",
     "attention",
+    "padding",
     "fused_loss",
+    "fused_optimizer",
+    "workers",
     "allocator",
     "eval_batch",
     "quantization",
     "cutoff",
     "optimizer",
+    "ulysses_split",
 )
 KNOBS: dict[str, Knob] = {name: importlib.import_module(f"autofit.knobs.{name}").KNOB for name in _FILES}
 
@@ -57,6 +63,16 @@ def numerics_of(candidate: Candidate) -> tuple[Value, ...]:
 def computes_otherwise(candidate: Candidate, other: Candidate) -> bool:
     """Whether other code computes its gradients."""
     return numerics_of(candidate) != numerics_of(other) or candidate.checkpointing != other.checkpointing
+
+
+def batches_of(candidate: Candidate) -> tuple[Value, ...]:
+    """The values that decide what a rank's model is given of the same samples."""
+    return tuple(candidate[knob.name] for knob in KNOBS.values() if knob.changes_batches)
+
+
+def deals_otherwise(candidate: Candidate, other: Candidate) -> bool:
+    """Whether an update's samples fall into other batches, which must be checked for the job's length."""
+    return candidate.micro_batch != other.micro_batch or batches_of(candidate) != batches_of(other)
 
 
 def packages_for(candidate: Candidate) -> set[str]:

@@ -40,6 +40,7 @@ class Cost:
     """What the search should expect of a knob before it has measured it."""
 
     acts_at_load: bool = False  # on the memory that loading and saving take
+    acts_on_device: bool = True  # on its memory at all
     speed_doubt: float = 0.03  # how far a value's effect on the speed may be from the predicted, as a share
 
 
@@ -47,7 +48,9 @@ class Cost:
 class Rule:
     """A combination of values that is not worth a trial. Each knob and each engine lists its own."""
 
-    knobs: tuple[str, ...]  # a candidate that keeps the job's own values of these is never ruled out
+    # A candidate that keeps the job's own values of these is never ruled out. Of its other values, `forbids` may read
+    # only the sharding: the rule is applied as soon as these are chosen.
+    knobs: tuple[str, ...]
     forbids: Callable[[Candidate, Problem], object]
     reason: str  # for the user, with what would bring it back; it may name fields of {constraints}
     # The combination runs, but is pointless or trains otherwise. Pinning one of its knobs lets a trial have the say.
@@ -68,6 +71,7 @@ class Knob:
 
     name: str
     domain: Choices | Numbers
+    default: Value = None  # of a job that does not set it, unless a launch shows another
     scope: Scope = Scope.PROCESS
     needs_process: tuple[str, ...] = ()  # values that need a new launch, whatever the scope
     effect: Effect = Effect.NONE
@@ -76,6 +80,9 @@ class Knob:
     packages: Mapping[str, str] = field(default_factory=dict)  # the package that a value needs
     needs_gpu: tuple[str, ...] = ()  # values that a job on the CPU cannot change to
     rules: tuple[Rule, ...] = ()
+    companions: Mapping[str, Value] = field(default_factory=dict)  # that it usually needs of other knobs
+    changes_batches: bool = False  # so that only gradients on samples of unequal length tell whether it trains alike
+    may_change_on_resume: bool = True
     # How scripts usually take it, Trainer's names first. Empty for a knob that is set through an engine or a variable.
     spellings: tuple[Spelling, ...] = ()
     likely_names: str | None = None  # a pattern for a script that has none of those names; a trial has the last word

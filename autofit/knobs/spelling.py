@@ -18,6 +18,7 @@ class Spelling:
     names: tuple[str, ...]
     values: Mapping[str, object] | None = None  # what to write for each of the knob's choices; None for a number
     otherwise: object = None  # what to write while another spelling says the value
+    has_other_values: bool = False  # which are not this knob's, and so are never overwritten with `otherwise`
     advised: str | None = None  # the name that advice shows, where that is not the first
 
     def says(self, value: Value) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
 from autofit.core.plan import Forecast
+from autofit.core.problem import Problem
 from autofit.engines.cost import Hardware
 from autofit.knobs import KNOBS
 from autofit.planning.plan_input import PlanInput
@@ -35,6 +36,7 @@ class Explorer:
         options = dataclasses.replace(inputs.problem.options, pins={**pins, **held}, allowed=tuple(KNOBS))  # type: ignore[dict-item]
         self._problem = dataclasses.replace(inputs.problem, options=options)
         self._space = Space(self._problem)
+        self._space.check_pins()
         # From the least harm to the most. Values that compete on speed share a tier, but here each is an option.
         by_competing_value = zip(*map(self._space.bases, self._space.tiers), strict=True)
         self._unharmed, *self._harmed = (base for bases in by_competing_value for base in bases)
@@ -52,8 +54,8 @@ class Explorer:
                 return forecast
         return None
 
-    def _splits(self) -> list[dict[str, int]]:
-        every = [{"micro_batch": size, "accumulation": count} for size, count in self._space.splits]
+    def _splits(self, layout: Candidate) -> list[dict[str, int]]:
+        every = [{"micro_batch": size, "accumulation": count} for size, count in self._space.splits(layout)]
         allowed = [split for split in every if not rules.objection(self._given.replace(**split), self._problem)]
         return allowed or every
 
@@ -63,8 +65,9 @@ class Explorer:
         def merit(option: Forecast) -> float:
             return option.samples_per_second * (1 - _TIE) ** len(Candidate(option.knobs).changes_from(self._given))
 
-        splits = self._splits()
-        candidates = (layout.replace(**split) for layout in self._space.layouts(base) for split in splits)
+        layouts = list(self._space.layouts(base))
+        splits = {ranks: self._splits(layout) for ranks, layout in {c.sequence_ranks: c for c in layouts}.items()}
+        candidates = (layout.replace(**split) for layout in layouts for split in splits[layout.sequence_ranks])
         fitting = (self._fitting(self._inputs.predictor, each, self._inputs.hardware) for each in candidates)
         slowest_first = sorted(filter(None, fitting), key=merit)
         best = {(option.knobs["sharding"], option.knobs["offload"]): option for option in slowest_first}
@@ -99,7 +102,8 @@ class Explorer:
         return cutoffs[bisect.bisect_left(cutoffs, True, key=too_long) - 1]
 
     def longest_cutoff(self) -> int | None:
-        leanest = _leanest(self._space, self._unharmed.replace(**self._splits()[0]))
+        layouts = _leanest(self._space, self._unharmed)
+        leanest = [layout.replace(**split) for layout in layouts for split in self._splits(layout)[:1]]
         return max(filter(None, map(self.longest_of, leanest)), default=None)
 
     def fewest_gpus(self) -> tuple[int | None, int | None]:
@@ -108,8 +112,7 @@ class Explorer:
         for count in _GPU_COUNTS:
             hardware = dataclasses.replace(self._inputs.hardware, gpus=count)
             space = Space(dataclasses.replace(self._problem, facts=self._inputs.on(hardware).problem.facts))
-            rounded_up = hardware.topology.samples_per_rank(self._problem.global_batch - 1) + 1
-            leanest = _leanest(space, self._unharmed.replace(micro_batch=1, accumulation=rounded_up))
+            leanest = [_one_at_a_time(layout, hardware, self._problem) for layout in _leanest(space, self._unharmed)]
             fitting = [layout for layout in leanest if self._fitting(self._inputs.predictor, layout, hardware)]
             if fitting and fewest is None:
                 fewest = count
@@ -118,7 +121,12 @@ class Explorer:
         return fewest, None
 
 
+def _one_at_a_time(layout: Candidate, hardware: Hardware, problem: Problem) -> Candidate:
+    rounded_up = math.ceil(problem.global_batch * layout.sequence_ranks / hardware.topology.ranks)
+    return layout.replace(micro_batch=1, accumulation=rounded_up)
+
+
 def _leanest(space: Space, base: Candidate) -> list[Candidate]:
-    """For each way of sharding, offloading and checkpointing. The last wins, since choices go from heavy to lean."""
-    lean = {(layout.sharding, layout.offload, layout.checkpointing): layout for layout in space.layouts(base)}
-    return [layout for layout in lean.values() if layout.checkpointing != "off"] or list(lean.values())
+    """For each way of sharding, offloading, checkpointing and splitting. The last wins: choices go from heavy to lean."""
+    lean = {(c.sharding, c.offload, c.checkpointing, c.sequence_ranks): c for c in space.layouts(base)}
+    return [layout for layout in lean.values() if layout.checkpointing in ("on", "offload")] or list(lean.values())

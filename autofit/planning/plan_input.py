@@ -23,13 +23,13 @@ from autofit.hardware import catalog, gpus
 from autofit.hardware.catalog import Card
 from autofit.job import unlaunched
 from autofit.job.job import Job
-from autofit.knobs import OPTIONAL_PACKAGES, SPLIT
+from autofit.knobs import KNOBS, OPTIONAL_PACKAGES, SPLIT
 from autofit.predict import model
 from autofit.predict.predictor import Predictor
 
 USUAL_CUTOFF = 2048
 _PER_NODE = 8
-_UNCONSTRAINED = JobConstraints(sets_quantized_storage=True, places_by_engine=True)
+_UNCONSTRAINED = JobConstraints(sets_quantized_storage=True, places_by_engine=True, pads_on_request=True)
 _QUANTIZED_EXPERTS = "the experts are quantized too, as under transformers 4; transformers 5 leaves them in 16 bits"
 _PLAIN_EXPERTS = "the experts stay in 16 bits: transformers 5 keeps them in tensors that bitsandbytes does not quantize"
 
@@ -107,13 +107,17 @@ def _described(asked: Asked, options: Options, topology: Topology, assumed: list
         knobs["cutoff"] = max(options.pins["cutoff"])
     if options.global_batch and not set(SPLIT) <= set(knobs):
         known = int(knobs.get("accumulation") or knobs.get("micro_batch") or 1)
+        topology = (
+            topology.under(Candidate(knobs)) if topology.ranks % Candidate(knobs).sequence_ranks == 0 else topology
+        )
         unknown = "micro_batch" if "accumulation" in knobs else "accumulation"
         knobs[unknown] = max(topology.samples_per_rank(options.global_batch) // known, 1)
     sharding = "none" if knobs.get("offload", "none") == "none" else OFFLOAD_SHARDING
     usual: Values = {"micro_batch": 1, "checkpointing": "off", "sharding": sharding, "attention": "sdpa"}
     if missing := [f"{knob}={value}" for knob, value in usual.items() if knob not in knobs]:
         assumed.append(f"the job has {', '.join(missing)} (--pin)")
-    given = Candidate(usual | knobs)
+    defaults = {knob.name: knob.default for knob in KNOBS.values() if knob.default is not None}
+    given = Candidate(defaults | usual | knobs)
     workload = Workload(**asked.workload)
     can_offload = shards_weights(given) if given.offload == "full" else given.sharding != "none"
     if given.offload != "none" and not can_offload:
@@ -163,6 +167,24 @@ def _model_facts(shape: Shape, workload: Workload) -> ModelFacts:
         logits=shape.vocabulary if workload.task == "sft" and not workload.chunks_loss else 0,
         adapters=bool(shape.adapters),
         attentions=("sdpa", "flash") if shape.has_sdpa else (),
+        layers=shape.layers,
+        heads=shape.heads,
+        key_heads=shape.key_heads,
+        attends_fully=shape.attends_fully,
+    )
+
+
+def _data_facts(shape: Shape, workload: Workload, longest: int, job: Job | None) -> DataFacts:
+    """Without a command, the collator is taken to suit any split of a sequence."""
+    return DataFacts(
+        rows=None,
+        scanned=0,
+        whole=False,
+        longest=longest,
+        sequences=workload.sequences,
+        is_text=shape.has_text and not shape.tower,
+        needs_mask=not workload.padded and job is not None,  # it packs its samples
+        has_positions=job is None,
     )
 
 
@@ -207,7 +229,7 @@ def gathered(job: Job | None, asked: Asked, options: Options, environment: Mappi
         if hardware.card.capability < 8 and (given.attention == "flash" or workload.mixed_precision == "bf16"):
             assumed.append(f"it runs at all: the {hardware.card.name} has neither bf16 nor flash attention")
         longest = given.cutoff if shape.has_text else None
-        data = DataFacts(rows=None, scanned=0, whole=False, longest=longest or 0)
+        data = _data_facts(shape, workload, longest or 0, job)
         model_facts = _model_facts(shape, workload)
         facts = dataclasses.replace(reading.facts, device=_device_facts(hardware), model=model_facts, data=data)
         problem = Problem(

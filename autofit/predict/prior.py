@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from autofit.core.candidate import Candidate, Value
 from autofit.core.facts import ModelFacts
@@ -17,13 +17,14 @@ from autofit.hardware import catalog
 from autofit.knobs import KNOBS, SPLIT
 from autofit.predict import speed
 from autofit.predict.activations import Activations
+from autofit.predict.lengths import Lengths
 from autofit.predict.model import Model
 from autofit.predict.predictor import WORKSPACE_BYTES, Predictor, moments
 
 _MODELLED = {*SPLIT, "checkpointing", "sharding", "offload", "attention", "fused_loss", "allocator", "eval_batch"}
-_MODELLED |= {"quantization", "cutoff", "optimizer"}
+_MODELLED |= {"quantization", "cutoff", "optimizer", "offload_percent", "sequence_split", "ulysses_split", "padding"}
+_MODELLED |= {"fused_optimizer", "workers"}
 _UNMODELLED_EFFECT = 0.25  # of the activations: what any other knob is expected to add or save at the end of its range
-_TOKENS_WITHOUT_TEXT = 256  # about the patches of a picture
 _EXPANDABLE_SPEED = 0.995  # so that it loses a tie
 _UNREAD = Workload(keeps_reference=False)  # not every trainer of pairs has a reference model
 
@@ -44,6 +45,7 @@ def _shape_of(model: ModelFacts) -> Shape:
         hidden=model.hidden,
         intermediate=model.intermediate,
         heads=model.heads,
+        key_heads=model.key_heads,
         vocabulary=model.logits,
     )
 
@@ -67,6 +69,7 @@ def _as_seen(read: Workload, problem: Problem) -> Workload:
         adapter_bits=max(model.trainable_bits, 16),
         mixed_precision="bf16" if is_mixed else "no",  # fp16 costs the same
         optimizer=optimizer,
+        has_tf32=bool(facts.training and facts.training.has_tf32),
         has_momentum=bool(own and own.momentum),
         longest=None,
         calls_deepspeed=calls_deepspeed(facts),
@@ -96,30 +99,15 @@ class Prior:
         if model is None:
             self.doubt = 2.0 if self._shape.hidden and self._shape.layers else 3.0
         self._memory = functools.cache(lambda candidate: self._cost(candidate).memory())
-        self._padded_tokens = functools.cache(self._expected_longest)
+        self.lengths = Lengths(problem)
         self.moments = functools.cache(self._predict_moments)
         self.speed = functools.cache(self._predict_speed)
 
-    def _longest_tokens(self, candidate: Candidate) -> int:
-        data = self._problem.facts.data
-        longest = data.longest if data else 0
-        if not (data and data.whole):  # the rows that were not scanned may reach the cutoff
-            longest = self._problem.given.cutoff or longest
-        return min(longest, candidate.cutoff or longest) or _TOKENS_WITHOUT_TEXT
-
-    def _expected_longest(self, samples: int, most: int) -> int:
-        """The expected length of the longest of so many samples, drawn at random."""
-        lengths = self._problem.facts.data.lengths if self._problem.facts.data else ()
-        rows_up_to = [0, *itertools.accumulate(rows for _, rows in lengths)]
-        chances = [(rows / max(rows_up_to[-1], 1)) ** samples for rows in rows_up_to]
-        steps = zip(lengths, itertools.pairwise(chances), strict=True)
-        return int(sum(min(tokens, most) * (up_to - below) for (tokens, _), (below, up_to) in steps)) or most
-
-    def _cost(self, candidate: Candidate, tokens: int | None = None) -> EngineCost:
-        """With samples of so many tokens, or else the longest."""
-        workload = dataclasses.replace(self._workload, fsdp_version=version_for(candidate, self._problem))
+    def _cost(self, candidate: Candidate, tokens: int | None = None, **changes: Any) -> EngineCost:
+        """With samples of so many tokens, or else those of the worst batch."""
+        workload = dataclasses.replace(self._workload, fsdp_version=version_for(candidate, self._problem), **changes)
         predictor = Predictor(self._shape, workload, self._problem.given)
-        return predictor.cost(candidate.replace(cutoff=tokens or self._longest_tokens(candidate)), self._hardware)
+        return predictor.cost(candidate.replace(cutoff=tokens or self.lengths.worst(candidate)), self._hardware)
 
     def _activations(self, cost: EngineCost) -> Activations:
         return Activations(cost, self._model, self._problem.given)
@@ -171,19 +159,30 @@ class Prior:
         return self._memory(candidate).floor
 
     def host_bytes(self, candidate: Candidate) -> float:
-        """What offload adds, for all ranks of a node."""
+        """What offload and further workers add, for all ranks of a node."""
         kept = self._activations(self._cost(candidate)).offloaded if candidate.checkpointing == "offload" else 0
-        return self._hardware.on_fullest_node * (self._memory(candidate).host + kept)
+        wait = self._problem.facts.data_wait
+        of_workers = max(candidate.number("workers", 0) - wait.workers, 0) * wait.rank_bytes if wait else 0
+        return self._hardware.on_fullest_node * (self._memory(candidate).host + kept + of_workers)
 
     def unsharded_bytes(self) -> float:
-        whole = self._problem.given.replace(sharding="none", offload="none")
+        whole = self._problem.given.replace(sharding="none", offload="none", offload_percent=None)
         return self.resident_bytes(whole) + self.gradient_bytes(whole)
 
     def offloaded_bytes(self) -> float:
-        return self.host_bytes(self._problem.given.replace(sharding=OFFLOAD_SHARDING, offload="full", micro_batch=1))
+        return self.host_bytes(
+            self._problem.given.replace(sharding=OFFLOAD_SHARDING, offload="full", offload_percent=None, micro_batch=1)
+        )
 
     def _predict_speed(self, candidate: Candidate) -> float:
         """Only its ratios matter."""
-        cost = self._cost(candidate, self._padded_tokens(candidate.micro_batch, self._longest_tokens(candidate)))
-        rate = speed.samples_per_second(cost, self._activations(cost))
+        rate = self.speed_at(candidate, self.lengths.typical(candidate))
+        wait = self._problem.facts.data_wait
+        if wait and candidate.number("workers", 0) > wait.workers:
+            rate /= max(1 - wait.share, 1 / (1 + candidate.number("workers", 0)))
         return rate * _EXPANDABLE_SPEED if candidate.allocator == "expandable" else rate
+
+    def speed_at(self, candidate: Candidate, tokens: int, **workload: Any) -> float:
+        """With samples of so many tokens, and with these fields of the job's `Workload` changed."""
+        cost = self._cost(candidate, tokens, **workload)
+        return speed.samples_per_second(cost, self._activations(cost))

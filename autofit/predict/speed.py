@@ -5,7 +5,7 @@ It is for ranking. The two efficiencies are set from measured Mistral-7B runs on
 
 from autofit.engines.cost import EngineCost
 from autofit.hardware.catalog import Card
-from autofit.predict.activations import Activations
+from autofit.predict.activations import Activations, attention_kind, recomputed_share
 
 CPU = Card("CPU", gib=0, teraflops=0.1, memory_gb_per_second=20, link_gb_per_second=10)
 MATMUL_EFFICIENCY = 0.76  # of the data sheet's rate
@@ -16,21 +16,28 @@ _NETWORK_BYTES_PER_SECOND = 50e9  # for a node
 _PCIE_BYTES_PER_SECOND = 16e9
 _CPU_UPDATED_WEIGHTS_PER_SECOND = 4e8  # for a rank
 _EXPOSED_SHARE = 0.3  # of a transfer that runs beside the arithmetic
+_MASKED_SLOWDOWN = 3.5  # of attention: that kernel is half as efficient, and does not skip what a causal mask hides
+_UNFUSED_SLOWDOWN = 20 / 7  # of AdamW's update: the tensors that its kernels read and write, against the fused one's
 _8BIT_SLOWDOWN = 1.8  # by bitsandbytes' outlier decomposition
 
 
 def _compute_seconds(cost: EngineCost, activations: Activations) -> float:
     shape = cost.shape
     card = cost.hardware.card
-    tokens = cost.sequences * cost.length
-    forwards = 1 + (cost.candidate.checkpointing != "off") + (cost.workload.task == "dpo")
+    tokens = cost.rows * cost.width
+    recomputed = recomputed_share(cost)
+    forwards = 1 + recomputed + (cost.workload.task == "dpo")
     passes = forwards + (1 if shape.frozen else 2)
     flops = 2.0 * tokens * (shape.active * passes + shape.adapters * (forwards + 2))
-    flops += 2 * tokens * cost.length * shape.hidden * shape.layers * (forwards + 2.5)
+    attended = cost.length * (_MASKED_SLOWDOWN if attention_kind(cost) == "masked" else 1)
+    if cost.is_flattened and cost.candidate.attention != "flash":  # a mask over the whole row keeps the samples apart
+        attended *= cost.sequences
+    attention_forwards = forwards - recomputed if cost.candidate.checkpointing == "selective" else forwards
+    flops += 2 * tokens * attended * shape.hidden * shape.layers * (attention_forwards + 2.5)
     flops += 2 * cost.sequences * shape.tower_tokens * shape.tower * passes
     flops_per_second = card.teraflops * 1e12 * MATMUL_EFFICIENCY * tokens / (tokens + _HALF_SPEED_TOKENS)
-    if cost.compute_width > 2:  # without tensor cores
-        flops_per_second /= 8
+    if cost.compute_width > 2:  # tf32 has half the rate of 16 bits, and plain 32 bits have no tensor cores
+        flops_per_second /= 2 if cost.workload.has_tf32 else 8
     if cost.candidate.quantization == "8bit":
         flops_per_second /= _8BIT_SLOWDOWN
     moved_bytes = activations.written * TOUCHES + cost.quantized * (forwards + 1) * 2.5
@@ -56,12 +63,16 @@ def samples_per_second(cost: EngineCost, activations: Activations) -> float:
     transfer = _collective_seconds(cost, traffic.per_micro_batch, cost.sharded_over)
     transfer += (traffic.with_host + 2 * activations.offloaded) / _PCIE_BYTES_PER_SECOND
     compute = _compute_seconds(cost, activations)
+    # Keys and values go round in each pass, and their gradients in 32 bits.
+    shared_bytes = cost.gathered_keys_bytes * cost.shape.layers * (4 + recomputed_share(cost))
+    compute += _collective_seconds(cost, shared_bytes, candidate.sequence_ranks)
     seconds = (candidate.accumulation - 1) * _overlapped(compute, transfer)
     seconds += _overlapped(compute, transfer + _collective_seconds(cost, traffic.per_update, cost.ranks))
     updated = cost.shape.trained / cost.sharded_over
-    if candidate.offload == "none":
-        moved_bytes = updated * (3 * cost.master_width + 2 * cost.state_width) * 2
-        seconds += moved_bytes / (cost.hardware.card.memory_gb_per_second * 1e9)
-    else:
-        seconds += updated * (1 / _CPU_UPDATED_WEIGHTS_PER_SECOND + cost.compute_width / _PCIE_BYTES_PER_SECOND)
-    return cost.hardware.topology.global_batch(candidate.samples_per_rank) / seconds
+    moved_bytes = updated * (1 - cost.offloaded_share) * (3 * cost.master_width + 2 * cost.state_width) * 2
+    if cost.temporary_width:
+        moved_bytes *= _UNFUSED_SLOWDOWN
+    seconds += moved_bytes / (cost.hardware.card.memory_gb_per_second * 1e9)
+    on_host = 1 / _CPU_UPDATED_WEIGHTS_PER_SECOND + cost.compute_width / _PCIE_BYTES_PER_SECOND
+    seconds += updated * cost.offloaded_share * on_host
+    return cost.hardware.topology.batch_of(candidate) / seconds

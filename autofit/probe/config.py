@@ -20,7 +20,8 @@ class SweepPoint:
 
     micro_batch: int | None = None
     checkpointing: bool | None = None
-    accumulation: int | None = None  # to extrapolate to; the launch may run a shorter one
+    accumulation: int | None = None  # batches that a rank fetches for an update; the launch may run another number
+    every: int = 1  # with checkpointing, one layer in so many has it
 
 
 class Confinement(Record):

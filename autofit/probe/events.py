@@ -213,6 +213,20 @@ class SplitGradient(Gradient, kind="split_gradient"):
     blank: bool
 
 
+class UnevenGradient(Gradient, kind="uneven_gradient"):
+    """The same for samples of unequal length."""
+
+    samples: str
+
+
+class SeesNeighbour(ProbeEvent, kind="sees_neighbour"):
+    """In a flattened batch, one sample's loss has a gradient for the tokens of the sample before it."""
+
+
+class DataWait(facts.DataWait, ProbeEvent, kind="data_wait"):
+    """In the timed updates of one setting."""
+
+
 class Loop(facts.LoopCourse, ProbeEvent, kind="loop"):
     """`rates` add to those of earlier events, and the rest replaces."""
 

@@ -91,6 +91,11 @@ class TrainerFacts(Record):
     load_best_model_at_end: bool = False
     auto_find_batch_size: bool = False
     loss_type: str | list[str] | None = None
+    seed: int = 42
+    data_seed: int | None = None
+    train_sampling_strategy: str | None = None
+    dataloader_drop_last: bool = False
+    average_tokens_across_devices: bool | None = None
     sums_tokens: bool = True  # the loss is a mean over the whole update, not over each micro-batch
 
     @property
@@ -153,6 +158,8 @@ class ModelFacts(Record):
     switches_checkpointing: bool = True  # by transformers' attribute, which a sweep can turn off and on
     can_offload_checkpoints: bool = False
     attentions: tuple[str, ...] = ()
+    key_heads: int = 0
+    attends_fully: bool = False  # in every layer, a token attends to all before it and to none after
 
 
 class DataFacts(Record):
@@ -162,6 +169,21 @@ class DataFacts(Record):
     longest: int  # tokens; 0 without text
     sequences: int = 1  # for each sample: 2 in preference training
     lengths: tuple[tuple[int, ...], ...] = ()  # (tokens, rows), ascending
+    is_text: bool = False  # a batch has one sequence of tokens for each sample, with labels of its shape, and no media
+    width_multiple: int = 1  # every batch's width is a multiple of it
+    needs_mask: bool = False  # causal attention alone would see padding, or another sample
+    has_positions: bool = False  # the collator makes position_ids
+    orders: tuple[str, ...] = ()  # digests of how the first epochs begin, where a seed alone decides that
+
+
+class DataWait(Record):
+    """The training waits for its loader."""
+
+    share: float  # of the time
+    workers: int  # that each rank had
+    is_repeatable: bool  # other workers would make the same batches
+    cores: int  # that a rank may run on
+    rank_bytes: int  # of the host. A forked worker may come to copy them all
 
 
 class OptimizerFacts(Record):
@@ -180,6 +202,7 @@ class TrainingFacts(Record):
     optimizer: OptimizerFacts | None = None
     master_bits: int | None = None
     compute_dtype: str | None = None
+    has_tf32: bool = False
     clipping: float = 0.0
     script_clipping: float = 0.0
     learning_rate: float | None = None  # as the schedule set it for the second update

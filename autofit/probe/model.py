@@ -55,6 +55,14 @@ def _dimension(config: object, *names: str) -> int:
     return next((value for value in values if isinstance(value, int)), 0)
 
 
+def _attends_fully(model: Module) -> bool:
+    config = lookup(model, "config")
+    flags = {vars(module)["is_causal"] for module in model.modules() if "is_causal" in vars(module)}
+    if kinds := lookup(config, "layer_types"):
+        return flags == {True} and set(kinds) == {"full_attention"}
+    return flags == {True} and not lookup(config, "sliding_window")
+
+
 def describe(model: Module, provisional: bool = False) -> events.Model:
     parameters = list(model.parameters())
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
@@ -85,6 +93,8 @@ def describe(model: Module, provisional: bool = False) -> events.Model:
         hidden=hidden,
         layers=_dimension(config, "num_hidden_layers", "num_layers", "n_layer", "n_layers"),
         heads=_dimension(config, "num_attention_heads", "n_head", "n_heads"),
+        key_heads=_dimension(config, "num_key_value_heads", "num_attention_heads"),
+        attends_fully=_attends_fully(model),
         intermediate=intermediate * max(1, _dimension(config, "num_experts_per_tok")),
         logits=_dimension(config, "vocab_size") if head is not None else 0,
         adapters=hasattr(model, "peft_config"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,22 @@ def rank() -> int:
 
 def world_size() -> int:
     return int(dist.get_world_size()) if _joined() else 1
+
+
+def data_rank(session: Session) -> int:
+    """The ranks of a ring are neighbours, and count as one."""
+    return rank() // session.ring_ranks
+
+
+def data_ranks(session: Session) -> int:
+    return world_size() // session.ring_ranks
+
+
+def count_collectives() -> int:
+    """Those that all ranks have made together so far. 0 where the backend does not count them."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return int(dist.group.WORLD._get_sequence_number_for_group())
+    return 0
 
 
 def largest(session: Session, *values: float) -> list[float]:

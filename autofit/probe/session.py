@@ -44,6 +44,8 @@ class Session:
         self.arguments = ParsedArguments()
 
         self.is_rank = False
+        self.ring_ranks = 1  # that are given the same samples, and each keep a part of every sequence
+        self.ulysses_ranks = 1  # that are given their own, and go through each other's together
         self.loop: TrainingLoop | None = None  # the one that the job uses
         self.model: torch.nn.Module | None = None  # the model that trains, as it was before any engine wrapped it
         self.shapes_to_save: dict[str, list[int]] = {}  # by parameter

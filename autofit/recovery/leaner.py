@@ -39,7 +39,10 @@ def _stages(failed: Candidate, problem: Problem, resumes: bool) -> list[Only]:
     # Quantized weights and another optimizer cannot load the checkpoint.
     allowed = [knob for knob in training if problem.options.permits(knob) and (knob == "cutoff" or not resumes)]
     kept = {knob: same[knob] for knob in training}
-    sharding: Only = {"sharding": engine_of(failed).shardings_that_load(failed.sharding)} if resumes else {}
+    sharding: Only = {}
+    if resumes:
+        sharding = {"sharding": engine_of(failed).shardings_that_load(failed.sharding)}
+        kept |= {knob.name: same[knob.name] for knob in KNOBS.values() if not knob.may_change_on_resume}
     stages = [same, kept | {"sharding": same["sharding"]}, kept | sharding]
     return [*stages, {knob: values for knob, values in stages[-1].items() if knob not in allowed}]
 
@@ -70,6 +73,7 @@ class LeanerSearch:
             self._launches.run_as_given()
         if conclusion.without_search(self._launches.problem(), self._launches.trials[0]):
             return None
+        failures = list(map(self._launches.completed, failures))
         kept: Only = {knob: (failures[-1].candidate[knob],) for knob in held}
         for only, failure in self._attempts(failures, resumes):
             problem = functools.partial(self._problem, (failure,), only | kept)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from autofit.core.answer import Answer
+from autofit.core.answer import Answer, Foregone
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Gain, Problem
 from autofit.core.result import Result, Status
@@ -24,6 +24,21 @@ _SHAPE_CURES = {
     "cudnn_benchmark": "; so does turning off cudnn.benchmark, which tries every plan for each",
     "compile": "; so does torch.compile(dynamic=True)",
 }
+
+
+_FOREGONE = {
+    Foregone.PACKING: ("packing the samples", "an update would have more of them, and there would be fewer updates"),
+    Foregone.GROUPING: ("grouping the samples by length", "each update would have samples of like lengths"),
+    Foregone.TF32: ("tf32", "products would keep 10 bits of each number's 23"),
+}
+
+
+def foregone(answer: Answer) -> list[str]:
+    """Advice on what would be faster, and why autofit does not turn it on."""
+    return [
+        f"{_FOREGONE[lever][0]} would give {gain:.1f} times the speed (predicted), but {_FOREGONE[lever][1]}."
+        for lever, gain in answer.foregone.items()
+    ]
 
 
 def cost(knob: str, confirmed: Trial, problem: Problem, split_matters: str | None) -> str:
@@ -68,7 +83,7 @@ def why_no_gradients(answer: Answer, problem: Problem, trials: Sequence[Trial]) 
         return "nothing that computes them was changed, so there is nothing to compare"
     if any(trial.loop and trial.loop.blank for trial in trials):
         return "the model gave only zeros and got no gradient, so there is nothing to compare"
-    if winner.samples_per_rank != problem.given.samples_per_rank:
+    if not winner.has_update_of(problem.given):
         return "--global-batch makes another update than the job's own, so there is nothing to compare with"
     if training_of(winner) != training_of(problem.given) and not computes_otherwise(winner, problem.given):
         return "the training was allowed to change, so there is nothing to compare with"
@@ -128,7 +143,7 @@ def _of_training(confirmed: Trial, problem: Problem) -> Iterator[str]:
         yield "if the loss is a mean over each micro-batch, the new split weighs uneven samples a little differently"
     if has_new_split and confirmed.loop and confirmed.loop.random:
         yield "the job draws random numbers for its samples; the new split deals out other draws, as a new seed would"
-    own_batch = problem.topology.global_batch(problem.given.samples_per_rank)
+    own_batch = problem.topology.batch_of(problem.given)
     if problem.global_batch != own_batch:
         yield f"--global-batch replaces the job's own global batch of {own_batch}"
 

@@ -75,7 +75,7 @@ def nothing_fits(result: Result, answer: Answer, problem: Problem, trials: Seque
         if not answer.split_held:
             reason += f"; the micro-batch must stay, since {knob} cannot be set: {problem.constraints.fixed[knob]}"
         if knob == "accumulation":
-            half = problem.topology.global_batch(problem.given.micro_batch // 2 * problem.given.accumulation)
+            half = problem.topology.batch_of(problem.given.replace(micro_batch=problem.given.micro_batch // 2))
             advice.insert(0, f"--global-batch {half} lowers the micro-batch alone, which changes the training.")
     if answer.confirmed:
         reason = "the config below does, but it changes the training"

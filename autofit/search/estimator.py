@@ -46,9 +46,8 @@ class Estimator:
         self.resident_bytes = prior.resident_bytes
         self._context_bytes = problem.facts.device.context_bytes if problem.facts.device else 0
         # The prediction is taken to be as good at one cutoff as at another, and the allocator makes no tensor.
-        knobs = [
-            knob for knob in KNOBS.values() if knob.domain.is_searched and knob.name not in ("cutoff", "allocator")
-        ]
+        searched = (knob for knob in KNOBS.values() if knob.domain.is_searched and knob.cost.acts_on_device)
+        knobs = [knob for knob in searched if knob.name not in ("cutoff", "allocator")]
         self._state_knobs = [knob.name for knob in knobs if knob.cost.acts_at_load or knob.changes_training]
         self._kernel_knobs = [knob.name for knob in knobs if knob.name not in self._state_knobs]
         self._memory = BayesianLinearModel()
@@ -148,7 +147,7 @@ class Estimator:
 
     def _make_speed_features(self, candidate: Candidate, job: int = 0) -> Features:
         doubt = self.prior.doubt
-        unsharded = candidate.replace(sharding="none", offload="none")
+        unsharded = candidate.replace(sharding="none", offload="none", offload_percent=None)
         overhead = abs(math.log(self.prior.speed(unsharded) / self.prior.speed(candidate)))
         doubts = {name: knob.cost.speed_doubt for name, knob in KNOBS.items() if knob.cost.speed_doubt}
         features: Features = {(name, candidate[name]): doubts[name] * doubt for name in doubts}

@@ -13,7 +13,7 @@ from autofit.search.space import searched_knobs
 
 Setting = tuple[str, Value]  # a knob, or "engine", with its value
 # Under one engine, these are known to leave the host's memory about as it is. Any other knob may change it.
-_DEVICE_ONLY = ("sharding", "attention", "fused_loss", "allocator")
+_DEVICE_ONLY = ("sharding", "attention", "fused_loss", "allocator", "fused_optimizer", "padding")
 
 
 class Evidence:
@@ -105,11 +105,6 @@ class Evidence:
         fitted = self._fitted_in(Purpose.AS_GIVEN, Purpose.CONFIRM)
         return [o.speed for _, o in fitted if o.speed and self.key(o.candidate) == self.key(candidate)]
 
-    def fails_accumulating(self, candidate: Candidate) -> bool:
-        accumulating = candidate.replace(accumulation=2)
-        in_steps = (o for o in self._failures if o.verdict.lacks_device_memory and o.phase == "step")
-        return any(lacks_device_memory_too(accumulating, failure) for failure in in_steps)
-
     def _eval_batches(self) -> list[int]:
         """The evaluation batches that may be used, largest first."""
         if pinned := self._problem.options.pins.get("eval_batch"):
@@ -167,7 +162,7 @@ class Evidence:
 
 def is_no_leaner(candidate: Candidate, other: Candidate, knobs: Iterable[str]) -> bool:
     """Whether, in each of these knobs, it has the other's value or one that is known to take more device memory."""
-    changed = (knob for knob in knobs if candidate[knob] != other[knob])
+    changed = (knob for knob in knobs if candidate[knob] != other[knob] and KNOBS[knob].cost.acts_on_device)
     return all(KNOBS[knob].domain.takes_more_memory(candidate[knob], other[knob]) for knob in changed)
 
 

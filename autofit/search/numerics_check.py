@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 from autofit.core.candidate import Candidate
 from autofit.core.facts import Gradient
+from autofit.core.problem import Problem
 from autofit.core.trial import Outcome, Purpose, Request, Trial, Verdict
 from autofit.engines import engine_of
-from autofit.guards.gradients import disagreement, same_start
-from autofit.guards.loop import uneven_slack
-from autofit.knobs import KNOBS, computes_otherwise, numerics_of, training_of
+from autofit.guards.gradients import disagreement, on_uneven_samples, same_start
+from autofit.guards.loop import course_differs, uneven_slack
+from autofit.knobs import KNOBS, batches_of, computes_otherwise, numerics_of, training_of
 from autofit.knobs.base import Effect
+from autofit.knobs.checkpointing import PARTIAL
 from autofit.report import left_out
 from autofit.search.space import Tier
 from autofit.search.state import SearchState
@@ -34,43 +36,75 @@ def _is_reference(other: Candidate, winner: Candidate, given: Candidate) -> bool
     """Whether agreement with `other` would say anything about what the winner changed."""
     if training_of(other) != training_of(winner):
         return False
-    only_checkpointing_is_new = numerics_of(winner) == numerics_of(given)
-    return computes_otherwise(other, winner) if only_checkpointing_is_new else numerics_of(other) != numerics_of(winner)
+    if batches_of(winner) != batches_of(given) and batches_of(other) != batches_of(given):
+        return False
+    if numerics_of(winner) != numerics_of(given) or numerics_of(other) != numerics_of(winner):
+        return numerics_of(other) != numerics_of(winner)
+    # Only the checkpointing is new. A fault in recomputing a layer is the same however many layers have it.
+    recomputes_alike = {other.checkpointing, winner.checkpointing} <= {"on", *PARTIAL}
+    return other.checkpointing != winner.checkpointing and (
+        other.checkpointing == given.checkpointing or not recomputes_alike
+    )
 
 
-def _comparable_gradients(confirmed: Trial, other: Trial) -> tuple[Gradient, Gradient] | None:
-    """On distinct samples if both launches have had them under one split, and else on the repeated sample."""
+def _comparable_gradients(confirmed: Trial, other: Trial, problem: Problem) -> list[tuple[Gradient, Gradient]]:
+    """On distinct samples if both launches have had them under one split, and else on the repeated sample.
+
+    Samples of unequal length come on top, where the split does not weigh them. Under other batches only they count.
+    """
+    launched = confirmed.request.launched
+    same_split = launched.micro_batch == other.request.launched.micro_batch
+    uneven = on_uneven_samples(confirmed.loop, other.loop)
+    if batches_of(launched) != batches_of(other.request.launched):
+        return [uneven] if uneven and (same_split or problem.trainer.sums_tokens) else []
     mine, theirs = confirmed.gradient, other.gradient
-    same_split = confirmed.request.launched.micro_batch == other.request.launched.micro_batch
     same_samples = confirmed.loop and other.loop and confirmed.loop.samples == other.loop.samples
     distinct = (confirmed.distinct_gradient, other.distinct_gradient)
     if same_samples and all(distinct) and (same_split or not (mine and theirs)):
         mine, theirs = distinct
-    return (mine, theirs) if mine and theirs and same_start(mine, theirs) else None
+    found = [(mine, theirs)] if mine and theirs and same_start(mine, theirs) else []
+    return [*found, uneven] if uneven and same_split else found
+
+
+def _other_course(confirmed: Trial, state: SearchState) -> Outcome | None:
+    """A ring raises the accumulation, by which a script may scale its learning rate or count its steps."""
+    winner = confirmed.request.launched
+    own = state.trials[0]
+    given = state.problem.given
+    is_comparable = winner.has_update_of(given) and own.variant == confirmed.variant
+    if winner["sequence_split"] == given["sequence_split"] or not (is_comparable and own.loop and confirmed.loop):
+        return None
+    objection = course_differs(own.loop, confirmed.loop, left_out.split(winner))
+    if objection is None:
+        return None
+    outcome = confirmed.outcomes[0]
+    return replace(outcome, verdict=Verdict.TRAINS_DIFFERENTLY, reason=objection.cause, blame=("sequence_split",))
 
 
 def check(confirmed: Trial, state: SearchState) -> Finding:
     winner = confirmed.request.launched
     given = state.problem.given
+    if objection := _other_course(confirmed, state):
+        return Finding(objection=objection, is_settled=True)
     if not confirmed.has_gradient or not computes_otherwise(winner, given):
         return Finding(is_settled=True)
     agrees = False
     differences = []
     for trial in state.trials:
         other = trial.request.launched
-        gradients = _comparable_gradients(confirmed, trial)
-        if not (gradients and trial.variant == confirmed.variant and _is_reference(other, winner, given)):
+        pairs = _comparable_gradients(confirmed, trial, state.problem)
+        if not (pairs and trial.variant == confirmed.variant and _is_reference(other, winner, given)):
             continue
         same_split = other.micro_batch == winner.micro_batch
         slack = 0.0 if same_split else uneven_slack(confirmed.loop, state.problem)
         terms = max(winner.accumulation, other.accumulation)
-        difference = disagreement(*gradients, state.problem.facts.compute_bits, terms, slack)
+        found = (disagreement(*pair, state.problem.facts.compute_bits, terms, slack) for pair in pairs)
+        difference = next(filter(None, found), None)
         agrees |= difference is None
-        # A loss that is summed, not averaged, differs with the size of the update, which a sweep shortens.
-        same_update = other.samples_per_rank == winner.samples_per_rank
         # Only the winner's own split is known to train as the job does.
         may_be_the_split = not same_split and (state.split_objection or winner.micro_batch == given.micro_batch)
-        if difference and same_update and not may_be_the_split:
+        # A loss that is summed, not averaged, differs with the size of the update, which a sweep shortens.
+        if difference and other.has_update_of(winner) and not may_be_the_split:
             differences.append((other, difference))
     # The job's own engine and kernels have the last word.
     from_own = [(other, difference) for other, difference in differences if numerics_of(other) == numerics_of(given)]
@@ -79,7 +113,8 @@ def check(confirmed: Trial, state: SearchState) -> Finding:
     other, reason = (from_own or differences)[0]
     blame: tuple[str, ...] = ("checkpointing",)
     if numerics_of(other) != numerics_of(winner):
-        blame = tuple(knob.name for knob in KNOBS.values() if knob.effect is Effect.NUMERICS)
+        names = [knob.name for knob in KNOBS.values() if knob.effect is Effect.NUMERICS]
+        blame = tuple(sorted(names, key=lambda name: winner[name] == other[name]))  # the first is named to the user
         reason = left_out.under_sharding(reason, other)
     outcome = replace(confirmed.outcomes[0], verdict=Verdict.TRAINS_DIFFERENTLY, reason=reason, blame=blame)
     return Finding(objection=outcome, is_settled=bool(from_own) or len(differences) > 1)
@@ -101,6 +136,8 @@ def next_reference(confirmed: Trial, state: SearchState, tier: Tier) -> Request 
     if len(earlier) >= MOST_REFERENCES or not all(trial.has_gradient for trial in fitted):
         return None  # if one gave no gradient, neither would the next
     used = [trial.request.launched for trial in earlier]
+    if batches_of(winner) != batches_of(given) and not (confirmed.loop and confirmed.loop.uneven_gradient):
+        return None
     usable = [c for c in state.open(tier) if _is_reference(c, winner, given) and c not in used]
     if numerics_of(winner) != numerics_of(given):  # skip engines and kernels that have been a reference
         usable = [c for c in usable if numerics_of(c) not in map(numerics_of, used)]
@@ -112,4 +149,9 @@ def next_reference(confirmed: Trial, state: SearchState, tier: Tier) -> Request 
         return is_risky, unlike_own, engine_of(c) is engine_of(winner), offloads, state.estimator.device_bytes(c)
 
     chosen = min((c for c in usable if c in state.evidence.fits or state.estimator.likely(c)), key=cost, default=None)
+    if chosen is None and batches_of(winner) != batches_of(given):
+        # A launch's first updates have short samples, which fit where only a split sequence does.
+        short = (c for c in state.space.candidates(tier) if _is_reference(c, winner, given) and c not in used)
+        alike = (c for c in short if (c.micro_batch, c.offload) == (winner.micro_batch, winner.offload))
+        chosen = min(alike, key=lambda c: len(c.changes_from(winner)), default=None)
     return Request.alone(Purpose.REFERENCE, chosen) if chosen else None

@@ -129,6 +129,6 @@ class PolicySampler(optuna.samplers.BaseSampler):  # type: ignore[misc]
 
 
 def _is_pointless(candidate: Candidate, fits: Collection[Candidate]) -> bool:
-    """It recomputes what fits without that, or it has been timed already, with either allocator."""
+    """It recomputes more than one that fits does, or it has been timed already, with either allocator."""
     is_timed = any(candidate.replace(allocator=allocator) in fits for allocator in KNOBS["allocator"].choices)
-    return is_timed or candidate.replace(checkpointing="off") in fits
+    return is_timed or any(other in fits for other in sweeps.recomputing_less(candidate))

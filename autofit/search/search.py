@@ -12,7 +12,7 @@ from autofit.core.trial import Request, Trial
 from autofit.knobs import computes_otherwise, layout_of, numerics_of
 from autofit.predict.prior import Prior
 from autofit.report import left_out
-from autofit.search import escalation, numerics_check, split_check, study, sweeps
+from autofit.search import escalation, foregone, numerics_check, split_check, study, sweeps
 from autofit.search.estimator import Estimator, WarmStart
 from autofit.search.evidence import outside_fault
 from autofit.search.policy import PolicySampler
@@ -161,5 +161,6 @@ def _with_winner(
         speedup=ranking.speedup(confirmed.outcomes[0]),
         unconfirmed_gain=ranking.unconfirmed_gain(winner),
         ties=ranking.ties(winner),
+        foregone=foregone.gains(winner, state.problem, state.estimator.prior),
         may_fragment=state.may_fragment(winner),
     )

@@ -1,15 +1,18 @@
 """The candidates that may be tried, for `tune` and `plan` alike. It follows from the knobs' own declarations."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autofit.core.candidate import Candidate, Value
+from autofit.core.errors import UsageError
 from autofit.core.problem import Problem
 from autofit.core.result import LeftOut
 from autofit.engines.cost import OFFLOAD_SHARDING
-from autofit.knobs import KNOBS
+from autofit.engines.sequence import SIZES
+from autofit.knobs import KNOBS, SPLIT
 from autofit.knobs.base import Knob
 from autofit.search import rules
 
@@ -53,6 +56,7 @@ class Space:
         self._values = {name: self._values_of(KNOBS[name]) for name in searched_knobs()}
         self._free = {name: values for name, values in self._values.items() if not KNOBS[name].changes_training}
         self._candidates = functools.cache(self._enumerate)
+        self._splits: dict[tuple[int, int], list[tuple[int, int]]] = {}
         self.tiers = self._tiers()
 
     def _values_of(self, knob: Knob) -> Sequence[Value]:
@@ -77,10 +81,25 @@ class Space:
             tiers.append(Tier(values, competing, permitted))
         return sorted(tiers, key=lambda tier: not tier.permitted)
 
-    @functools.cached_property
-    def splits(self) -> list[tuple[int, int]]:
-        """Each (micro-batch, accumulation) that suits the pins. The job may still bar it."""
-        return self.problem.topology.splits(self.problem.global_batch, self._pins)
+    def splits(self, layout: Candidate) -> list[tuple[int, int]]:
+        """Each (micro-batch, accumulation) that keeps the global batch and suits the pins. The job may still bar it."""
+        key = (layout.sequence_ranks, layout.number("ulysses_split", 1))
+        if key not in self._splits:
+            self._splits[key] = []
+            with contextlib.suppress(UsageError, ValueError):
+                # Under Ulysses, a rank goes through the batches of its whole group before it fetches another.
+                self._splits[key] = [split for split in self._splits_or_error(layout) if split[1] % key[1] == 0]
+        return self._splits[key]
+
+    def _splits_or_error(self, layout: Candidate) -> list[tuple[int, int]]:
+        return self.problem.topology.under(layout).splits(self.problem.global_batch, self._pins)
+
+    def check_pins(self) -> None:
+        """Raises if no split suits them, with the sequences split as the job has them or as they are pinned."""
+        pinned = {name: self._pins[name] for name in SIZES if name in self._pins}
+        layouts = list(_combinations(self.problem.given, pinned))
+        if not any(map(self.splits, layouts)) and self.problem.topology.ranks % layouts[0].sequence_ranks == 0:
+            self._splits_or_error(layouts[0])
 
     def bases(self, tier: Tier) -> list[Candidate]:
         """The job's own config, with its training changed as the tier says: one for each value that competes."""
@@ -89,14 +108,29 @@ class Space:
 
     def layouts(self, base: Candidate) -> Iterator[Candidate]:
         """`base` with each usable combination of the knobs that keep the training. Its split stays."""
-        return (layout for layout in _combinations(base, self._free) if not rules.objection(layout, self.problem))
+        return (layout for layout in self._usable(base) if not rules.barred_by_job(layout, self.problem))
+
+    def _usable(self, base: Candidate) -> list[Candidate]:
+        """One knob is chosen after the other, since all combinations would be too many to go through."""
+        problem = self.problem
+        undecided = {*self._free, *SPLIT}
+        layouts = [base]
+        for name in sorted(self._free, key=lambda name: name != "sharding"):  # the engine brings its own rules
+            undecided.remove(name)
+            chosen = (layout.replace(**{name: value}) for layout in layouts for value in self._free[name])
+            writable = (layout for layout in chosen if not rules.cannot_be_written(layout, problem, undecided))
+            layouts = [layout for layout in writable if not rules.dead_end(layout, problem, undecided)]
+        # In the order of the knobs and their values, so that a tie always falls the same way.
+        return sorted(layouts, key=lambda layout: [values.index(layout[name]) for name, values in self._free.items()])
 
     def _enumerate(self, tier: Tier) -> list[Candidate]:
-        layouts = (layout for base in self.bases(tier) for layout in _combinations(base, self._free))
-        usable = (layout for layout in layouts if not rules.dead_end(layout, self.problem))
         candidates = (
-            layout.replace(micro_batch=size, accumulation=count) for layout in usable for size, count in self.splits
+            layout.replace(micro_batch=size, accumulation=count)
+            for base in self.bases(tier)
+            for layout in self._usable(base)
+            for size, count in self.splits(layout)
         )
+        self.check_pins()
         return [candidate for candidate in candidates if not rules.barred_by_job(candidate, self.problem)]
 
     @functools.cached_property
@@ -140,7 +174,7 @@ class Space:
             for value in self._values_to_explain(knob):
                 if value not in offered:
                     reasons[LeftOut(name, str(value))] = self._why_not(name, value)
-        for size, count in self.splits:
+        for size, count in self.splits(given):
             if (size, count) != (given.micro_batch, given.accumulation):
                 other_split = given.replace(micro_batch=size, accumulation=count)
                 reasons[LeftOut("micro_batch")] = rules.objection(other_split, self.problem)
@@ -165,6 +199,11 @@ class Space:
 
     def _why_not(self, knob: str, value: Value) -> str | None:
         candidate = self.problem.given.replace(**{knob: value})
+        if knob not in self.problem.constraints.fixed:
+            usual = {name: other for name, other in KNOBS[knob].companions.items() if name not in self._pins}
+            candidate = candidate.replace(
+                **{name: other for name, other in usual.items() if candidate[name] is not None}
+            )
         # Judge an offload under a sharding that has every kind, and a sharding without the job's own offload.
         if knob == "offload" and value != "none" and "sharding" not in self._pins:
             candidate = candidate.replace(sharding=OFFLOAD_SHARDING)

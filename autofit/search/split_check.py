@@ -9,9 +9,9 @@ from autofit.core.candidate import Candidate
 from autofit.core.facts import LoopFacts
 from autofit.core.problem import Problem
 from autofit.core.trial import Purpose, Request, Trial
-from autofit.guards.gradients import disagreement, same_start
+from autofit.guards.gradients import disagreement, on_uneven_samples, same_start
 from autofit.guards.loop import course_differs, uneven_slack
-from autofit.knobs import numerics_of, training_of
+from autofit.knobs import batches_of, numerics_of, training_of
 from autofit.report import left_out
 
 
@@ -27,7 +27,7 @@ class Finding:
 
 def applies(winner: Candidate, given: Candidate) -> bool:
     """With --global-batch the user has chosen another update, and there is nothing to hold it against."""
-    return winner.micro_batch != given.micro_batch and winner.samples_per_rank == given.samples_per_rank
+    return winner.micro_batch != given.micro_batch and winner.has_update_of(given)
 
 
 def check(confirmed: Trial, trials: Sequence[Trial], problem: Problem) -> Finding:
@@ -74,7 +74,10 @@ class _Comparison:
         if self._loop.gradient is None:
             return Finding(left_out.NO_FINITE_GRADIENT)
         for trial in self._others:
-            if trial.loop and trial.loop.gradient and trial.loop.shortened == self._loop.shortened:
+            if batches_of(trial.request.launched) != batches_of(self._winner):
+                if self._agrees_on_uneven_samples(trial):
+                    return Finding(gradients_agree=True)
+            elif trial.loop and trial.loop.gradient and trial.loop.shortened == self._loop.shortened:
                 objection = self._gradient_objection(trial.loop, trial.request.launched)
                 if objection is None or trial in self._decisive:
                     return Finding(objection, gradients_agree=objection is None)
@@ -85,6 +88,11 @@ class _Comparison:
         smallest = min(size for size in range(1, update + 1) if update % size == 0 and size != self._winner.micro_batch)
         request = None if own_failed else self._request(own_size)
         return Finding(left_out.NO_OTHER_SPLIT_FITS, request or self._request(smallest))
+
+    def _agrees_on_uneven_samples(self, other: Trial) -> bool:
+        gradients = on_uneven_samples(self._loop, other.loop)
+        terms = max(self._winner.accumulation, other.request.launched.accumulation)
+        return gradients is not None and not disagreement(*gradients, self._problem.facts.compute_bits, terms)
 
     def _gradient_objection(self, theirs: LoopFacts, other: Candidate) -> Objection | None:
         mine = self._loop

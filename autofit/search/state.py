@@ -67,7 +67,7 @@ class SearchState:
         if self.split_objection is None or any(map(problem.options.permits, SPLIT)):
             return False
         has_changed = problem.resumed is not None and problem.resumed.micro_batch != problem.given.micro_batch
-        return not has_changed and problem.global_batch == problem.topology.global_batch(problem.given.samples_per_rank)
+        return not has_changed and problem.global_batch == problem.topology.batch_of(problem.given)
 
     def is_permitted(self, candidate: Candidate) -> bool:
         if candidate.micro_batch != self.problem.given.micro_batch and self.holds_split():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autofit.core.candidate import Candidate
+from autofit.core.topology import Topology
 from autofit.engines import ENGINES, engine_of, shards_weights
 from autofit.store.folder import read_json
 
@@ -32,7 +33,9 @@ def _latest_in(folder: Path, of_trainer: bool) -> Path | None:
     return folder / max(names, key=lambda name: int(re.sub(r"\D", "", name))) if names else None
 
 
-def written_by(checkpoint: Path, given: Candidate, recorded: Candidate, samples_per_rank: int) -> Candidate:
+def written_by(
+    checkpoint: Path, given: Candidate, recorded: Candidate, topology: Topology, global_batch: int
+) -> Candidate:
     """`recorded` is what autofit last wrote for this output folder, but the checkpoint itself has the last word."""
     micro_batch = read_json(checkpoint / "trainer_state.json", lambda state: int(state["train_batch_size"]))
     # ZeRO-1 and ZeRO-2 leave the same names, and so do FSDP's strategies, so this is only one of its engine's values.
@@ -45,6 +48,7 @@ def written_by(checkpoint: Path, given: Candidate, recorded: Candidate, samples_
     known = list(filter(agrees, (recorded, given))) or [given.replace(sharding=shardings[0], offload="none")]
     writer = next((candidate for candidate in known if candidate.micro_batch == micro_batch), known[0])
     micro_batch = micro_batch or writer.micro_batch
+    samples_per_rank = topology.under(writer).samples_per_rank(global_batch) or given.samples_per_rank
     if samples_per_rank % micro_batch:  # a user who has since changed the global batch has chosen a new split
         micro_batch = given.micro_batch
     return writer.replace(micro_batch=micro_batch, accumulation=max(samples_per_rank // micro_batch, 1))

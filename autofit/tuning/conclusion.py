@@ -17,7 +17,10 @@ from autofit.search import freed_knobs
 V = TypeVar("V", bound=Vetted)
 
 # That a job has no setting for one of these is routine, and the summary leaves it to the report.
-_RARELY_SETTABLE = ("attention", "fused_loss", "eval_batch", "quantization", "optimizer")
+_RARELY_SETTABLE = (
+    *("attention", "fused_loss", "eval_batch", "quantization", "optimizer"),
+    *("offload_percent", "padding", "fused_optimizer", "workers", "ulysses_split"),
+)
 
 
 def without_search(problem: Problem, own: Trial) -> Result | None:
@@ -57,10 +60,12 @@ def conclude(answer: Answer, problem: Problem, trials: Sequence[Trial]) -> Resul
         return replace(result, reason=reasons.fits_only_as_given(trials))
     if confirmed and "accumulation" in problem.constraints.fixed:  # only now may it have been seen
         outcome = confirmed.outcomes[0]
-        samples_per_rank = outcome.candidate.micro_batch * outcome.window
-        result = replace(result, global_batch=problem.topology.global_batch(samples_per_rank))
+        as_run = outcome.candidate.replace(accumulation=outcome.window)
+        result = replace(result, global_batch=problem.topology.batch_of(as_run))
     if is_vetted:
-        return _with_config(replace(result, status=Status.VETTED), answer, problem, trials)
+        return _with_config(
+            replace(result, status=Status.VETTED, advice=notes.foregone(answer)), answer, problem, trials
+        )
     return _nothing_fits(result, answer, problem, trials)
 
 
@@ -143,6 +148,8 @@ def _user_can_bring_in(what: LeftOut, problem: Problem) -> bool:
     package = KNOBS[what.knob].packages.get(what.value) if what.knob in KNOBS else None
     lacks_package = problem.on_cuda and package is not None and package not in problem.packages
     lacks_setting = what.knob in problem.constraints.fixed and what.knob not in _RARELY_SETTABLE
+    if what.knob == "sequence_split":  # it is the alternative to a cutoff
+        return problem.on_cuda and problem.topology.ranks > 1 and problem.longest_tokens > 0
     return lacks_package or lacks_setting or problem.resumed is not None
 
 

@@ -106,5 +106,5 @@ class Context:
             return None
         # A knob that did not exist when the record was made was left as the job has it.
         recorded = given.replace(**self.folder.read_state().written_for.get(str(checkpoint.parent), {}))
-        samples_per_rank = facts.topology.samples_per_rank(self.options.global_batch or 0) or given.samples_per_rank
-        return checkpoints.written_by(checkpoint, given, recorded, samples_per_rank)
+        global_batch = self.options.global_batch or facts.topology.batch_of(given)
+        return checkpoints.written_by(checkpoint, given, recorded, facts.topology, global_batch)

@@ -15,6 +15,7 @@ from autofit.core.trial import Fault, Purpose, Request, Trial, Verdict
 from autofit.diagnose.failures import Failure
 from autofit.hardware import gpus
 from autofit.hardware.node import free_port
+from autofit.knobs.checkpointing import one_layer_in
 from autofit.probe import events
 from autofit.probe.config import ProbeConfig, SweepPoint
 from autofit.report import progress
@@ -67,7 +68,13 @@ class Launches:
             facts = facts.completed_by(later.facts, same_data=later.request.launched.cutoff == given.cutoff)
         if facts.trainer and own.length != fingerprint.length(self._context.job):
             facts = replace(facts, length_is_stale=True)
-        return replace(self._context.problem(facts, given), late_failures=self.late_failures)
+        return replace(
+            self._context.problem(facts, given), late_failures=tuple(map(self.completed, self.late_failures))
+        )
+
+    def completed(self, failure: LateFailure) -> LateFailure:
+        """A knob that did not exist when its config was stored was as the job has it."""
+        return replace(failure, candidate=self.trials[0].request.launched.replace(**failure.candidate))
 
     def run_as_given(self) -> None:
         context = self._context
@@ -157,7 +164,10 @@ class Launches:
         put_on_disk(rendered)
         if request.purpose is Purpose.CONFIRM:
             rendered = context.folder.place_config(lambda home: context.job.write(launched, problem, home, port))
-        points = [SweepPoint(c.micro_batch, c.checkpointing != "off", c.accumulation) for c in request.candidates]
+        points = [
+            SweepPoint(c.micro_batch, c.checkpointing != "off", c.fetches, one_layer_in(c.checkpointing))
+            for c in request.candidates
+        ]
         outputs = [*context.job.outputs(rendered.folder), *context.outputs(problem.facts)]
         config = replace(
             self._probe_config(number, outputs, launched.cutoff),
@@ -165,7 +175,7 @@ class Launches:
             timed=request.purpose not in (Purpose.REFERENCE, Purpose.SPLIT_CHECK),
             whole_job=request.purpose is Purpose.CONFIRM,
             confirms=request.purpose is Purpose.CONFIRM,
-            checks_loop=problem.topology.global_batch(launched.samples_per_rank) == problem.global_batch,
+            checks_loop=problem.topology.batch_of(launched) == problem.global_batch,
         )
         launch = LaunchRequest(job=rendered, port=port, candidate=launched, problem=problem)
         return self._launch(number, launch, config, request)

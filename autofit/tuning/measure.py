@@ -8,6 +8,7 @@ from autofit.core.problem import Problem
 from autofit.core.result import Result, Status
 from autofit.core.trial import Purpose, Trial, Verdict
 from autofit.hardware import slurm
+from autofit.knobs import deals_otherwise
 from autofit.report import notes, progress
 from autofit.search.search import search
 from autofit.store import fingerprint
@@ -108,8 +109,9 @@ def _stored_trials(context: Context, launches: Launches, first: int) -> list[Tri
 
 def _still_holds(trial: Trial, own: Trial, context: Context) -> bool:
     """A new split was confirmed for one length and warm-up. Its memory and speed hold for any."""
-    has_other_split = trial.request.launched.micro_batch != own.request.launched.micro_batch
-    if trial.request.purpose is not Purpose.CONFIRM or not has_other_split:
+    if trial.request.purpose is not Purpose.CONFIRM or not deals_otherwise(
+        trial.request.launched, own.request.launched
+    ):
         return True
     return trial.schedule == fingerprint.schedule(context.job, trial.facts)
 

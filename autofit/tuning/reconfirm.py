@@ -11,7 +11,7 @@ from autofit.core.trial import Purpose, Request, Trial, Verdict
 from autofit.engines import engine_of
 from autofit.guards import loop
 from autofit.guards.gradients import disagreement, same_start
-from autofit.knobs import SPLIT
+from autofit.knobs import SPLIT, batches_of
 from autofit.probe.facts import CLIPPING
 from autofit.report import phrases
 from autofit.report.progress import say
@@ -56,7 +56,7 @@ class _Reconfirmation:
     def run(self) -> Result:
         self._follow_settings()
         problem = self._context.problem(self._facts, self._given)
-        if problem.topology.global_batch(self._winner.samples_per_rank) != problem.global_batch:
+        if problem.topology.batch_of(self._winner) != problem.global_batch:
             raise OutdatedError("the stored config does not keep the global batch")
         confirmed = self._launch(Request.alone(Purpose.CONFIRM, self._winner), problem)
         if not confirmed.outcomes:
@@ -78,8 +78,12 @@ class _Reconfirmation:
         """The winner is written over the job's settings, and would hide a change to them."""
         now = self._context.job.stated(self._facts)
         before = self._match.reads.stated if self._match.reads else {knob: self._given[knob] for knob in now}
-        if Kind.SPLIT in self._kinds and self._winner.micro_batch != self._given.micro_batch:
+        if Kind.SPLIT in self._kinds and self._winner.changes_from(self._given).keys() & SPLIT:
             raise OutdatedError("the job asks for another batch")
+        is_dealt_anew = self._winner["padding"] == "rebalanced" or self._winner.sequence_ranks > 1
+        if is_dealt_anew and batches_of(self._winner) != batches_of(self._given) and self._kinds - {Kind.MACHINE}:
+            # That rests on the job's own order, collator and loss, which only a launch as given shows.
+            raise OutdatedError("the stored config deals the samples out anew, and must be held against today's job")
         if self._context.world_size not in (None, self._stored.world_size):
             raise OutdatedError("it has another number of ranks")
         # A winner that was stored before some knob existed does not write that knob, so it hides no change to it.

@@ -8,6 +8,7 @@ from autofit.core.errors import UsageError
 from autofit.core.result import Proposal, Result, Status, Vetted
 from autofit.engines import can_resume
 from autofit.hardware import slurm
+from autofit.knobs import deals_otherwise
 from autofit.report.progress import say
 from autofit.store import archive, contents, fingerprint
 from autofit.store.archive import Archive
@@ -88,8 +89,9 @@ def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bo
     if reads is None:
         return Match(result, None, [_UNRECORDED])
     changes = [change for change in changes if change.label not in reads.outputs]
-    has_other_split = result.candidate.micro_batch != stored.as_given.candidate.micro_batch
-    if has_other_split and stored.schedule != fingerprint.schedule(context.job, stored.facts):
+    if deals_otherwise(result.candidate, stored.as_given.candidate) and stored.schedule != fingerprint.schedule(
+        context.job, stored.facts
+    ):
         changes.append(Change(Kind.SETTING, "the loop's length or warm-up"))
     return Match(result, reads, [*changes, *context.changes_in(reads)])
 

@@ -5,9 +5,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
+from autofit.core.facts import Facts
 from autofit.core.result import Result
 from autofit.core.topology import Topology
+from autofit.engines.sequence import SIZES
 from autofit.knobs import SPLIT
 from autofit.report.progress import say
 from autofit.report.summary import summary
@@ -62,6 +65,9 @@ def _check_input(context: Context) -> None:
     _check_writable(context.scratch, "name another folder with --scratch.")
     options = context.options
     if context.world_size and (options.global_batch or options.pins.keys() & set(SPLIT)):
+        stated = Candidate(context.job.opened(Facts()).engine_config.knobs)
+        if stated.sequence_ranks > 1 or options.pins.keys() & SIZES:  # then only the search can tell
+            return
         topology = Topology(ranks=context.world_size)
         if global_batch := options.global_batch or topology.global_batch(context.job.stated_update() or 0):
             topology.splits(global_batch, options.pins)  # raises if there is none

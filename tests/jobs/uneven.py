@@ -32,8 +32,7 @@ transformers.set_seed(args.seed)
 model = transformers.AutoModelForCausalLM.from_pretrained(
     job.model_name_or_path, dtype=getattr(torch, job.dtype), attn_implementation=job.attn_implementation
 )
-# With a cache, transformers does not look for the boundaries in a flattened batch.
-model.config.use_cache = "keeps_cache" in quirks
+model.config.use_cache = False
 
 
 class Rows(torch.utils.data.Dataset):

@@ -41,7 +41,7 @@ def feed(tmp_path, monkeypatch, request):
 def test_every_batch_of_a_sweep_is_near_the_mean_padded_size(feed):
     batches, loads = feed.typical(2, window=3, steps=4)
     widths = [batch["input_ids"].shape[1] for batch in itertools.islice(batches, 12)]
-    assert (widths, loads) == (pytest.approx([201] * 12, rel=0.02), None)
+    assert (widths, loads) == (pytest.approx([199] * 12, rel=0.02), None)  # of the 66 whole updates
 
 
 def test_where_no_batch_is_near_the_mean_a_sweep_takes_updates_from_either_side(feed):

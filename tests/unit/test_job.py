@@ -138,7 +138,8 @@ def test_knobs_that_trainer_lacks(desk):
         "--max_seq_length 2048 --attn_implementation flash_attention_2 --load_in_8bit false --load_in_4bit true "
         "--optim paged_adamw_8bit"
     )
-    assert tuple(job.given(Facts()).values())[-3:] == ("8bit", 4096, "own")
+    given = job.given(Facts())
+    assert (given.quantization, given.cutoff, given.optimizer) == ("8bit", 4096, "own")
 
 
 @pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])

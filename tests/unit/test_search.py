@@ -101,8 +101,9 @@ class World:
     def run(self, request):
         outcomes = []
         for candidate in request.candidates:
-            need = self.need(candidate.replace(accumulation=request.window))
-            base = Outcome(candidate=candidate, verdict=Verdict.FITS, window=request.window)
+            window = 1 if candidate.accumulation == 1 else request.window
+            need = self.need(candidate.replace(accumulation=window))
+            base = Outcome(candidate=candidate, verdict=Verdict.FITS, window=window)
             if fault := self.fault(candidate) or (need > self.capacity and {"verdict": Verdict.DEVICE_OOM}):
                 outcomes.append(dataclasses.replace(base, **fault))
                 break
@@ -549,7 +550,7 @@ def test_a_loss_that_depends_on_the_split_still_gets_the_other_knobs():
     given = world.problem.given
     world.need = lambda c: (20 if (c.micro_batch, c.checkpointing) == (given.micro_batch, "off") else 1) * GiB
     world.norm = lambda candidate: float(candidate.micro_batch)
-    assert world.tune() == given.replace(checkpointing="on")
+    assert world.tune() == given.replace(checkpointing="every_4")
     assert "--allow micro_batch" in world.answer.left_out[LeftOut("micro_batch")]
 
 

@@ -23,7 +23,7 @@ class DeepSpeedCost(EngineCost):
         usual = min(shape.hidden**2 or shape.parameters // 100, 500_000_000)
         bucket = (zero.reduce_bucket or usual) * width
         # This rank's partition of the trained weights is updated either on its device or on the host.
-        on_device = shape.trained / self.sharded_over if self.candidate.offload == "none" else 0
+        on_device = shape.trained / self.sharded_over * (1 - self.offloaded_share)
         on_host = shape.trained / self.sharded_over - on_device
         host = on_host * (4 + 4 + self.state_width)  # master weights, gradients and state
         largest_gradient = 0 if shape.frozen else shape.largest_tensor * width
@@ -36,14 +36,21 @@ class DeepSpeedCost(EngineCost):
             gathered = min(near + prefetch, shape.parameters) * width
             layer = min(shape.largest_layer + prefetch, shape.parameters) * width
             sub_group = min(zero.sub_group or 16 * usual, on_device)
+            in_update = sub_group * (4 + self.temporary_width)
+            optimizer = on_device * (4 + self.state_width)
+            if 0 < self.offloaded_share < 1:
+                # All gradients go through the host, and those of the part on the GPU come back in 32 bits to stay.
+                partition = on_device * 4
+                in_update = min(sub_group, max(shape.trained / 32, shape.largest_tensor) / self.ranks) * 4
+                host += on_device * width
             offloaded = weights / self.ranks if self.candidate.offload == "full" else 0
             return EngineMemory(
                 weights=weights / self.ranks - offloaded,
-                optimizer=on_device * (4 + self.state_width),
+                optimizer=optimizer,
                 at_loss=Extra(partition, bucket + gathered),
                 backward_start=Extra(partition, bucket + max(gathered, layer) + largest_gradient),
                 backward_end=Extra(partition, bucket + layer + 2 * largest_gradient),
-                at_update=Extra(partition, bucket + sub_group * (4 + self.temporary_width)),
+                at_update=Extra(partition, bucket + in_update),
                 host=host + on_host * width + offloaded,
             )
         master_copy = 4 if width < 4 else 0  # in 32 bits, these stages update the weights themselves

@@ -1,5 +1,6 @@
 """ZeRO: in the user's DeepSpeed JSON, in accelerate's shorthand for one, or in a JSON made for the job."""
 
+import math
 from collections.abc import Iterator
 
 from autofit.config.diagnostics import Diagnostic, unknown_value
@@ -7,16 +8,18 @@ from autofit.config.document import Document
 from autofit.config.installed import at_least
 from autofit.config.refs import NOWHERE, KeyRef, SettingRef, inline_json_fault, inside, where, whole_number
 from autofit.core.candidate import Candidate, Values
-from autofit.core.problem import Constraint, Problem
+from autofit.core.problem import Constraint, Obstacle, Problem
 from autofit.core.topology import Topology
 from autofit.core.workload import ZeroBuffers
 from autofit.engines.accelerate import ByLauncher
 from autofit.engines.base import EngineConfig, EngineSettings
+from autofit.knobs.offload_percent import WHOLE
 from autofit.launchers.base import Placement
 
 ZERO = "zero_optimization"
 _OFFLOADED = ("offload_optimizer", "offload_param")
 _DEFAULT_BUCKET = 500_000_000
+_SUB_GROUPS = 32  # at least, where a part is offloaded: ZeRO-3 places each on the GPU or on the host
 _GATHER_ON_SAVE = (ZERO, "stage3_gather_16bit_weights_on_model_save")
 _SHORTHAND = {
     (ZERO, "stage"): "zero_stage",
@@ -62,6 +65,8 @@ class DeepSpeedSettings(EngineSettings):
             found.forbidden += (Constraint({"sharding": ("zero3",)}, reason),)
         if reason := self._why_not_accumulating():
             found.forbidden += (Constraint({"sharding": ("zero2", "zero3")}, reason, if_accumulating=True),)
+        if obstacle := self._why_not_in_part():
+            found.fixed["offload_percent"] = obstacle
         if not self.in_use():
             return
         stage = whole_number(self._setting(ZERO, "stage").get())
@@ -94,7 +99,22 @@ class DeepSpeedSettings(EngineSettings):
         offload = "optimizer" if "offload_optimizer" in offloaded else "none"
         if "offload_param" in offloaded and stage == 3:
             offload = "full"
-        return {"sharding": f"zero{stage or 2}", "offload": offload}  # 2 is accelerate's default
+        knobs: Values = {"sharding": f"zero{stage or 2}", "offload": offload}  # 2 is accelerate's default
+        ratio = self._setting(ZERO, "offload_optimizer", "ratio").get()
+        if offload != "none" and isinstance(ratio, (int, float)):
+            knobs["offload_percent"] = round(WHOLE * ratio)
+        return knobs
+
+    def _why_not_in_part(self) -> Obstacle | None:
+        installed = self.editor.installed
+        # Without these, the part on the GPU misses the schedule's learning rates, and its state is not saved.
+        mended = ("_sync_backup_optimizer_group", "_add_backup_optimizer_state")
+        if any(installed.lacks("deepspeed/runtime/zero/stage3.py", name) for name in mended):
+            cause = f"{installed.named('deepspeed')} does not keep the part on the GPU in step with the rest"
+            return Obstacle(cause, "upgrade it to bring it in")
+        if self.in_use() and not self._json:
+            return Obstacle("accelerate's deepspeed_config has no key for it", "name a deepspeed_config_file")
+        return None
 
     def _review(self) -> Iterator[Diagnostic]:
         source = self._in_script()
@@ -162,6 +182,7 @@ class DeepSpeedSettings(EngineSettings):
                 device.set("cpu" if wanted else "none")
                 if before is None:
                     self._setting(ZERO, part, "pin_memory").set(True)
+        self._offload_in_part(candidate, problem)
         if problem.resumes_own_optimizer and candidate.offload != "none" and problem.given.offload == "none":
             # accelerate would put DeepSpeed's Adam in its place, which fails on the state of torch's.
             self._setting("zero_force_ds_cpu_optimizer").set(False)
@@ -175,6 +196,15 @@ class DeepSpeedSettings(EngineSettings):
             if problem.model.expert_classes and self._takes_leaf_modules():
                 # Ranks route to different experts, and would wait for each other's gathers for ever.
                 self._setting(ZERO, "leaf_module", "classes").set(list(problem.model.expert_classes))
+
+    def _offload_in_part(self, candidate: Candidate, problem: Problem) -> None:
+        percent = candidate.number("offload_percent", WHOLE)
+        if percent == problem.given.number("offload_percent", WHOLE):
+            return
+        self._setting(ZERO, "offload_optimizer", "ratio").set(percent / WHOLE)
+        largest = max(problem.model.trainable // problem.topology.ranks // _SUB_GROUPS, 1)
+        if percent < WHOLE and (self._size("sub_group_size", 1e9) or math.inf) > largest:
+            self._setting(ZERO, "sub_group_size").set(largest)
 
     def _turn_on(self, candidate: Candidate, problem: Problem) -> None:
         by_script = self.by_script or (problem.facts.trainer and not isinstance(self.accelerate, ByLauncher))
@@ -192,7 +222,7 @@ class DeepSpeedSettings(EngineSettings):
         sizes = {
             "train_micro_batch_size_per_gpu": candidate.micro_batch,
             "gradient_accumulation_steps": candidate.accumulation,
-            "train_batch_size": topology.global_batch(candidate.samples_per_rank),
+            "train_batch_size": topology.batch_of(candidate),
         }
         for key, size in sizes.items():
             stated = self._setting(key).get()

@@ -73,7 +73,7 @@ class FsdpSettings(EngineSettings):
             for key, value in generated(version, problem).items():
                 self._setting(key).set(value)
         elif version != (problem.facts.fsdp_version or 1):
-            self._setting("version").set(version)
+            self._move_to(version)
         reshard = self._setting("reshard_after_forward")
         if version == 2:
             reshard.set(reshards(candidate))
@@ -84,6 +84,17 @@ class FsdpSettings(EngineSettings):
                 reshard.set(STRATEGIES[candidate.sharding])
         if (candidate.offload == "full") != self._setting("offload_params").is_on():
             self._setting("offload_params").set(candidate.offload == "full")
+
+    def _move_to(self, version: int) -> None:
+        self._setting("version").set(version)
+        if version == 2:
+            self.drop_older_keys()
+
+    def drop_older_keys(self) -> None:
+        """FSDP2 refuses or overrules these."""
+        for key in ("forward_prefetch", "sharding_strategy"):
+            if self._setting(key).present():
+                self._setting(key).clear()
 
     def _apply_in_script(self, candidate: Candidate, version: int, problem: Problem) -> None:
         strategy = STRATEGIES[candidate.sharding].lower()
@@ -101,7 +112,7 @@ class FsdpSettings(EngineSettings):
             if self._setting(key).present() or not by_words:
                 self._setting(key).set(wanted)
         if version != problem.facts.fsdp_version:
-            self._setting("version").set(version)
+            self._move_to(version)
         if offloads and version == 2:  # it clips on the host, and only with these does accelerate add gloo for that
             self.editor.environment.update(ACCELERATE_USE_FSDP="true", FSDP_OFFLOAD_PARAMS="true")
 
@@ -115,6 +126,8 @@ def _loads_on_rank_0_only(problem: Problem, bytes_per_weight: int) -> bool:
 def version_for(candidate: Candidate, problem: Problem) -> int:
     if candidate.sharding == "fsdp_hybrid":  # Trainer has it only for FSDP1
         return 1
+    if candidate.number("sequence_split", 1) > 1:
+        return 2
     if problem.facts.fsdp_version:
         return problem.facts.fsdp_version
     packages = problem.packages

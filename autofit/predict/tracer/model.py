@@ -97,6 +97,13 @@ def _first(config: PretrainedConfig | None, *names: str) -> int:
     return next((value for value in (getattr(config, name, None) for name in names) if type(value) is int), 0)
 
 
+def _attends_fully(model: PreTrainedModel) -> bool:
+    flags = {vars(module)["is_causal"] for module in model.modules() if "is_causal" in vars(module)}
+    if kinds := getattr(model.config, "layer_types", None):
+        return flags == {True} and set(kinds) == {"full_attention"}
+    return flags == {True} and not getattr(model.config, "sliding_window", None)
+
+
 def describe(model: PreTrainedModel, lora: Lora) -> dict[str, object]:
     """The fields of autofit's `Shape`."""
     config = model.config
@@ -136,10 +143,12 @@ def describe(model: PreTrainedModel, lora: Lora) -> dict[str, object]:
         "hidden": _first(text, "hidden_size"),
         "intermediate": _first(text, "intermediate_size", "n_inner", "d_ff") or 4 * _first(text, "hidden_size"),
         "heads": _first(text, "num_attention_heads"),
+        "key_heads": _first(text, "num_key_value_heads", "num_attention_heads"),
         "vocabulary": _first(text, "vocab_size") if head is not None else 0,
         "positions": _first(text, "max_position_embeddings"),
         "window": _first(text, "sliding_window") if getattr(text, "use_sliding_window", True) else 0,
         "has_text": has_text,
+        "attends_fully": _attends_fully(model),
         "has_sdpa": bool(model._supports_sdpa),
         "is_quantized": bool(getattr(config, "quantization_config", None)),
         "tower": tower,

@@ -1,7 +1,8 @@
 """The knobs that are really in force, read back from the live objects as training begins.
 
 Each file here has its knob's name and a function `read(loop)`, which gives the value, or None if it cannot be read.
-The micro-batch, the accumulation, the optimizer and the evaluation's batch are seen in the updates, so they have none.
+The split, the padding, the optimizer and the evaluation's batch are seen in the batches and updates, so they have none.
+The splits of a sequence are reported with the engine's plan.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Whether Liger fuses the loss. It also replaces norms and activations; only its forward for a whole model fuses."""
+"""Whether the loss is computed in pieces. Liger also replaces norms; only its forward for a whole model fuses."""
 
 from ..loops.base import TrainingLoop
 from ..patching import lookup
@@ -8,4 +8,8 @@ def read(loop: TrainingLoop) -> str:
     forwards = [module.forward for module in loop.model.modules()]
     forwards.append(lookup(loop.model, "_original_forward"))  # mixed precision has wrapped it
     homes = (str(lookup(forward, "__module__")) for forward in forwards)
-    return "on" if any(home.startswith("liger_kernel.transformers.model.") for home in homes) else "off"
+    if any(home.startswith("liger_kernel.transformers.model.") for home in homes):
+        return "on"
+    by_trl = any(lookup(forward, "__name__") == "_chunked_ce_forward" for forward in forwards)
+    by_axolotl = lookup(loop.model, "loss_function.__module__") == "axolotl.monkeypatch.loss.chunked"
+    return "chunked" if by_trl or by_axolotl else "off"

@@ -114,12 +114,14 @@ class AccelerateLoop(TrainingLoop):
             original(accelerator, *args, **kwargs)
             self._in_charge().accelerator = accelerator
             parallelism = lookup(accelerator.state, "parallelism_config")  # from accelerate 1.10
-            if any(getattr(parallelism, f"{kind}_size", 1) > 1 for kind in ("tp", "cp", "sp")):
-                session.give_up("it uses tensor or context parallelism, which cannot be vetted")
+            if getattr(parallelism, "tp_size", 1) > 1:
+                session.give_up("it uses tensor parallelism, which cannot be vetted")
+            session.ring_ranks = getattr(parallelism, "cp_size", 1)
+            session.ulysses_ranks = getattr(parallelism, "sp_size", 1)
             if accelerator.num_processes == 1 and int(os.environ.get("WORLD_SIZE", "1")) > 1:
                 cure = "on CPU, ranks join only with use_cpu or ACCELERATE_USE_CPU"
                 session.give_up(f"its ranks each train alone; {cure}")
-            session.emit_once(_engine_plan(accelerator))
+            session.emit_once(_engine_plan(accelerator, session))
 
         @around("accelerate.accelerator", "Accelerator.prepare")
         def prepare(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> object:
@@ -161,7 +163,7 @@ class AccelerateLoop(TrainingLoop):
             around("accelerate.data_loader", f"{name}.__iter__")(iterate)
 
 
-def _engine_plan(accelerator: Accelerator) -> events.EnginePlan:
+def _engine_plan(accelerator: Accelerator, session: Session) -> events.EnginePlan:
     from ..knobs import sharding
 
     deepspeed = lookup(accelerator.state, "deepspeed_plugin")
@@ -178,7 +180,7 @@ def _engine_plan(accelerator: Accelerator) -> events.EnginePlan:
         offloads = getattr(fsdp.cpu_offload, "offload_params", hasattr(fsdp.cpu_offload, "pin_memory"))
         layout = sharding.of_fsdp(sharding.FSDP1_STRATEGIES.get(lookup(strategy, "name"), by_switch), offloads)
     return events.EnginePlan(
-        knobs=layout._asdict(),
+        knobs={**layout._asdict(), "sequence_split": session.ring_ranks, "ulysses_split": session.ulysses_ranks},
         accumulation=accelerator.gradient_accumulation_steps,
         engine_clipping=clipping,
         mixed_precision=accelerator.mixed_precision,

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from .. import events, knobs, ranks
 from ..ending.ending import Ending
+from ..knobs import checkpointing
 from ..loops.base import Batch, TrainingLoop
 from ..same_training.loop_check import OVERFLOW_TRIES, LoopCheck
 from ..same_training.update_watch import UpdateWatch
 from . import memory, speed
 from .feed import Feed
+from .fillers import Window
 from .own_feed import OwnFeed
 from .stepper import Setting, Stepper, Steps
 
@@ -27,7 +30,10 @@ class TrialDriver:
             session.give_up("its data loader has no fixed batch size")
         in_force = knobs.in_force(loop)
         session.emit_once(feed.describe())
-        session.emit_once(events.KnobsInForce(knobs={**in_force, "micro_batch": feed.micro_batch}))
+        of_feed: dict[str, events.KnobValue] = {"micro_batch": feed.micro_batch, "padding": feed.padding}
+        session.emit_once(events.KnobsInForce(knobs=in_force | of_feed))
+        if isinstance(feed, Feed):
+            feed.epoch.waits_in_each_batch = in_force["sharding"] not in ("none", "zero1")
         feed.begin()
         loop.prolong()
         session.reads.take_stock(session.arguments.namespaces)
@@ -37,7 +43,12 @@ class TrialDriver:
         self._session = session
         self._config = session.config
         self._meter = session.meter
-        first = Setting(index=0, micro_batch=feed.micro_batch, checkpointing=in_force["checkpointing"] != "off")
+        first = Setting(
+            index=0,
+            micro_batch=feed.micro_batch,
+            checkpointing=in_force["checkpointing"] != "off",
+            every=checkpointing.one_layer_in(loop.model),
+        )
         self._stepper = Stepper(loop, feed, first)
 
     def run(self) -> Steps:
@@ -76,12 +87,13 @@ class TrialDriver:
         stepper.enter("first_step")
         for _ in range(OVERFLOW_TRIES):
             update = UpdateWatch(self._loop)
-            with update.watching():
+            with update.watching(), self._noting_waits():
                 yield from stepper.paced_step(stepper.feed.uniform(stepper.current.micro_batch))
             if update.optimizer:
                 break
         gradient = update.gradient()
-        self._session.emit(replace(gradient, random=gradient.random or stepper.feed.is_random()))
+        if self._session.ring_ranks == self._session.ulysses_ranks == 1:  # or its samples are not those of other splits
+            self._session.emit(replace(gradient, random=gradient.random or stepper.feed.is_random()))
         self._session.emit_once(update.training())
         seen: dict[str, events.KnobValue] = {}
         if update.optimizer:
@@ -89,6 +101,16 @@ class TrialDriver:
         if update.recomputed:
             stepper.note_recomputing()
         self._session.emit_once(events.KnobsInForce(knobs=seen, stepped=True))
+
+    @contextlib.contextmanager
+    def _noting_waits(self) -> Iterator[None]:
+        """A loop may make its ranks meet in every micro-batch, as TRL's does for its metrics."""
+        counts: list[int] = []
+        self._session.after_backward = lambda: counts.append(ranks.count_collectives())
+        yield
+        self._session.after_backward = None
+        if len(counts) > 2 and counts[1] > counts[0] and isinstance(self._stepper.feed, Feed):
+            self._stepper.feed.epoch.waits_in_each_batch = True
 
     def _climb(self) -> Steps:
         """Takes each setting's worst step, lightest first."""
@@ -112,12 +134,15 @@ class TrialDriver:
     def _is_out_of_reach(self, setting: Setting, failed: list[Setting]) -> bool:
         settings = self._stepper.settings
         size = setting.micro_batch
-        if setting.checkpointing != settings[0].checkpointing and not self._stepper.switchable:
+        share = setting.recomputed_share
+        if share != settings[0].recomputed_share and not self._stepper.switchable:
             return True
-        if any(size >= bad.micro_batch and (bad.checkpointing or not setting.checkpointing) for bad in failed):
+        if setting.accumulation == 1:  # it holds no gradients beside its activations, so others say little of it
+            return any(bad.accumulation == 1 and bad.recomputed_share >= share for bad in failed)
+        if any(size >= bad.micro_batch and bad.recomputed_share >= share for bad in failed):
             return True
         # Running out of memory would end the launch, so stop where the last two sizes point clearly past the edge.
-        alike = [other for other in settings if other.fits and other.checkpointing == setting.checkpointing]
+        alike = [other for other in settings if other.fits and other.recomputed_share == share]
         if len(alike) < 2:
             return False
         small, large = alike[-2:]
@@ -157,9 +182,13 @@ class TrialDriver:
     def _look_at_worst(self) -> Generator[Batch, None, memory.Peak]:
         stepper = self._stepper
         setting = stepper.current
-        setting.expected_seconds = yield from stepper.paced_step(stepper.feed.worst(setting.micro_batch))
+        window = Window(stepper)
+        batches = window.filled(stepper.feed.worst(setting.micro_batch, setting.accumulation))
+        with window.of_one_update():
+            setting.expected_seconds = yield from stepper.paced_step(batches)
         if setting.index == 0:
-            self._session.emit_once(events.KnobsInForce(knobs={"accumulation": stepper.window}))
+            accumulation = stepper.window * self._session.ulysses_ranks
+            self._session.emit_once(events.KnobsInForce(knobs={"accumulation": accumulation}))
         return memory.read(stepper, "step")
 
     def _evaluate_and_save(self) -> Steps:

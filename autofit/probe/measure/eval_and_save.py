@@ -47,7 +47,8 @@ class ShortEvaluation:
         feed = Feed(self._loop, loader, f"{self._loop.session.config.scan_cache}.eval{self._loaders}")
         self.micro_batch = feed.micro_batch or 1
         self.is_whole &= feed.is_whole
-        self.batches = max(self.batches, math.ceil(len(feed.rows) / self.micro_batch / ranks.world_size()))
+        data_ranks = ranks.data_ranks(self._loop.session)
+        self.batches = max(self.batches, math.ceil(len(feed.rows) / self.micro_batch / data_ranks))
         # On several ranks, accelerate's even_batches fills a short batch by repeating samples.
         samples = self.micro_batch if ranks.world_size() > 1 else min(self.micro_batch, len(feed.rows))
         loader.begin()

@@ -14,6 +14,7 @@ class OwnFeed:
     """The worst batch is then only the largest that comes, and the micro-batch is the one that the job has."""
 
     starts_slowly = False
+    padding = "usual"
 
     def __init__(self, session: Session, inputs: Batch, micro_batch: int) -> None:
         self.session = session
@@ -29,13 +30,15 @@ class OwnFeed:
     def to_device(self, batch: Batch) -> Batch:
         return batch
 
-    def worst(self, micro_batch: int) -> Iterator[Batch]:
+    def worst(self, micro_batch: int, accumulation: int | None = None) -> Iterator[Batch]:
         while True:
             yield self.inputs
 
     uniform = worst
 
-    def typical(self, micro_batch: int, window: int, steps: int) -> tuple[Iterator[Batch], None]:
+    def typical(
+        self, micro_batch: int, window: int, steps: int, accumulation: int | None = None
+    ) -> tuple[Iterator[Batch], None]:
         return self.worst(micro_batch), None
 
     def is_random(self) -> bool:

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 
 from .. import events, ranks
 from ..loops.base import Batch
-from . import close_calls, memory, new_shapes, sample_sizes, typical_updates
+from . import close_calls, data_wait, memory, new_shapes, sample_sizes, typical_updates
+from .feed import Feed
+from .fillers import Window
 from .stepper import Setting, Stepper, Steps
 
 BLOCK_SECONDS = 0.4  # of one setting's turn in a sweep
@@ -29,7 +31,8 @@ class TimedStep:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
         self._meter = stepper.session.meter
-        self._tokens = 0
+        self._window = Window(stepper)
+        self._tokens: list[int] = []
         self._fetch_seconds = [0.0]
 
     def run(self, batches: Iterator[Batch]) -> Steps:
@@ -39,7 +42,8 @@ class TimedStep:
         self._retries_before, _ = self._meter.strain()
         self._marks = [self._meter.mark()]
         stepper.session.after_backward = self._after_backward
-        self._count = yield from stepper.step(self._fetch(batches) for _ in itertools.count())
+        with self._window.of_one_update():
+            self._count = yield from stepper.step(self._fetch(batches) for _ in itertools.count())
         stepper.session.after_backward = None
         self._marks.append(self._meter.mark())
         self._retries_after, self._allocated_bytes = self._meter.strain()
@@ -54,24 +58,31 @@ class TimedStep:
         start = time.perf_counter()
         batch = next(batches)
         self._fetch_seconds[-1] += time.perf_counter() - start
-        self._tokens += sample_sizes.real_tokens(batch)
+        self._tokens.append(sample_sizes.real_tokens(batch))
         return batch
+
+    def waiting_seconds(self) -> float:
+        return sum(self._fetch_seconds)
 
     def working_seconds(self) -> float:
         """Without the wait for batches."""
-        return self._meter.seconds(self._marks[0], self._marks[-1]) - sum(self._fetch_seconds)
+        return self._meter.seconds(self._marks[0], self._marks[-1]) - self.waiting_seconds()
 
     def timing(self) -> events.StepTiming:
         marks = self._marks
         seconds = self._meter.seconds(marks[0], marks[-1])
         # What one more batch in the window would cost: neither the first, which allocates, nor the last, which syncs.
+        # Where the window has fillers, that is one of them.
         middle = 1 if len(marks) > 4 else 0
-        batch_seconds = self._meter.seconds(marks[middle], marks[middle + 1]) - self._fetch_seconds[middle]
+        batch_seconds = max(self._meter.seconds(marks[middle], marks[middle + 1]) - self._fetch_seconds[middle], 0)
+        if not self._window.has_fillers:
+            batch_seconds += self.waiting_seconds() / self._count
+        real_tokens = list(itertools.compress(self._tokens, itertools.cycle(self._window.is_real)))
         return events.StepTiming(
             seconds=seconds,
-            batch_seconds=max(batch_seconds, 0) + sum(self._fetch_seconds) / self._count,
+            batch_seconds=batch_seconds,
             batches=self._count,
-            tokens=self._tokens,
+            tokens=statistics.fmean(real_tokens) * self._count,
             retries=self._retries_after - self._retries_before,
             allocated_bytes=self._allocated_bytes,
         )
@@ -150,7 +161,8 @@ def measure(stepper: Stepper, setting: Setting) -> Steps:
     size = setting.micro_batch
     stepper.switch(setting)
     stepper.enter("timing")
-    batches, loads = feed.typical(size, stepper.window, _steps_to_time(stepper))
+    window = Window(stepper)
+    batches, loads = feed.typical(size, sum(window.is_real), _steps_to_time(stepper), setting.accumulation)
     is_short = setting.expected_seconds < LONG_STEP_SECONDS
     fewest = 1
     if loads:  # two updates take turns, and it takes two of each to show a spread
@@ -159,7 +171,7 @@ def measure(stepper: Stepper, setting: Setting) -> Steps:
     # Workers and streams take a while to start, and ZeRO-3 learns the order of its gathers anew.
     starts_slowly = feed.starts_slowly or stepper.loop.engine is not None
     warm_up = int(starts_slowly or is_short)
-    block = Block(stepper, batches, warm_up)
+    block = Block(stepper, window.filled(batches), warm_up)
     yield from block.run(warm_up + count)
     # The worst step had a new shape too, so it may have been far slower than these.
     (usual_seconds,) = ranks.largest(session, statistics.median(step.seconds for step in block.timings()))
@@ -170,9 +182,13 @@ def measure(stepper: Stepper, setting: Setting) -> Steps:
     yield from block.run(int(min(count - len(block.steady()), stepper.updates_left - 2)))
     steps = block.timings(loads)
     session.emit(events.Timing(setting=setting.index, micro_batch=size, steps=steps, cap=setting.training_cap))
-    window = setting.accumulation or stepper.window
-    whole = (step.seconds + (window - step.batches) * step.batch_seconds for step in steps)
-    setting.sample_seconds += ranks.largest(session, *(seconds / window / size for seconds in whole))
+    count = setting.accumulation or stepper.window
+    whole = [step.seconds + (count - step.batches) * step.batch_seconds for step in steps]
+    if isinstance(feed, Feed) and not setting.sample_seconds and (steady := block.steady().values()):
+        waits = [step.waiting_seconds() * count / sum(window.is_real) for step in steady]
+        if ranks.rank() == 0 and (wait := data_wait.found(feed, waits, whole, count)):
+            session.emit(wait)
+    setting.sample_seconds += ranks.largest(session, *(seconds / count / size for seconds in whole))
     if len(stepper.settings) == 1:
         _report_shapes_and_memory(stepper, block)
 

@@ -30,6 +30,7 @@ class Setting:
     index: int
     micro_batch: int
     checkpointing: bool | None
+    every: int = 1  # with checkpointing, one layer in so many has it
     accumulation: int | None = None  # to extrapolate to; the launch may run a shorter one
     fits: bool = False
     needed_share: float = 0.0  # of the budget, in the last reading
@@ -39,6 +40,10 @@ class Setting:
     runs_uncapped: bool = False  # the trial has lifted the cap, since the training will have none
     expected_seconds: float = 0.0  # of an update
     sample_seconds: list[float] = field(default_factory=list)  # of each timed update
+
+    @property
+    def recomputed_share(self) -> float:
+        return 1 / self.every if self.checkpointing else 0.0
 
 
 class Stepper:
@@ -52,7 +57,8 @@ class Stepper:
         for index, point in enumerate(self.session.config.settings):
             if index > 0:
                 size = point.micro_batch or 1
-                self.settings.append(Setting(index=index, micro_batch=size, checkpointing=point.checkpointing))
+                setting = Setting(index=index, micro_batch=size, checkpointing=point.checkpointing, every=point.every)
+                self.settings.append(setting)
             self.settings[index].accumulation = point.accumulation
         self.current = first
         self.window = 1  # batches in an update
@@ -60,6 +66,7 @@ class Stepper:
         self.updates_left = math.inf  # before a script's own loop ends by itself
         self.shapes_met: set[Hashable] = set()
         self.switchable = checkpointing.switched_on(loop.model)
+        self._layers = checkpointing.layers(loop.model) if self.switchable else []
         self._has_input_hook = hasattr(loop.model, "_require_grads_hook")
 
     def enter(self, phase: events.PhaseName) -> None:
@@ -70,14 +77,19 @@ class Stepper:
         return deadline is not None and ranks.largest(self.session, time.time() - deadline)[0] > 0
 
     def switch(self, setting: Setting) -> None:
-        had_checkpointing = bool(self.current.checkpointing)
+        before = self.current
         self.current = setting
         self.session.meter.hold_cache(None if setting.runs_uncapped else setting.cap)
         wanted = bool(setting.checkpointing)
-        if wanted == had_checkpointing:
+        if setting.recomputed_share == before.recomputed_share:
             return
         for module in self.switchable:
             module.gradient_checkpointing = wanted
+        if before.every > 1 or setting.every > 1 or self.settings[0].every > 1:
+            for index, layer in enumerate(self._layers):
+                layer.gradient_checkpointing = wanted and index % setting.every == 0
+        if wanted == bool(before.checkpointing):
+            return
         # Checkpointing makes the embeddings' output need a gradient, which costs a LoRA job memory and time.
         if self._has_input_hook and wanted:
             self.loop.model.enable_input_require_grads()

@@ -16,12 +16,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .. import events, ranks
 from ..facts import CLIPPING
 from ..loops.base import Batch, Course
+from ..measure.feed import Feed
 from ..measure.own_feed import OwnFeed
 from ..measure.stepper import Stepper, Steps
 from . import exits, fixed_randomness
 from .optimizer import preview, weights_of
 from .own_samples import OwnSamples
 from .samples import Samples
+from .uneven_samples import UnevenSamples
 from .update_watch import UpdateWatch
 
 LEAD_UPDATES = 2  # of a script's own loop, for its counters to show their pace
@@ -61,15 +63,29 @@ class LoopCheck:
                 update = yield from self._update(samples.batches(size))
                 if not self._was_skipped(update):
                     break
-            digest = samples.digest()
-        event = events.SplitGradient(
-            **vars(update.gradient()),
-            samples=digest,
-            shortened=samples.is_short,
-            unevenness=samples.unevenness,
-            blank=update.is_blank(),
-        )
-        self._session.emit(event)
+            event = events.SplitGradient(
+                **vars(update.gradient()),
+                samples=samples.digest(),
+                shortened=samples.is_short,
+                unevenness=samples.unevenness,
+                blank=update.is_blank(),
+            )
+            self._session.emit(event)
+            if self._course and samples.is_short and isinstance(feed, Feed) and feed.is_text:
+                yield from self._check_uneven(UnevenSamples(feed), feed.flattens)
+
+    def _check_uneven(self, samples: UnevenSamples, is_flattened: bool) -> Steps:
+        if ranks.largest(self._session, not samples)[0]:
+            return
+        update = UpdateWatch(self._loop)
+        with update.watching():
+            yield from self._stepper.step(samples.batches(self._stepper.current.micro_batch))
+        self._session.emit(events.UnevenGradient(**vars(update.gradient()), samples=samples.digest()))
+        if is_flattened:
+            with samples.watching_pairs(self._loop.model) as leaks:
+                yield from self._stepper.step(samples.pairs())
+            if any(leaks):
+                self._session.emit(events.SeesNeighbour())
 
     def _was_skipped(self, update: UpdateWatch) -> bool:
         return not update.optimizer or self._loop.state().skipped_update
@@ -98,14 +114,14 @@ class LoopCheck:
         state = self._loop.state()
         # A library that accumulates ends an epoch with a short update. A script that counts by hand does not.
         if self._course or (state.accumulation == window and state.ends_epoch_with_update):
-            return math.ceil(batches / window)
+            return math.ceil(batches * self._session.ulysses_ranks / window)
         return batches // window
 
     def _report(self, rates: dict[int, float], window: int | None) -> None:
         event = events.Loop(
             rates={str(update): rate for update, rate in rates.items()},
             settings=self._settings,
-            batches=window,
+            batches=window and window * self._session.ulysses_ranks,
             stop=self._stop.updates,
             stop_where=self._stop.where,
             stop_understood=self._stop.understood,

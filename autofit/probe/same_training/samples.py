@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from .. import ranks
 from ..loops.base import Batch
 from ..measure import sample_sizes
 from ..measure.feed import Feed
+from ..session import Session
 from . import fixed_randomness
 
 # Primes, so that no two sizes of batch are made of whole rounds of them and have the same statistics.
@@ -25,6 +27,11 @@ COUNTS = (127, 61, 31, 13, 7, 5)
 CANDIDATES = 1024
 SHORT_TOKENS = 16
 IGNORED = -100
+
+
+def short_tokens(session: Session) -> int:
+    """A ring cuts each sequence into two parts for each of its ranks."""
+    return math.lcm(SHORT_TOKENS, 2 * session.ring_ranks, session.ulysses_ranks)
 
 
 def _is_sequence(value: object) -> bool:
@@ -41,10 +48,10 @@ def _end_of_targets(columns: Mapping[str, Any], length: int) -> int:
     return length
 
 
-def _shortened(sample: object, tokens: int) -> object:
+def shortened(sample: object, tokens: int) -> object:
     """None unless it is made of token sequences alone."""
     if isinstance(sample, list):  # a pack
-        first = _shortened(sample[0], tokens) if sample else None
+        first = shortened(sample[0], tokens) if sample else None
         return [first] if first else None
     if not isinstance(sample, Mapping):
         return None
@@ -90,13 +97,22 @@ def _token_labels(batch: Batch, count: int) -> torch.Tensor | None:
     return labels if sample_sizes.token_tensors(batch) else None
 
 
+def of_this_rank(indices: list[int], session: Session) -> Iterator[int]:
+    """A ring of ranks gets in turn what each of them would get alone, so an update has the same under any ring."""
+    stride = max(len(indices) // ranks.world_size(), 1)
+    first = ranks.data_rank(session) * session.ring_ranks
+    ring = range(first, first + session.ring_ranks)
+    alone = (itertools.islice(itertools.cycle(indices), rank * stride, None) for rank in ring)
+    return itertools.chain.from_iterable(zip(*alone, strict=True))
+
+
 class Samples:
     """The samples of the loop check. They are made and used within `fixed_randomness.alike()`."""
 
     def __init__(self, feed: Feed, shortens: bool) -> None:
         self._feed = feed
         self._indices, sizes = self._most_alike(feed.sizes_of_first(CANDIDATES))
-        self._short = self._shorten(min(SHORT_TOKENS, *sizes)) if shortens else {}
+        self._short = self._shorten(min(short_tokens(feed.session), *sizes)) if shortens else {}
         self.is_short = bool(self._short)
         self._targets = self._common_targets()
         # The most by which a mean over each micro-batch may weigh one sample above another.
@@ -116,7 +132,7 @@ class Samples:
         short = {}
         for index in self._indices:
             with fixed_randomness.seeded():
-                short[index] = _shortened(self._feed.rows[index], tokens)
+                short[index] = shortened(self._feed.rows[index], tokens)
             if not short[index] or self._count_targets(short[index]) == 0:
                 return {}
         return short
@@ -156,8 +172,7 @@ class Samples:
 
     def batches(self, size: int) -> Iterator[Batch]:
         """Each rank gets the same samples in the same order, whatever the size."""
-        stride = max(len(self._indices) // ranks.world_size(), 1)
-        order = itertools.islice(itertools.cycle(self._indices), ranks.rank() * stride, None)
+        order = of_this_rank(self._indices, self._feed.session)
         while True:
             yield self._batch(itertools.islice(order, size))
 

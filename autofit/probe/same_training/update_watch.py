@@ -27,6 +27,12 @@ def _random_state(device: torch.device) -> list[torch.Tensor]:
     return states
 
 
+def _has_tf32() -> bool:
+    """From torch 2.9 there is a newer switch, and once that is used, reading the older one raises."""
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32)
+
+
 class UpdateWatch:
     """The loss, gradient, precision and optimizer of one update, which is made without dropout."""
 
@@ -129,6 +135,7 @@ class UpdateWatch:
             optimizer=self.optimizer,
             master_bits=self._master_bits,
             compute_dtype=self._compute_dtype,
+            has_tf32=_has_tf32(),
             script_stepped=self._loop.engine is None or self._session.script_steps > self._script_steps_before,
             script_clipping=self._script_clipping,
             clipping=self.clipping(),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from autofit.core import facts as core
-from autofit.core.candidate import Values
+from autofit.core.candidate import Candidate, Values
 from autofit.core.paths import portable
 from autofit.core.serial import build
 from autofit.core.topology import Topology
@@ -184,6 +184,8 @@ class TrialEvents:
             device=self._device(),
             model=_as(core.ModelFacts, models[-1]) if models else None,
             data=_as(core.DataFacts, self.last(events.Data)),
+            data_wait=_as(core.DataWait, max(self.all(events.DataWait), key=lambda wait: wait.share, default=None)),
+            sees_neighbour=bool(self.all(events.SeesNeighbour)),
             mixed_precision=engine.mixed_precision or (precision.mixed if precision else None),
             accelerator_accumulation=engine.accumulation,
             engine_clipping=engine.engine_clipping,
@@ -241,9 +243,12 @@ class TrialEvents:
             return build(core.LoopFacts, values)
         (update,) = updates
         gradient = self._gradient(self.all(events.SplitGradient))
+        uneven = self.all(events.UnevenGradient)
         return dataclasses.replace(
             build(core.LoopFacts, values | vars(update)),
             gradient=gradient,
+            uneven_gradient=self._gradient(uneven),
+            uneven_samples=uneven[0].samples if uneven else "",
             blank=update.blank and not (gradient and gradient.norm),
             # The update on a repeated sample also shows augmentation.
             random=any(one.random for one in (update, *self.all(events.Gradient))),
@@ -299,7 +304,9 @@ class TrialEvents:
         is_sweep = sum(event.rank == 0 for event in self.all(events.Fits)) > 1
         typical = statistics.median(seconds) if is_sweep else statistics.fmean(seconds)
         micro_batch = timings[0].micro_batch
-        samples_per_second = Topology(ranks=self.world_size).global_batch(micro_batch * batches) / typical
+        # Under Ulysses each rank fetches batches of its own, and in a ring all fetch the same.
+        topology = Topology(ranks=self.world_size, sequence_ranks=Candidate(self.knobs()).number("sequence_split", 1))
+        samples_per_second = topology.global_batch(micro_batch * batches) / typical
         tokens = sum(rank.tokens for step in steps for rank in step)
         tokens_per_sample = tokens / (micro_batch * sum(rank.batches for step in steps for rank in step))
         return Speed(

@@ -73,12 +73,14 @@ def _outcome(index: int, request: Request, observation: Observation, problem: Pr
     is_sweep = request.purpose is Purpose.SWEEP
     is_done = bool(seen.of_setting(events.Fits, index))
     window = seen.knobs().get("accumulation")
+    if is_sweep and candidate.accumulation == 1:  # the probe fills the rest of the window with what takes no memory
+        window = 1
     fits = Outcome(
         candidate=candidate,
         verdict=Verdict.FITS,
         window=window if isinstance(window, int) else request.window,
         memory=seen.memory(index),
-        speed=seen.speed(index, candidate.accumulation if is_sweep else None),
+        speed=seen.speed(index, candidate.fetches if is_sweep else None),
     )
 
     def failed(verdict: Verdict, reason: str, phase: str) -> Outcome:

@@ -1,0 +1,40 @@
+"""What the job's collator makes of samples of unequal length, which decides how their sequences may be split."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from ..loops.base import Batch
+from . import sample_sizes
+
+
+def is_text(batch: Batch) -> bool:
+    tokens = sample_sizes.token_tensors(batch)
+    labels = sample_sizes.token_labels(batch)
+    has_one_sequence = labels is not None and len(tokens) == 1 and tokens[0].shape == labels.shape
+    return has_one_sequence and not any(map(sample_sizes.is_media_key, batch))
+
+
+def is_flattened(batch: Batch) -> bool:
+    """For a batch of several samples: whether they follow each other in one row."""
+    return is_text(batch) and len(sample_sizes.token_tensors(batch)[0]) == 1
+
+
+def has_positions(batch: Batch) -> bool:
+    return isinstance(batch, Mapping) and isinstance(batch.get("position_ids"), torch.Tensor)
+
+
+def needs_mask(batch: Batch) -> bool:
+    """Whether a token that takes a loss follows padding, or a sample other than its own."""
+    if not is_text(batch):
+        return True
+    mask = batch.get("attention_mask")
+    # Some collators number the samples of a pack in the mask.
+    if isinstance(mask, torch.Tensor) and (mask.dim() != 2 or bool((mask.long().diff() > 0).any())):
+        return True
+    if not has_positions(batch):
+        return False
+    has_begun_anew = (batch["position_ids"].diff() != 1).cumsum(-1) > 0
+    return bool((has_begun_anew & (batch["labels"][:, 1:] >= 0)).any())
