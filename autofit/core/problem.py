@@ -70,7 +70,7 @@ class JobConstraints:
     pads_on_request: bool = False  # to a multiple that autofit can set, or to the one that a split sequence needs
     adds_positions: bool = False  # to its batches, under Ulysses
     has_own_savings: bool = False  # a chunked loss and selective checkpointing, which Trainer alone lacks
-    has_own_ring: bool = False  # which is made of flash attention, where accelerate's is made of SDPA
+    has_own_ring: bool = False  # Axolotl's: it is made of flash attention, and counts tokens in each micro-batch alone
     saves_whole_weights_at: str | None = None  # file and line of saving code that sharded weights would break
 
 
@@ -140,6 +140,18 @@ class Problem:
         if self.facts.trainer and data and data.rows:
             return math.ceil(self.trainer.num_train_epochs * math.ceil(data.rows / self.global_batch))
         return None
+
+    @property
+    def has_one_epoch(self) -> bool:
+        """At most. False where that is not known."""
+        data = self.facts.data
+        if not (data and data.rows and self.total_steps) or self.facts.length_is_stale:
+            return False
+        return self.total_steps <= math.ceil(data.rows / self.global_batch)
+
+    def ring_reweights(self, candidate: Candidate) -> bool:
+        """Whether its sequences are split otherwise than the job's, by a ring that changes the training."""
+        return self.constraints.has_own_ring and candidate["sequence_split"] != self.given["sequence_split"]
 
     def split_matters(self) -> str | None:
         """Why the micro-batch is part of what this job learns, if it is known to be."""

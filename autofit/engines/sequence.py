@@ -3,7 +3,7 @@
 import math
 
 from autofit.config.installed import Installed
-from autofit.config.refs import SettingRef, VariableRef, truth, whole_number
+from autofit.config.refs import SettingRef, VariableRef, inside, truth, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Obstacle, Problem
@@ -55,7 +55,10 @@ class SequenceSettings:
             return Obstacle("only Trainer splits its batches when it is told to", "split them in the script's loop")
         if installed.lacks("transformers/trainer.py", _IN_TRAINER[knob]):
             return Obstacle(f"{installed.named('transformers')} cannot split sequences so", "upgrade it to bring it in")
-        if SIZES[knob] not in installed.source("accelerate/parallelism_config.py"):
+        config = installed.source("accelerate/parallelism_config.py")
+        # A Trainer that knows Ulysses asks every parallelism config for it.
+        is_too_old = "pc.sp_backend" in installed.source("transformers/trainer.py") and "sp_backend" not in config
+        if SIZES[knob] not in config or is_too_old:
             return Obstacle(f"{installed.named('accelerate')} cannot split sequences so", "upgrade it to bring it in")
         if self._size("dp_replicate_size") > 1:
             return Obstacle("the job lays out its own device mesh", f"set {SIZES[knob]} in it yourself")
@@ -80,7 +83,16 @@ class SequenceSettings:
             self._setting(key).set(value)
         if isinstance(self._setting("cp_size"), VariableRef):
             self._launcher.environment[_SWITCH] = "true"
+        if is_ring and "sync_each_batch" in self.script.editor.installed.source("transformers/trainer.py"):
+            self._reduce_in_each_batch()
         self._pad_to(2 * candidate.sequence_ranks if is_ring else candidate.sequence_ranks, problem)
+
+    def _reduce_in_each_batch(self) -> None:
+        """A ring makes the job accumulate, for which FSDP would keep whole gradients on every rank."""
+        ref = self.script.ref("accelerator_config")
+        value = ref.get()
+        if not isinstance(value, str) or value.startswith("{"):  # or it names a file
+            inside(ref, "gradient_accumulation_kwargs", "sync_each_batch").set(True)
 
     def _pad_to(self, multiple: int, problem: Problem) -> None:
         data = problem.facts.data

@@ -186,7 +186,8 @@ class _Sequence(SequenceSettings):
         found.fixed["ulysses_split"] = Obstacle("Axolotl has no setting for it", "sequence_split does the same")
         if self.script.get("rl"):
             obstacle = Obstacle(
-                "its ring does not keep the gradient of a preference loss", "lower sequence_len instead"
+                "a preference loss sums over each whole answer, which its ring is not shown to do",
+                "lower sequence_len instead",
             )
         elif not self.script.editor.installed.files("ring_flash_attn/__init__.py"):
             obstacle = Obstacle("Axolotl's ring needs ring-flash-attn", "install it and flash-attn to bring it in")

@@ -30,5 +30,6 @@ def on_uneven_samples(one: LoopFacts | None, other: LoopFacts | None) -> tuple[G
     """The gradients of two launches on samples of unequal length, if they can be compared."""
     if not (one and other and one.uneven_gradient and other.uneven_gradient):
         return None
-    is_alike = one.uneven_samples == other.uneven_samples and same_start(one.uneven_gradient, other.uneven_gradient)
-    return (one.uneven_gradient, other.uneven_gradient) if is_alike and one.uneven_gradient.norm else None
+    pair = (one.uneven_gradient, other.uneven_gradient)
+    is_alike = one.uneven_samples == other.uneven_samples and same_start(*pair)
+    return pair if is_alike and all(gradient.norm for gradient in pair) else None

@@ -51,11 +51,9 @@ def _other_batches(launched: Candidate, seen: Facts, problem: Problem, same_vari
     if seen.sees_neighbour:
         return Fault(Verdict.TRAINS_DIFFERENTLY, "each sample attends to the one before it in its batch", ("padding",))
     own, data = problem.facts.data, seen.data
-    if not (own and own.orders and own.rows and data and data.rows == own.rows):
+    if not (own and own.orders and data and data.rows == own.rows):
         return None
-    # On several ranks, accelerate does not tell the rebalancing sampler of a new epoch.
-    has_one_epoch = (problem.total_steps or math.inf) <= math.ceil(own.rows / problem.global_batch)
-    epochs = 1 if has_one_epoch and not problem.facts.length_is_stale else 2
+    epochs = 1 if problem.has_one_epoch else 2
     if data.orders[:epochs] == own.orders[:epochs] or not (same_variant or launched["padding"] == "rebalanced"):
         return None
     which = "after the first epoch its" if data.orders[:1] == own.orders[:1] else "its"

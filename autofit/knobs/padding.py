@@ -4,6 +4,8 @@
 `none` joins them into one row, in which positions tell where each begins.
 """
 
+import re
+
 from autofit.core.candidate import Candidate
 from autofit.core.problem import Problem
 from autofit.knobs.base import Effect, Knob, Rule
@@ -40,6 +42,13 @@ def _draws_other_updates(candidate: Candidate, problem: Problem) -> bool:
     return not (is_shuffled and seed == REBALANCER_SEED and data and (data.orders or not data.scanned))
 
 
+def _repeats_first_epoch(candidate: Candidate, problem: Problem) -> bool:
+    """accelerate's set_epoch does not reach the sampler within its shard. For later versions a trial tells."""
+    version = tuple(map(int, re.findall(r"\d+", problem.packages.get("accelerate", ""))[:2]))
+    is_affected = problem.topology.ranks > 1 and () < version <= (1, 16)
+    return candidate["padding"] == "rebalanced" and is_affected and not problem.has_one_epoch
+
+
 def _weighs_otherwise(candidate: Candidate, problem: Problem) -> bool:
     trainer = problem.trainer
     over_all_ranks = problem.topology.ranks == 1 or trainer.average_tokens_across_devices is not False
@@ -57,6 +66,12 @@ KNOB = Knob(
             _OWN,
             _draws_other_updates,
             f"it would make other updates, unless Trainer shuffles with seed {REBALANCER_SEED} and drops no batch",
+        ),
+        Rule(
+            _OWN,
+            _repeats_first_epoch,
+            "on several GPUs it would repeat the first epoch's order in every epoch",
+            advisory=True,
         ),
         Rule(_OWN, _weighs_otherwise, "it needs a loss that is a mean over the tokens of the whole update"),
         Rule(

@@ -11,6 +11,10 @@ from autofit.knobs.domains import Numbers
 MOST = 8  # it stays within a node, whose links are fast
 SHORTEST_PART = 128  # tokens
 
+REWEIGHTING = (
+    "Axolotl's ring makes the loss a mean over each micro-batch, so the tokens of short samples count for more"
+)
+
 _OWN = ("sequence_split",)
 
 
@@ -72,6 +76,12 @@ KNOB = Knob(
             _OWN,
             _widths_do_not_divide,
             f"each batch's width must be a multiple of twice the split; pad to a multiple of {2 * MOST} to bring it in",
+            has_cure=True,
+        ),
+        Rule(
+            _OWN,
+            lambda c, p: p.ring_reweights(c) and not p.options.permits("sequence_split"),
+            f"{REWEIGHTING}; --allow sequence_split brings it in",
             has_cure=True,
         ),
         Rule(

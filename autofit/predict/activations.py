@@ -116,6 +116,10 @@ class Activations:
         )
         if cost.candidate.checkpointing == "selective":  # attention's output and its logsumexp
             self.kept += batch * length * (shape.hidden * cost.compute_width + 4 * shape.heads) * shape.layers
+        if (
+            cost.candidate.sequence_ranks > 1 and cost.workload.padded
+        ):  # the model makes its mask before that is dropped
+            self.kept += batch * length**2
         self.offloaded = self.kept if cost.candidate.checkpointing == "offload" else 0  # of that, on the host
         self.kept_by_one_layer = at(trace.kept) - at(trace.skipped)
         self.layer_inputs = at(trace.inputs)

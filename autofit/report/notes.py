@@ -12,7 +12,7 @@ from autofit.core.trial import Memory, NewShapes, Outcome, Purpose, Speed, Trial
 from autofit.core.units import duration, size
 from autofit.engines import engine_of, master_bits
 from autofit.engines.lightning import STRATEGY_LOOPS
-from autofit.knobs import KNOBS, SPLIT, computes_otherwise, training_of
+from autofit.knobs import KNOBS, SPLIT, computes_otherwise, sequence_split, training_of
 from autofit.knobs.base import Effect
 from autofit.report import phrases
 
@@ -46,7 +46,8 @@ def cost(knob: str, confirmed: Trial, problem: Problem, split_matters: str | Non
     value = confirmed.request.launched[knob]
     if harm := KNOBS[knob].harm:
         return harm.describe(value, problem.facts, confirmed.facts)
-    return f"{knob} {value} changes what is learned: {split_matters}"
+    cause = sequence_split.REWEIGHTING if knob == "sequence_split" else split_matters
+    return f"{knob} {value} changes what is learned: {cause}"
 
 
 def gain(predicted: Gain | None) -> str:
@@ -85,7 +86,10 @@ def why_no_gradients(answer: Answer, problem: Problem, trials: Sequence[Trial]) 
         return "the model gave only zeros and got no gradient, so there is nothing to compare"
     if not winner.has_update_of(problem.given):
         return "--global-batch makes another update than the job's own, so there is nothing to compare with"
-    if training_of(winner) != training_of(problem.given) and not computes_otherwise(winner, problem.given):
+    is_only_training = training_of(winner) != training_of(problem.given) and not computes_otherwise(
+        winner, problem.given
+    )
+    if is_only_training or problem.ring_reweights(winner) or "ulysses_split" in changed:
         return "the training was allowed to change, so there is nothing to compare with"
     if not answer.confirmed.has_gradient:
         return "the first update is random even without dropout, or its gradient is zero or not finite"
@@ -143,6 +147,8 @@ def _of_training(confirmed: Trial, problem: Problem) -> Iterator[str]:
         yield "if the loss is a mean over each micro-batch, the new split weighs uneven samples a little differently"
     if has_new_split and confirmed.loop and confirmed.loop.random:
         yield "the job draws random numbers for its samples; the new split deals out other draws, as a new seed would"
+    if candidate["padding"] == "rebalanced" != problem.given["padding"]:
+        yield "an epoch's last update has only the samples that are left, where the job may repeat a few to fill it"
     own_batch = problem.topology.batch_of(problem.given)
     if problem.global_batch != own_batch:
         yield f"--global-batch replaces the job's own global batch of {own_batch}"

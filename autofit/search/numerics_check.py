@@ -81,10 +81,27 @@ def _other_course(confirmed: Trial, state: SearchState) -> Outcome | None:
     return replace(outcome, verdict=Verdict.TRAINS_DIFFERENTLY, reason=objection.cause, blame=("sequence_split",))
 
 
+def _not_finite(confirmed: Trial, state: SearchState) -> Outcome | None:
+    """A rank whose part of a batch has no target may divide by zero."""
+    winner = confirmed.request.launched
+    changed = tuple(knob for knob in winner.changes_from(state.problem.given) if KNOBS[knob].changes_batches)
+    own = state.trials[0].loop
+    if not (changed and own and own.uneven_gradient and confirmed.loop and confirmed.loop.uneven_samples):
+        return None
+    if confirmed.loop.uneven_gradient:
+        return None
+    reason = "on samples of unequal length its loss or its gradient was not finite"
+    return replace(confirmed.outcomes[0], verdict=Verdict.TRAINS_DIFFERENTLY, reason=reason, blame=changed)
+
+
 def check(confirmed: Trial, state: SearchState) -> Finding:
     winner = confirmed.request.launched
     given = state.problem.given
     if objection := _other_course(confirmed, state):
+        return Finding(objection=objection, is_settled=True)
+    if state.problem.ring_reweights(winner):  # the user has allowed that
+        return Finding(is_settled=True)
+    if objection := _not_finite(confirmed, state):
         return Finding(objection=objection, is_settled=True)
     if not confirmed.has_gradient or not computes_otherwise(winner, given):
         return Finding(is_settled=True)

@@ -109,6 +109,7 @@ def _keeps_own_numerics(state: SearchState, tier: Tier, confirmed: Trial, numeri
     if numerics_of(confirmed.request.launched) == numerics_of(state.problem.given):
         return False
     has_gradients = not (confirmed.loop and confirmed.loop.blank)
+    has_gradients = has_gradients and not state.problem.ring_reweights(confirmed.request.launched)
     if has_gradients and not numerics.agrees and Ranking(state, tier).own:
         state.keeps_own_numerics = True
     return state.keeps_own_numerics

@@ -173,6 +173,8 @@ def _with_config(target: V, answer: Answer, problem: Problem, trials: Sequence[T
     changes_training = [knob for knob in changed if KNOBS[knob].changes_training]
     if answer.split_matters and "micro_batch" in changed:
         changes_training.append("micro_batch")
+    if problem.ring_reweights(candidate):
+        changes_training.append("sequence_split")
     return replace(
         target,
         knobs=dict(candidate),

@@ -12,6 +12,7 @@ SMALL = {
     "vocab_size": 4096,
 }
 _PLAIN = {"checkpointing": "off", "sharding": "none", "offload": "none", "fused_loss": "off", "allocator": "default"}
+_PLAIN |= {"offload_percent": 100, "sequence_split": 1, "padding": "usual"}
 
 
 def pins(**knobs):

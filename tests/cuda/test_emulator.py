@@ -295,3 +295,35 @@ def test_real_gpus_option_shrinks_cards_skips_and_reports(cards, tmp_path):
         "| test_inner.py::test_emulated | skipped |  |",
         "| test_inner.py::test_real | failed |  |",
     ]
+
+
+@pytest.mark.emulator_only
+def test_attention_gives_its_logsumexp_and_the_stand_in_for_flash_attn_agrees_with_it(cards):
+    machine = cards(1)
+    machine.env["PYTHONPATH"] = str(HERE / "flash")
+    errors = evaluate(
+        machine,
+        """
+        import flash_attn, torch
+        q, k, v = (torch.randn(1, 2, 24, 16, dtype=torch.bfloat16) for _ in range(3))
+        scores = (q.float() @ k.float().mT / 4).masked_fill(torch.ones(24, 24).triu(1).bool(), -torch.inf)
+        logsumexp = torch.ops.aten._scaled_dot_product_flash_attention(q.cuda(), k.cuda(), v.cuda(), 0.0, True)[1]
+        result = [float((logsumexp.cpu() - scores.logsumexp(-1)).abs().max())]
+
+        def figures(attend, device):
+            inputs = [tensor[0].transpose(0, 1).to(device).requires_grad_() for tensor in (q, k, v)]
+            out = attend(*inputs)
+            return [one.float().cpu() for one in (out, *torch.autograd.grad(out.square().sum(), inputs))]
+
+        def apart(*inputs):
+            parts = zip(*(tensor.transpose(0, 1).split([7, 17], 1) for tensor in inputs))
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return torch.cat([attend(*part, is_causal=True) for part in parts], 1).transpose(0, 1)
+
+        bounds = torch.tensor([0, 7, 24], dtype=torch.int32).cuda()
+        joined = lambda *inputs: flash_attn.flash_attn_varlen_func(*inputs, bounds, bounds, 17, 17, causal=True)
+        pairs = zip(figures(joined, "cuda"), figures(apart, "cpu"))
+        result += [float((one - other).norm() / other.norm()) for one, other in pairs]
+        """,
+    )
+    assert len(errors) == 5 and max(errors) < 0.02

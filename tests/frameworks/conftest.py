@@ -18,10 +18,10 @@ def project_in(tmp_path):
     """project_in(stack, gib) gives a user's project that has only that environment's programs. gib=None: no cards."""
     with contextlib.ExitStack() as exits:
 
-        def make(stack, gib=16, inputs=None, example=None):
+        def make(stack, gib=16, inputs=None, example=None, flash=False):
             programs = ROOT / f".venv-{stack}" / "bin"
             assert programs.is_dir(), f"run scripts/make-stack {stack}"
-            cards = exits.enter_context(emulated_cards(2, gib)) if gib else None
+            cards = exits.enter_context(emulated_cards(2, gib, flash=flash)) if gib else None
             env = {
                 **(cards.env if cards else cpu_environment()),
                 "PATH": os.pathsep.join([str(programs), os.defpath]),

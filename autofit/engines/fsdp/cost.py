@@ -28,7 +28,9 @@ class FsdpCost(EngineCost):
         weights = loaded + self.reference_bytes
         shards = shape.trained * self.master_width * device_share  # of the gradients
         # Until the last micro-batch of an update, every rank keeps whole gradients.
-        accumulated = self.gradient_bytes if self.accumulates else 0
+        accumulated: float = self.gradient_bytes if self.accumulates else 0
+        if self.accumulates and self.candidate.sequence_ranks > 1:  # a ring is written to reduce in each of them
+            accumulated = shards
 
         root = root_at_loss = shape.outside_layers * width  # the embeddings and the head stay gathered throughout
         head_gradients = shape.trained_head * width

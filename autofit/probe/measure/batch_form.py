@@ -38,3 +38,9 @@ def needs_mask(batch: Batch) -> bool:
         return False
     has_begun_anew = (batch["position_ids"].diff() != 1).cumsum(-1) > 0
     return bool((has_begun_anew & (batch["labels"][:, 1:] >= 0)).any())
+
+
+def pad_last_token(batch: Batch) -> None:
+    mask = batch.get("attention_mask")
+    if isinstance(mask, torch.Tensor) and mask.dim() == 2 and bool(mask.all()):
+        batch["attention_mask"] = torch.cat([mask[:, :-1], torch.zeros_like(mask[:, -1:])], dim=1)

@@ -128,6 +128,10 @@ class Epoch:
 
         return width if all(width(size) == seen for size, seen in widths.items()) else int
 
+    def is_padded(self, index: int) -> bool:
+        """Even in a batch of its own."""
+        return self._width(self._feed.sizes[index]) > self._feed.sizes[index]
+
     def width_multiple(self) -> int:
         """The largest number that divides the width of every batch."""
         feed = self._feed

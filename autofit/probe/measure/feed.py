@@ -167,9 +167,14 @@ class Feed:
             # Inputs and targets are each padded to their longest. One sample alone is worst by both together.
             weight = int(micro_batch == 1)
             indices[-1] = max(self.scanned, key=lambda index: targets[index] + weight * self.sizes[index])
+        # A collator that pads to a multiple gives attention a mask for one long sample, and none for the next.
+        long_ones = (index for index in self._ranked[:SHORTLIST] if 2 * self.sizes[index] > self.sizes[indices[0]])
+        pads_alone = len(indices) == 1 and self.is_text and any(self.epoch.is_padded(index) for index in long_ones)
         while True:
             batch = self.batch(indices)
             cutoff = self.session.config.cutoff
+            if pads_alone:
+                batch_form.pad_last_token(batch)
             joined = len(indices) if self.flattens else 1
             yield _stretched(batch, cutoff, joined) if cutoff and not self.is_whole else batch
 
