@@ -17,7 +17,7 @@ CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
 .PHONY: test-promises-and-package soak-kills soak-epochs test-loops test-loops-quick
 .PHONY: test-recovery test-recovery-quick test-loops-and-recovery soak-recoveries bench-recovery
-.PHONY: self-test test-promises outside environments bench bench-overheads bench-plan bench-search
+.PHONY: self-test test-promises outside environments bench bench-overheads bench-plan bench-search bench-levers
 
 demo: $(CPU)/ready
 	$(IN_CPU) python examples/demo.py
@@ -96,7 +96,10 @@ lint: $(CPU)/ready
 	$(IN_CPU) mypy
 	$(IN_CPU) lint-imports
 
-bench: bench-overheads bench-plan bench-search bench-recovery
+bench: bench-overheads bench-plan bench-search bench-recovery bench-levers
+
+bench-levers: .venv-trl/stack .venv-axolotl/stack
+	$(IN_CUDA) python -m benchmarks.levers
 
 bench-recovery: $(CUDA)/ready
 	$(IN_CUDA) python -m benchmarks.recovery

@@ -22,6 +22,7 @@ from tests.project import ROOT, GiB, cpu_environment
 RELEASED = "56d8a25"
 WARM_UP = 2  # updates
 PARTS = 3  # of the timed updates, whose spread is the noise
+_STARTUP = str(Path(__file__).with_name("startup"))  # also while tuning, since run.sh keeps the PYTHONPATH
 _CONTEXT_GIB = 0.5
 Env = dict[str, str]
 
@@ -38,7 +39,7 @@ def source_of(version: str) -> Path:
 
 
 @contextlib.contextmanager
-def machine(case: Case, gib: float, also_on_path: Path, paced: bool = True) -> Iterator[Env]:
+def machine(case: Case, gib: float, version: str, paced: bool = True) -> Iterator[Env]:
     with contextlib.ExitStack() as stack:
         env = cpu_environment()
         if case.gpus:
@@ -49,7 +50,7 @@ def machine(case: Case, gib: float, also_on_path: Path, paced: bool = True) -> I
             }  # a mask must hold its values
         yield env | {
             "PATH": os.pathsep.join([str(ROOT / f".venv-{case.stack}/bin"), os.defpath]),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(also_on_path), env.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(source_of(version)), _STARTUP, env.get("PYTHONPATH")])),
             "HF_HOME": str(case.folder / "cache"),
             "TORCH_EXTENSIONS_DIR": str(ROOT / "build/extensions"),
             "AXOLOTL_DO_NOT_TRACK": "1",
@@ -62,7 +63,7 @@ def tune(case: Case, version: str, gib: float, length: int, *pins: str) -> dict[
     shutil.rmtree(out, ignore_errors=True)
     options = [word for pin in (*case.pins, *pins) for word in ("--pin", pin)]
     command = ["python", "-m", "autofit", "tune", "--out", str(out), *options, "--", *case.command(length)]
-    with machine(case, gib, source_of(version)) as env:
+    with machine(case, gib, version) as env:
         started = time.monotonic()
         call(command, env, case.folder, case.folder / f"{version}-{length}.log", 3600)
     result = json.loads((out / "result.json").read_text())
@@ -79,7 +80,7 @@ def tune(case: Case, version: str, gib: float, length: int, *pins: str) -> dict[
 
 def train(case: Case, command: list[str], gib: float, updates: int, paced: bool = True) -> list[dict[str, Any]]:
     """Each rank's figures. Empty if it failed."""
-    with machine(case, gib, Path(__file__).with_name("startup"), paced) as env, tempfile.TemporaryDirectory() as name:
+    with machine(case, gib, "today", paced) as env, tempfile.TemporaryDirectory() as name:
         own = {"BENCH_OUT": f"{name}/out", "BENCH_UPDATES": str(updates)}
         call(command, env | own, case.folder, case.folder / "train.log", 900)
         return [json.loads(path.read_text()) for path in Path(name).glob("out.*")]

@@ -8,7 +8,7 @@ import pytest
 from tests.cuda.jobs import pins
 from tests.project import JOBS, QUIET
 
-JOB = f"uneven.py {QUIET} --logging_steps 1 --max_steps 3 --learning_rate 1e-2 --bf16 --multiple 4"
+JOB = f"uneven.py {QUIET} --logging_steps 1 --max_steps 3 --learning_rate 1e-2 --bf16 --multiple 4 --max_length 256"
 TWO = f"torchrun --nproc_per_node 2 {JOB} --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
 RING = {"sequence_split": 2, "sharding": "fsdp_full"}
 
@@ -30,6 +30,7 @@ def deep_model(tmp_path_factory):
 def project(project_on, deep_model):
     project = project_on(2, 8)
     shutil.copy(JOBS / "uneven.py", project.path)
+    project.env["NOGPU_REAL_MIB"] = "16"  # for attention's mask
     shutil.copytree(deep_model, project.path / "model")
     return project
 
@@ -63,6 +64,7 @@ def test_a_ring_keeps_the_global_batch_and_the_gradient(project):
 
 def test_a_flattened_batch_whose_samples_see_each_other_is_refused(project):
     """With a cache, transformers does not look for the samples' boundaries."""
+    project.env["CUDA_VISIBLE_DEVICES"] = "0"
     result = tune(project, f"python {JOB} --per_device_train_batch_size 2 --use_cache true", 3, padding="none")
     assert result["left_out"]["padding=none"] == "each sample attends to the one before it in its batch"
 
@@ -134,7 +136,7 @@ def test_what_would_train_otherwise_is_left_out(project, flags, knobs, reason):
 
 @pytest.mark.slow
 def test_a_sequence_is_split_before_a_cutoff_is_proposed(project_on, full_size_model):
-    project = project_on(2, 24)
+    project = project_on(2, 28)
     shutil.copy(JOBS / "uneven.py", project.path)
     model = f"--model_name_or_path {full_size_model('llama-3.2-1b')} --dtype bfloat16 --max_length 16384"
     job = f"torchrun --nproc_per_node 2 {JOB} {model} --per_device_train_batch_size 1"

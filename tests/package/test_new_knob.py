@@ -27,16 +27,17 @@ def test_a_knob_needs_only_new_files_and_one_line(checkout, tmp_path):
     # At rank 512 the adapters take 80 MiB with their gradients and Adam's state, and at 128 they take 20.
     project = Project(tmp_path / "project", cpu_environment() | {"PYTHONPATH": str(checkout)})
     job = f"python train.py {QUIET} --lora_rank 512 --max_length 16 --max_steps 2 --per_device_train_batch_size 1"
-    options = "--memory-limit 48MiB --pin workers=2 --pin checkpointing=off"
+    job += " --dataloader_num_workers 1"
+    options = "--memory-limit 48MiB --pin prefetch=4 --pin checkpointing=off"
     refused = project.autofit(f"tune {options} -- {job}", expect=3).result
-    assert (refused["as_given"]["candidate"]["workers"], refused["as_given"]["candidate"]["lora_rank"]) == (0, 512)
+    assert (refused["as_given"]["candidate"]["prefetch"], refused["as_given"]["candidate"]["lora_rank"]) == (2, 512)
     (proposal,) = refused["proposals"]
     assert (proposal["changes_training"], proposal["accept"]) == (["lora_rank"], ["--pin", "lora_rank=128"])
     assert proposal["costs"] == ["adapters of rank 128 can learn less"]
     in_force = project.trials()[-1]["facts"]["knobs"]
-    assert (in_force["workers"], in_force["lora_rank"]) == (2, 128)
+    assert (in_force["prefetch"], in_force["lora_rank"]) == (4, 128)
 
     accepted = project.autofit(f"tune {options} --allow lora_rank -- {job}").result
     assert (accepted["status"], accepted["launches"]) == ("vetted", refused["launches"])
     command = " ".join(accepted["command"]).replace("=", " ")
-    assert "--dataloader_num_workers 2" in command and "--lora_rank 128" in command
+    assert "--dataloader_prefetch_factor 4" in command and "--lora_rank 128" in command

@@ -456,7 +456,7 @@ def test_another_sampler_runs_through_the_same_search_in_silence(peer, capfd, re
 
 # No prediction knows of these.
 KEPT_LAYERS = Knob(name="kept_layers", domain=Numbers(least=0, to_try=lambda _: (0, 4, 8), memory=1))
-WORKERS = Knob(name="workers", domain=Numbers(least=0, to_try=lambda _: (0, 2, 8)), cost=Cost(speed_doubt=0.2))
+THREADS = Knob(name="threads", domain=Numbers(least=0, to_try=lambda _: (0, 2, 8)), cost=Cost(speed_doubt=0.2))
 LORA_RANK = Knob(
     name="lora_rank",
     domain=Numbers(to_try=lambda _: (8, 128, 32, 16), memory=1),
@@ -490,21 +490,21 @@ def test_a_new_number_is_lowered_to_fit_before_the_training_is_changed(world_wit
 @pytest.mark.parametrize("seed", range(6))
 def test_a_new_number_is_searched_for_speed(world_with, seed):
     own, best = random.Random(seed).sample((0, 2, 8), 2)
-    world = world_with(WORKERS, own, seed)
+    world = world_with(THREADS, own, seed)
     speed = world.speed
-    world.speed = lambda c: speed(c) * (1.3 if c["workers"] == best else 1)
-    assert world.tune()["workers"] == best
+    world.speed = lambda c: speed(c) * (1.3 if c["threads"] == best else 1)
+    assert world.tune()["threads"] == best
 
 
 def test_a_number_stays_if_the_job_lacks_or_fixes_it_and_one_that_is_ignored_costs_only_that_value(world_with):
-    assert world_with(WORKERS, None, 1).tune()["workers"] is None
-    world = world_with(WORKERS, 0, 1)
-    world.speed = lambda c: 100 + 20 * c["workers"]
-    world.fault = lambda c: c["workers"] == 8 and {"verdict": Verdict.NOT_APPLIED, "blame": ("workers",), "reason": "4"}
-    assert (world.tune()["workers"], world.answer.left_out[LeftOut("workers", "8")]) == (2, "4")
-    constraints = JobConstraints(fixed={"workers": Obstacle("it is in code", "free it")})
+    assert world_with(THREADS, None, 1).tune()["threads"] is None
+    world = world_with(THREADS, 0, 1)
+    world.speed = lambda c: 100 + 20 * c["threads"]
+    world.fault = lambda c: c["threads"] == 8 and {"verdict": Verdict.NOT_APPLIED, "blame": ("threads",), "reason": "4"}
+    assert (world.tune()["threads"], world.answer.left_out[LeftOut("threads", "8")]) == (2, "4")
+    constraints = JobConstraints(fixed={"threads": Obstacle("it is in code", "free it")})
     world.problem = dataclasses.replace(world.problem, constraints=constraints)
-    assert (world.tune()["workers"], world.answer.left_out[LeftOut("workers")]) == (0, "it is in code; free it")
+    assert (world.tune()["threads"], world.answer.left_out[LeftOut("threads")]) == (0, "it is in code; free it")
 
 
 @pytest.mark.parametrize("seed", range(3))

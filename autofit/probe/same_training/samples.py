@@ -10,7 +10,7 @@ import copy
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -97,12 +97,15 @@ def _token_labels(batch: Batch, count: int) -> torch.Tensor | None:
     return labels if sample_sizes.token_tensors(batch) else None
 
 
-def of_this_rank(indices: list[int], session: Session) -> Iterator[int]:
-    """A ring of ranks gets in turn what each of them would get alone, so an update has the same under any ring."""
-    stride = max(len(indices) // ranks.world_size(), 1)
+def of_this_rank(session: Session, *pools: Sequence[int]) -> Iterator[int]:
+    """The ranks take turns in drawing from the pools.
+
+    A ring of ranks gets in turn what each of them would get alone, so an update has the same under any ring.
+    """
+    stride = max(len(pools[0]) // ranks.world_size(), 1)
     first = ranks.data_rank(session) * session.ring_ranks
     ring = range(first, first + session.ring_ranks)
-    alone = (itertools.islice(itertools.cycle(indices), rank * stride, None) for rank in ring)
+    alone = (itertools.islice(itertools.cycle(pools[rank % len(pools)]), rank * stride, None) for rank in ring)
     return itertools.chain.from_iterable(zip(*alone, strict=True))
 
 
@@ -172,7 +175,7 @@ class Samples:
 
     def batches(self, size: int) -> Iterator[Batch]:
         """Each rank gets the same samples in the same order, whatever the size."""
-        order = of_this_rank(self._indices, self._feed.session)
+        order = of_this_rank(self._feed.session, self._indices)
         while True:
             yield self._batch(itertools.islice(order, size))
 

@@ -21,7 +21,9 @@ from . import fixed_randomness
 from .samples import IGNORED, copied, of_this_rank, short_tokens, shortened
 
 COUNT = 31  # a prime, as in `samples`
-_LENGTHS = (1, 4, 1, 2, 3)  # in short lengths
+# In short lengths, for even and for odd ranks. A norm shows other weights only if the ranks' tokens differ severalfold.
+_LENGTHS = ((1, 3, 1, 2), (6, 4, 5))
+_LONGEST = 6
 _LEAK = 1e-3  # of the gradient for a sample's own tokens. A mixture's balancing loss gives its neighbour less
 
 
@@ -33,12 +35,13 @@ class UnevenSamples:
         sizes = feed.sizes_of_first(COUNT)
         # A collator for samples of one length need not know how to pad. Those get unequal targets only.
         self._is_cut_evenly = len(set(sizes.values())) == 1
-        self._unit = short_tokens(feed.session)
+        unit = short_tokens(feed.session)
+        drawn = [pair for pattern in _LENGTHS for pair in zip(sizes, itertools.cycle(pattern))]
+        self._tokens = [unit * units for _, units in drawn]
         self._samples: list[Any] = []
-        for index, units in zip(sizes, itertools.cycle(_LENGTHS)):
+        for (index, _), tokens in zip(drawn, self._tokens, strict=True):
             with fixed_randomness.seeded():
-                tokens = self._unit * (max(_LENGTHS) if self._is_cut_evenly else units)
-                self._samples.append(shortened(feed.rows[index], tokens))
+                self._samples.append(shortened(feed.rows[index], unit * _LONGEST if self._is_cut_evenly else tokens))
 
     def __bool__(self) -> bool:
         return all(isinstance(sample, dict) and "input_ids" in sample for sample in self._samples)
@@ -49,11 +52,12 @@ class UnevenSamples:
         if self._is_cut_evenly and not self._feed.flattens:
             batch["labels"] = batch["labels"].clone()  # they may be the inputs themselves
             for row, position in zip(batch["labels"], positions, strict=True):
-                row[: -self._unit * _LENGTHS[position % len(_LENGTHS)]] = IGNORED
+                row[: -self._tokens[position]] = IGNORED
         return batch
 
     def batches(self, size: int) -> Iterator[Batch]:
-        order = of_this_rank(list(range(len(self._samples))), self._feed.session)
+        half = len(self._samples) // 2
+        order = of_this_rank(self._feed.session, range(half), range(half, 2 * half))
         while True:
             yield self._collate(list(itertools.islice(order, size)))
 

@@ -1,14 +1,10 @@
-"""Times a Trainer's first $BENCH_UPDATES updates, writes each rank's figures beside $BENCH_OUT, and ends the process."""
+"""With $BENCH_OUT, times a Trainer's first $BENCH_UPDATES updates, writes each rank's figures, and ends the process."""
 
 import ctypes
 import json
 import os
 import time
 
-import torch
-import transformers
-
-fetch = transformers.Trainer.get_batch_samples
 marks = []
 
 
@@ -22,20 +18,25 @@ def clock():
     return time.monotonic(), read()
 
 
+def count_tokens(batch):
+    return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
+
+
 def timed_fetch(trainer, *arguments):
     wall, card = clock()
     batches, items = fetch(trainer, *arguments)
-    tokens = sum(
-        int(one["attention_mask"].sum()) if "attention_mask" in one else one["input_ids"].numel() for one in batches
-    )
-    marks.append({"wall": wall, "card": card, "tokens": tokens})
+    marks.append({"wall": wall, "card": card, "tokens": sum(map(count_tokens, batches))})
     if len(marks) > int(os.environ["BENCH_UPDATES"]):
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
         with open(f"{os.environ['BENCH_OUT']}.{trainer.args.process_index}", "w") as file:
             json.dump({"marks": marks, "allocated": peak}, file)
-        trainer.accelerator.wait_for_everyone()
         os._exit(0)
     return batches, items
 
 
-transformers.Trainer.get_batch_samples = timed_fetch
+if "BENCH_OUT" in os.environ:
+    import torch
+    import transformers
+
+    fetch = transformers.Trainer.get_batch_samples
+    transformers.Trainer.get_batch_samples = timed_fetch
