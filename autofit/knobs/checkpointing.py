@@ -11,7 +11,7 @@ from autofit.knobs.base import Knob, Rule, Scope
 from autofit.knobs.domains import Choices
 from autofit.knobs.spelling import SWITCH, Spelling
 
-PARTIAL = ("every_4", "every_3", "every_2")
+PARTIAL = ("every_8", "every_6", "every_4", "every_3", "every_2")
 
 _NAMES = (
     *("activation_checkpointing", "gradient_checkpointing", "use_gradient_checkpointing"),

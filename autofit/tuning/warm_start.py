@@ -31,6 +31,8 @@ def _in_folder(folder: ResultFolder, problem: Problem, used: set[int]) -> Iterat
     own_sizes = {"cutoff": problem.given.cutoff, "eval_batch": problem.given.eval_batch}
     jobs: dict[tuple[str, int], list[Outcome]] = collections.defaultdict(list)
     for trial in reversed(folder.read_trials(folder.read_state().first_trial)):
+        if problem.given.keys() - trial.request.launched.keys():
+            continue  # it was stored before some knob existed, so it is not known what it measured
         if kind and trial.number not in used and _kind(trial.facts) == kind and trial.facts.data:
             jobs[trial.fingerprint, trial.facts.data.longest] += trial.outcomes
     for (_, longest), outcomes in jobs.items():

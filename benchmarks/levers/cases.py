@@ -34,6 +34,7 @@ class Case:
     pins: tuple[str, ...] = ("fused_loss=off",)  # the emulator cannot time Liger
     # With these settings the job must need a little more than there is. Without them it has 80 GiB.
     just_too_large: dict[str, Any] | None = None
+    excess: float = 0.05  # by which it needs more than the budget, which leaves out the headroom
     length: int = 2048
     usual_length: int = 200  # the median
     first_lengths: tuple[int, ...] = ()  # at which the search for each version's longest sample begins
@@ -100,15 +101,19 @@ _EVEN = 10**6  # as a usual length, it makes every sample reach the cutoff
 SPEED = (
     Case(name="short-trl", program="trl", settings=_TRL | _SHORT),
     Case(name="short-axolotl", program="axolotl", settings=_AXOLOTL | _SHORT),
-    Case(
-        name="checkpointing",
-        program="uneven.py",
-        settings=_BF16 | {"gradient_accumulation_steps": 4},
-        model="llama-3.2-3b",
-        just_too_large={},
-        length=4096,
-        usual_length=_EVEN,
-        updates=6,
+    *(
+        Case(
+            name=f"checkpointing-{percent}",
+            program="uneven.py",
+            settings=_BF16 | {"gradient_accumulation_steps": 4},
+            model="llama-3.2-3b",
+            just_too_large={},
+            excess=percent / 100,
+            length=4096,
+            usual_length=_EVEN,
+            updates=6,
+        )
+        for percent in (1, 5)
     ),
     # The host really updates what is offloaded, so the model is one whose optimizer fits this machine.
     Case(

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from autofit.core.options import Options
 from benchmarks.levers.cases import HOME, Case
 from benchmarks.peers.runs import call
 from tests.emulator.cards import USABLE_SHARE, emulated_cards
@@ -59,8 +60,8 @@ def machine(case: Case, gib: float, version: str, paced: bool = True) -> Iterato
 
 
 def tune(case: Case, version: str, gib: float, length: int, *pins: str) -> dict[str, Any]:
-    out = case.folder / version
-    shutil.rmtree(out, ignore_errors=True)
+    out = case.folder / version / "result"  # with no other beside it, whose trials would give it a warm start
+    shutil.rmtree(out.parent, ignore_errors=True)
     options = [word for pin in (*case.pins, *pins) for word in ("--pin", pin)]
     command = ["python", "-m", "autofit", "tune", "--out", str(out), *options, "--", *case.command(length)]
     with machine(case, gib, version) as env:
@@ -88,7 +89,7 @@ def train(case: Case, command: list[str], gib: float, updates: int, paced: bool 
 
 def speeds(case: Case, version: str, gib: float) -> dict[str, Any]:
     """Tokens a second in each part of the timed updates, by the wall's clock, and over all of them by the card's."""
-    (rank,) = train(case, [str(case.folder / version / "run.sh")], gib, WARM_UP + case.updates)
+    (rank,) = train(case, [str(case.folder / version / "result/run.sh")], gib, WARM_UP + case.updates)
     marks = rank["marks"][WARM_UP:]
 
     def rate(some: list[dict[str, float]], clock: str) -> float:
@@ -100,8 +101,8 @@ def speeds(case: Case, version: str, gib: float) -> dict[str, Any]:
 
 
 def card_gib(case: Case) -> float:
-    """Where the job is to be just too large, its tensors and context would fill the card, and so leave no headroom."""
     if case.just_too_large is None:
         return 80
     (rank,) = train(case, case.command(case.length, **case.just_too_large), 80, 2, paced=False)
-    return round((rank["allocated"] / GiB + _CONTEXT_GIB) / USABLE_SHARE, 1)
+    budget_gib = (rank["allocated"] / GiB + _CONTEXT_GIB) / (1 + case.excess)
+    return round(budget_gib / (1 - Options.headroom) / USABLE_SHARE, 1)

@@ -550,7 +550,7 @@ def test_a_loss_that_depends_on_the_split_still_gets_the_other_knobs():
     given = world.problem.given
     world.need = lambda c: (20 if (c.micro_batch, c.checkpointing) == (given.micro_batch, "off") else 1) * GiB
     world.norm = lambda candidate: float(candidate.micro_batch)
-    assert world.tune() == given.replace(checkpointing="every_4")
+    assert world.tune() == given.replace(checkpointing=f"every_{min(world.problem.model.layers // 2, 8)}")
     assert "--allow micro_batch" in world.answer.left_out[LeftOut("micro_batch")]
 
 
