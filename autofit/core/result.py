@@ -112,6 +112,7 @@ class Result(Vetted):
     loop: LoopFacts | None = None  # as the confirmation saw it
     variant: str = ""  # that it was seen under
     schedule: str = ""  # digest of the length and warm-up for which the split was checked
+    order: str = ""  # digest of the settings for which the order of rebalanced batches was checked
     seal: str = ""
     too_short_at: str | None = None  # digest of a length at which a whole search did not pay
 

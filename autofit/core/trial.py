@@ -147,6 +147,7 @@ class Trial:
     reads: str = ""  # names the record of what the trials of its search read
     length: str = ""  # digest of the settings that say how long the job trains
     schedule: str = ""  # digest of those, and of the warm-up, that a loop may count in batches
+    order: str = ""  # digest of the settings that the order of the samples rests on
     variant: str = ""  # digest of what the fingerprint leaves out, such as the seed and the learning rate
 
     @property

@@ -18,6 +18,11 @@ _EVEN_SHARE = 0.95  # of the longest sample: with such a mean length there is no
 _OWN = ("padding",)
 
 
+def rebalances(candidate: Candidate, given: Candidate) -> bool:
+    """Whether it puts the rebalancer's order of samples in place of the job's."""
+    return candidate["padding"] == "rebalanced" != given["padding"]
+
+
 def _are_even(problem: Problem) -> bool:
     lengths = problem.facts.data.lengths if problem.facts.data else ()
     if not lengths:

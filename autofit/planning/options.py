@@ -127,6 +127,6 @@ def _one_at_a_time(layout: Candidate, hardware: Hardware, problem: Problem) -> C
 
 
 def _leanest(space: Space, base: Candidate) -> list[Candidate]:
-    """For each way of sharding, offloading, checkpointing and splitting. The last wins: choices go from heavy to lean."""
+    """For each sharding, offload, checkpointing and split. The last wins: choices go from heavy to lean."""
     lean = {(c.sharding, c.offload, c.checkpointing, c.sequence_ranks): c for c in space.layouts(base)}
     return [layout for layout in lean.values() if layout.checkpointing in ("on", "offload")] or list(lean.values())

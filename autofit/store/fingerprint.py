@@ -155,6 +155,12 @@ def length(job: Job) -> str:
     return contents.of_settings(setting for setting in volatile if _LENGTH.search(setting.name))
 
 
+def order(job: Job, ranks: int) -> str:
+    """Of what decides whether rebalanced batches make the job's own updates. On several ranks later epochs may not."""
+    seeds = contents.of_settings(own for own in job.settings if own.shapes_updates and own.name.endswith("seed"))
+    return digest([seeds, length(job)]) if ranks > 1 else seeds
+
+
 def schedule(job: Job, facts: Facts | None) -> str:
     """Of the length and the warm-up, but for Trainer's own settings, which it always counts in updates."""
     trainers = facts.trainer.fields if facts and facts.trainer else ()

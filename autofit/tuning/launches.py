@@ -68,6 +68,8 @@ class Launches:
             facts = facts.completed_by(later.facts, same_data=later.request.launched.cutoff == given.cutoff)
         if facts.trainer and own.length != fingerprint.length(self._context.job):
             facts = replace(facts, length_is_stale=True)
+        if facts.data and own.order != fingerprint.order(self._context.job, own.facts.topology.ranks):
+            facts = replace(facts, data=replace(facts.data, orders=()))
         return replace(
             self._context.problem(facts, given), late_failures=tuple(map(self.completed, self.late_failures))
         )
@@ -239,6 +241,7 @@ class Launches:
             variant=self._variant(),
             schedule=fingerprint.schedule(context.job, trial.facts),
             length=fingerprint.length(context.job),
+            order=fingerprint.order(context.job, trial.facts.topology.ranks),
         )
         context.archive.write_reads(self.reads)
         context.folder.write_trial(trial)

@@ -9,6 +9,7 @@ from autofit.core.result import Result, Status
 from autofit.core.trial import Purpose, Trial, Verdict
 from autofit.hardware import slurm
 from autofit.knobs import deals_otherwise
+from autofit.knobs.padding import rebalances
 from autofit.report import notes, progress
 from autofit.search.search import search
 from autofit.store import fingerprint
@@ -43,6 +44,7 @@ def measure(context: Context, match: Match | None, retunes: bool) -> Result:
         steering=context.options.steering(),
         reads=launches.reads.name,
         schedule=fingerprint.schedule(job, result.facts),
+        order=fingerprint.order(job, result.facts.topology.ranks if result.facts else 1),
         sandbox=sandbox,
     )
 
@@ -100,6 +102,9 @@ def _stored_trials(context: Context, launches: Launches, first: int) -> list[Tri
         today = context.job.given(own.facts)
         if any(value is not None and knob not in own.request.launched for knob, value in today.items()):
             continue  # it was stored before that knob existed, so its value in these trials is not known
+        has_rebalanced = any(rebalances(trial.request.launched, own.request.launched) for trial in stored)
+        if has_rebalanced and own.order != fingerprint.order(context.job, own.facts.topology.ranks):
+            continue
         reads = context.archive.read_reads(own.reads)
         if reads and not context.changes_in(reads):
             launches.reads = reads

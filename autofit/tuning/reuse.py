@@ -9,6 +9,7 @@ from autofit.core.result import Proposal, Result, Status, Vetted
 from autofit.engines import can_resume
 from autofit.hardware import slurm
 from autofit.knobs import deals_otherwise
+from autofit.knobs.padding import rebalances
 from autofit.report.progress import say
 from autofit.store import archive, contents, fingerprint
 from autofit.store.archive import Archive
@@ -93,6 +94,9 @@ def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bo
         context.job, stored.facts
     ):
         changes.append(Change(Kind.SETTING, "the loop's length or warm-up"))
+    order = fingerprint.order(context.job, stored.facts.topology.ranks)
+    if rebalances(result.candidate, stored.as_given.candidate) and stored.order != order:
+        changes.append(Change(Kind.SETTING, "the seed or the length, on which the order of the samples rests"))
     return Match(result, reads, [*changes, *context.changes_in(reads)])
 
 

@@ -62,9 +62,8 @@ def _longest(case: Case, version: str, first: int) -> tuple[int, int]:
 
 def _compare_length(case: Case) -> None:
     old, new = (_longest(case, version, first) for version, first in zip(VERSIONS, case.first_lengths, strict=True))
-    print(
-        f"{case.name}: {old[0]:,} fit and {old[1]:,} do not; today {new[0]:,} and {new[1]:,}: {new[0] / old[0]:.2f} times"
-    )
+    lengths = f"{old[0]:,} fit and {old[1]:,} do not; today {new[0]:,} and {new[1]:,}"
+    print(f"{case.name}: {lengths}: {new[0] / old[0]:.2f} times")
 
 
 def main() -> None:

@@ -73,7 +73,7 @@ class Case:
             return [*launcher, str(JOBS / self.program), *flags]
         self._write_data(length)
         (self.folder / "job.yaml").write_text(yaml.safe_dump(settings))
-        return "trl sft --config job.yaml".split() if self.program == "trl" else "axolotl train job.yaml".split()
+        return ["trl", "sft", "--config", "job.yaml"] if self.program == "trl" else ["axolotl", "train", "job.yaml"]
 
     def _write_data(self, length: int) -> None:
         """Log-normal lengths, and one sample that reaches the cutoff."""

@@ -38,7 +38,8 @@ with torch.profiler.profile():
 def test_a_job_with_a_config_is_tuned_trained_and_reused(project):
     project.write("job.yaml", CONFIG)
     project.write("texts/train.txt", "\n\n".join(f"Sample {n} says" + " so" * (4 + n % 13) for n in range(64)))
-    job, limit = "--memory-limit 36MiB train.py --config job.yaml", 36 * MiB
+    pins = "--pin padding=usual --pin checkpointing=off,on"  # of all the cures, the clock would pick any
+    job, limit = f"--memory-limit 36MiB {pins} train.py --config job.yaml", 36 * MiB
     before = project.files()
 
     result = project.autofit(f"tune {job}").result

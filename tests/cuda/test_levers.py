@@ -69,6 +69,15 @@ def test_a_flattened_batch_whose_samples_see_each_other_is_refused(project):
     assert result["left_out"]["padding=none"] == "each sample attends to the one before it in its batch"
 
 
+def test_rebalancing_is_reused_for_another_warm_up_and_not_for_another_seed(project):
+    project.env["CUDA_VISIBLE_DEVICES"] = "0"
+    job = f"python {JOB} --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
+    launches = tune(project, job, padding="rebalanced")["launches"]
+    assert tune(project, f"{job} --warmup_steps 1", padding="rebalanced")["status"] == "vetted"
+    assert len(project.trials()) == launches
+    assert "seed 42" in tune(project, f"{job} --seed 7", 3, padding="rebalanced")["left_out"]["padding=rebalanced"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "knobs",
@@ -125,7 +134,6 @@ def test_ulysses_comes_into_force_with_its_cost(project):
         ("--quirk pads_left", RING, "packed or left-padded"),
         ("--multiple 1", RING, "a multiple of twice the split"),
         ("--average_tokens_across_devices false", RING, "on the same samples"),
-        ("--seed 7", {"padding": "rebalanced"}, "seed 42"),
         ("--max_steps 30", {"padding": "rebalanced"}, "after the first epoch"),
     ],
 )

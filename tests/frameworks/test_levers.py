@@ -1,4 +1,4 @@
-"""The ways to save padding, recomputation and memory that each framework spells for itself, on a model with true values."""
+"""The savings of padding, recomputation and memory that each framework spells for itself, with true values."""
 
 import pytest
 

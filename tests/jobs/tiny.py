@@ -141,9 +141,9 @@ class Misbehave(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
         if "leaks" in quirks:
             self.hoard.append(torch.empty(2**25, dtype=torch.uint8, device=args.device))
-        if state.global_step < 2 or rank != args.world_size - 1:
+        if state.global_step < 3 or rank != args.world_size - 1:
             return
-        if "litters" in quirks and state.global_step == 2:
+        if "litters" in quirks and state.global_step == 3:
             self.litter()
         if "hangs" in quirks:
             time.sleep(3600)
