@@ -31,7 +31,7 @@ from autofit.core.trial import Memory, Outcome, Purpose, Request, Speed, Trial, 
 from autofit.core.units import GiB
 from autofit.core.workload import Workload
 from autofit.hardware import catalog
-from autofit.knobs import layout_of, training_of
+from autofit.knobs import KNOBS, layout_of, training_of
 from autofit.predict import model
 from autofit.predict.prior import Prior
 from autofit.search.estimator import WarmStart
@@ -41,6 +41,8 @@ from autofit.search.study import values_by_knob
 from tests.emulator.models import SHAPES
 
 MOST_ERROR, STEP_NOISE, LAUNCH_NOISE = 0.20, 0.015, 0.01
+_DEFAULTS = {knob.name: knob.default for knob in KNOBS.values() if knob.default is not None}
+_LONG_TAIL = ((1 / 32, 300_000), (1 / 16, 400_000), (1 / 8, 200_000), (1 / 4, 90_000), (1 / 2, 9_000), (1, 1_000))
 _MISTRAL = SHAPES["mistral-7b"] | {"sliding_window": None}
 MODELS = {
     "7B": _MISTRAL,
@@ -62,6 +64,7 @@ class Cluster:
         card, shape = catalog.parse(dice.choice(["A100-80GB", "H100-80GB", "A100-40GB"]))[1], traced.shape
         length, size = dice.choice([1024, 2048, 4096, 8192]), dice.choice([1, 2, 4, 8])
         given = Candidate(
+            _DEFAULTS,
             micro_batch=size,
             accumulation=dice.choice([1, 2, 4]) * (1 + (size < 4)),
             checkpointing=dice.choice(["off", "on"]),
@@ -78,6 +81,8 @@ class Cluster:
             logits=shape.vocabulary,
             adapters=bool(rank),
             attentions=("sdpa", "flash"),
+            attends_fully=True,
+            key_heads=shape.key_heads,
             **{
                 name: getattr(shape, name)
                 for name in ("hidden", "layers", "heads", "intermediate", "largest_layer", "largest_tensor")
@@ -92,10 +97,13 @@ class Cluster:
             context_bytes=GiB,
             capability=8,
         )
+        is_uneven = self._draw("lengths") > 0
+        lengths = tuple((int(share * length), rows) for share, rows in (_LONG_TAIL if is_uneven else [(1, 10**6)]))
+        text = {"is_text": True, "width_multiple": 256, "lengths": lengths, "orders": ("first", "second")}
         facts = Facts(
             model=seen,
-            data=DataFacts(rows=10**6, scanned=10**6, whole=True, longest=length),
-            trainer=TrainerFacts(bf16=True, optim="adamw_torch_fused", max_steps=5000),
+            data=DataFacts(rows=10**6, scanned=10**6, whole=True, longest=length, **text),
+            trainer=TrainerFacts(bf16=True, optim="adamw_torch_fused", max_steps=5000, sums_tokens=True),
             mixed_precision="bf16",
             device=device,
         )
@@ -107,16 +115,21 @@ class Cluster:
         workload = Workload(lora_rank=rank, weight_bits=16, mixed_precision="bf16", optimizer="adamw_torch_fused")
         self.prior = Prior(self.problem, traced, workload, card)
         self._error, self._dice = functools.cache(self._draw), dice
-        self.label = f"{self.name} {'LoRA' if rank else 'full'} {length} on {gpus} × {card.name}"
+        self.label = f"{self.name} {'LoRA' if rank else 'full'} {'up to ' * is_uneven}{length} on {gpus} × {card.name}"
         self.trials: list[Trial] = []
 
     def _draw(self, *about: object) -> float:
         return random.Random(repr((self._seed, about))).uniform(-1, 1)
 
+    def _lever_error(self, about: str, c: Candidate, *knobs: str) -> float:
+        return sum(self._error(about, knob, c[knob]) for knob in knobs if c[knob] != _DEFAULTS[knob])
+
     def allocated(self, c: Candidate) -> float:
         error, moments = self._error, self.prior.moments(c)
         of_state = 1 + 0.10 * error("state") + 0.10 * error(c.sharding, c.offload)
         of_activations = 1 + 0.15 * error("activations") + 0.10 * error(c.checkpointing, c.fused_loss)
+        of_state += 0.05 * self._lever_error("state", c, "offload_percent")
+        of_activations += 0.10 * self._lever_error("activations", c, "padding", "sequence_split")
         predicted = max(map(sum, moments))
         true = max(state * of_state + held * of_activations for state, held in moments)
         return min(max(true, predicted * (1 - MOST_ERROR)), predicted * (1 + MOST_ERROR))
@@ -138,15 +151,18 @@ class Cluster:
             c.micro_batch
         )
         off += sum(0.04 * error(knob, c[knob]) for knob in ("sharding", "checkpointing", "fused_loss", "micro_batch"))
+        off += 0.08 * self._lever_error("speed", c, "padding", "sequence_split", "offload_percent")
         return predicted * min(max(math.exp(off), 1 - MOST_ERROR), 1 + MOST_ERROR)
 
     def loop(self, launched: Candidate) -> LoopFacts | None:
         """The first updates have short samples, and fit if the weights, gradients and optimizer state do."""
-        if launched.samples_per_rank != self.problem.given.samples_per_rank:
+        if not launched.has_update_of(self.problem.given):
             return None
         fits = self.prior.floor_bytes(launched) < self.capacity or self.fits(launched)
         gradient = Gradient(loss=1.0, norm=1.0, weights=()) if fits else None
-        return LoopFacts(stop=5000, stop_understood=True, gradient=gradient)
+        return LoopFacts(
+            stop=5000, stop_understood=True, gradient=gradient, uneven_gradient=gradient, uneven_samples="a"
+        )
 
     def run(self, request: Request) -> bool:
         outcomes, drift = [], self._dice.gauss(1, LAUNCH_NOISE)
