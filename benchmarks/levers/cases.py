@@ -116,15 +116,18 @@ SPEED = (
         for percent in (1, 5)
     ),
     # The host really updates what is offloaded, so the model is one whose optimizer fits this machine.
-    Case(
-        name="offload",
-        program="uneven.py",
-        settings=_TRAINER | {"bf16": True, "gradient_accumulation_steps": 8},
-        shape={"vocab_size": 32000, "num_hidden_layers": 8},
-        pace=1,
-        just_too_large={"gradient_checkpointing": True},
-        usual_length=_EVEN,
-        updates=6,
+    *(
+        Case(
+            name=f"offload-{accumulation}",
+            program="uneven.py",
+            settings=_TRAINER | {"bf16": True, "gradient_accumulation_steps": accumulation},
+            shape={"vocab_size": 32000, "num_hidden_layers": 8},
+            pace=1,
+            just_too_large={"gradient_checkpointing": True},
+            usual_length=_EVEN,
+            updates=6,
+        )
+        for accumulation in (1, 8)
     ),
     Case(
         name="cpu-short",

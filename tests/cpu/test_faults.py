@@ -18,7 +18,7 @@ from autofit.run.trial.events import TrialEvents
 from autofit.run.trial.watchdog import Vitals, Watchdog
 from tests.project import QUIET, GiB, wait_until
 
-AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin cutoff=64 --pin optimizer=own"
+AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin padding=usual --pin cutoff=64 --pin optimizer=own"
 JOB = f"torchrun --nproc_per_node 2 tiny.py {QUIET} --use_cpu --ddp_timeout 180000000"
 
 

@@ -40,6 +40,12 @@ def test_an_engine_that_saves_or_clips_otherwise_or_ignores_offload_is_refused(p
         "eval_batch": 8,
         "quantization": "none",
         "optimizer": "own",
+        "fused_optimizer": "on",
+        "offload_percent": 100,
+        "padding": "usual",
+        "sequence_split": 1,
+        "ulysses_split": 1,
+        "workers": 0,
     }
 
     offloaded = refusal(project, job, sharding="zero2", offload="optimizer")

@@ -8,7 +8,7 @@ import pytest
 from tests.project import QUIET, MiB, wait_until
 
 JOB = f"-- python tiny.py {QUIET} --max_steps 2"
-AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin cutoff=64 --pin optimizer=own"
+AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin padding=usual --pin cutoff=64 --pin optimizer=own"
 
 
 def test_outputs_and_secrets_stay_out(project):

@@ -5,7 +5,7 @@ import stat
 
 from tests.project import QUIET
 
-AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin optimizer=own"
+AS_IT_IS = "--pin micro_batch=8 --pin checkpointing=off --pin padding=usual --pin optimizer=own"
 SECRETS = {
     "key": "sk-" + "q7Zp3kXw9Lm2" * 3,
     "password": "open-" + "sesame9",
