@@ -8,7 +8,8 @@ import pytest
 from tests.cuda.jobs import pins
 from tests.project import JOBS, QUIET
 
-JOB = f"uneven.py {QUIET} --logging_steps 1 --max_steps 3 --learning_rate 1e-2 --bf16 --multiple 4 --max_length 256"
+# At ten times this rate, rounding alone moves the third gradient by a sixth between two splits of the job itself.
+JOB = f"uneven.py {QUIET} --logging_steps 1 --max_steps 3 --learning_rate 1e-3 --bf16 --multiple 4 --max_length 256"
 TWO = f"torchrun --nproc_per_node 2 {JOB} --per_device_train_batch_size 2 --gradient_accumulation_steps 2"
 RING = {"sequence_split": 2, "sharding": "fsdp_full"}
 
