@@ -129,6 +129,9 @@ class PolicySampler(optuna.samplers.BaseSampler):  # type: ignore[misc]
 
 
 def _is_pointless(candidate: Candidate, fits: Collection[Candidate]) -> bool:
-    """It recomputes more than one that fits does, or it has been timed already, with either allocator."""
+    """It splits or recomputes more than it has to, or it has been timed already, with either allocator."""
+    # Whole sequences in a smaller batch give each GPU as many tokens, and need no ring.
+    if 1 < candidate.sequence_ranks <= candidate.micro_batch and any(fit.sequence_ranks == 1 for fit in fits):
+        return True
     is_timed = any(candidate.replace(allocator=allocator) in fits for allocator in KNOBS["allocator"].choices)
     return is_timed or any(other in fits for other in sweeps.recomputing_less(candidate))

@@ -19,6 +19,7 @@ from autofit.knobs import KNOBS
 from autofit.predict.prior import Prior
 from autofit.probe.measure import batch_form
 from autofit.search import foregone
+from autofit.search.policy import _is_pointless
 from autofit.search.rules import objection
 from autofit.search.space import Space
 from tests.unit.test_search import World
@@ -74,6 +75,13 @@ def test_a_ring_comes_before_any_cutoff_and_raises_the_accumulation():
     winner = world.tune()
     assert (winner["sequence_split"], winner.cutoff, world.answer.permitted) == (4, 8192, True)
     assert winner.accumulation == 4 * world.problem.given.samples_per_rank
+
+
+def test_a_ring_is_tried_for_speed_only_with_less_than_a_sample_for_each_gpu():
+    whole = Candidate(micro_batch=2, accumulation=4, sequence_split=1)
+    small, large = (whole.replace(**RING, micro_batch=size, accumulation=16 // size) for size in (1, 8))
+    assert (_is_pointless(small, [whole]), _is_pointless(large, [whole])) == (False, True)
+    assert not _is_pointless(large, [small])
 
 
 def test_padding_that_changes_the_gradient_only_on_uneven_samples_is_given_up():
