@@ -118,6 +118,3 @@ trainer.train(resume_from_checkpoint=checkpoint)
 trainer.save_model()
 trainer.save_state()
 trainer.accelerator.end_training()
-if args.device.type == "cpu" and args.world_size > 1:  # a thread of gloo's can abort Python as that shuts down
-    print(end="", flush=True)
-    os._exit(0)
