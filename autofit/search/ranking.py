@@ -4,8 +4,10 @@ import math
 
 from autofit.core.candidate import Candidate
 from autofit.core.trial import Outcome, Speed
+from autofit.knobs.checkpointing import PARTIAL
 from autofit.search.space import Tier
 from autofit.search.state import SearchState
+from autofit.search.sweeps import recomputing_less
 
 LEAST_TIE = 0.015  # a tie is a standard error wide, within this share of the speed and the next
 MOST_TIE = 0.03
@@ -48,6 +50,11 @@ class Ranking:
             return _is_clearly_faster(confirmed[0], self._own_speed)
         return _is_clearly_faster(self.fits[candidate].speed, self.own.speed)
 
+    def _recomputes_in_vain(self, candidate: Candidate) -> bool:
+        """One layer in eight costs too little for a clock to show, and the tie would go to the leaner config."""
+        less = (other for other in recomputing_less(candidate) if other in self.fits and self._evidence.rate(other))
+        return candidate.checkpointing in PARTIAL and not self._is_own(candidate) and any(less)
+
     def _refuted(self) -> list[Candidate]:
         """The candidates whose confirmation showed no clear gain."""
         return [c for c in self.fits if not self.is_worth_changing(c) and self._confirmed_speeds(c)]
@@ -69,7 +76,7 @@ class Ranking:
         return sorted(filter(is_tied, candidates), key=lambda candidate: (device_bytes(candidate), -rate(candidate)))
 
     def winner(self) -> Candidate:
-        contenders = list(filter(self.is_worth_changing, self.fits))
+        contenders = [c for c in self.fits if self.is_worth_changing(c) and not self._recomputes_in_vain(c)]
         if self._refuted():  # the sweep has misled once, so its runners-up do not get a launch each
             contenders = [c for c in contenders if self._is_own(c) or self._confirmed_speeds(c)]
         if self.own:

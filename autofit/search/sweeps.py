@@ -14,7 +14,7 @@ from autofit.search.state import SearchState
 SWEEP_WINDOW = 3  # a first, a middle and a last micro-batch
 _ALSO_SWEPT = 0.002  # a chance of fitting: one more setting costs little, and the probe stops at the edge
 _MOST_PARTIAL = 3
-_NEARLY = 0.95  # of the speed to beat
+_WORTH_A_SETTING = 0.003  # the share of the time that one more setting must be expected to save
 _HOPELESS = 0.85  # of a sure setting's speed
 
 
@@ -89,16 +89,19 @@ def request_for(chosen: Candidate, state: SearchState, tier: Tier) -> Request:
 
 
 def _with_few_partial(group: list[Candidate], chosen: Candidate, state: SearchState) -> list[Candidate]:
-    """Of the many ways to checkpoint some layers, the few that are most likely to beat all or none."""
+    """Of the many ways to checkpoint some layers, the few that are expected to gain the most over all or none."""
     estimator = state.estimator
     partial = [c for c in group if c.checkpointing in PARTIAL and c != chosen]
-    to_beat = max((estimator.speed(c) for c in group if c not in partial and estimator.likely(c)), default=0)
+    whole = [c for c in group if c not in partial]
 
     def promise(candidate: Candidate) -> float:
         not_needed = max(map(estimator.chance, set(recomputing_less(candidate)).intersection(group)), default=0)
-        return (estimator.chance(candidate) - not_needed) * (estimator.speed(candidate) / (to_beat or 1) - _NEARLY)
+        # Where it is needed, the heavier settings do not fit. So it has only the leaner ones to beat.
+        leaner = [c for c in whole if estimator.device_bytes(c) <= estimator.device_bytes(candidate)]
+        gain = estimator.gain(candidate, max(leaner, key=estimator.speed)) if leaner else 1
+        return (estimator.chance(candidate) - not_needed) * gain
 
-    kept = [c for c in sorted(partial, key=promise, reverse=True)[:_MOST_PARTIAL] if promise(c) > 0]
+    kept = [c for c in sorted(partial, key=promise, reverse=True)[:_MOST_PARTIAL] if promise(c) > _WORTH_A_SETTING]
     return [c for c in group if c not in partial or c in kept]
 
 

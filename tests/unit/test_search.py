@@ -545,6 +545,17 @@ def test_a_pinned_eval_batch_that_the_script_ignores_ends_the_search():
     assert len(world.trials) == 2
 
 
+def test_a_batch_that_fits_without_checkpointing_gets_none_even_if_the_clock_cannot_tell():
+    world = World(1, device="cpu", capacity=10**6 * GiB, ranks=1)
+    given = world.problem.given
+    plain = given.replace(micro_batch=given.micro_batch // 2, accumulation=2 * given.accumulation)
+    partial = plain.replace(checkpointing="every_2")
+    world.speed = lambda candidate: 100 if candidate in (plain, partial) else 50
+    world.run(Request(purpose=Purpose.AS_GIVEN, candidates=(given,), window=given.accumulation))
+    world.run(Request(purpose=Purpose.SWEEP, candidates=(partial, plain), window=plain.accumulation))
+    assert world.tune() == plain
+
+
 def test_a_loss_that_depends_on_the_split_still_gets_the_other_knobs():
     world = World(1, device="cpu", capacity=10 * GiB)
     given = world.problem.given
@@ -658,6 +669,9 @@ def test_a_belief_learns_a_line_and_a_bound():
         ({0: [1.0, 1.01, 0.99] * 4, 1: [1.0, 1.005, 0.995] * 4}, []),
         ({0: [1.0] * 5 + [9.0], 1: [1.2] * 6}, []),
         ({0: [1.0], 1: []}, []),
+        ({0: [1.0], 1: [1.04]}, [0, 1]),
+        ({0: [1.0], 1: [1.04], 2: [2.0, 2.01, 1.99] * 2}, []),  # the third has shown that the machine is quiet
+        ({0: [1.0], 1: [1.04], 2: [2.0, 2.2, 1.8] * 2}, [0, 1]),
     ],
 )
 def test_timing_goes_on_until_the_leader_is_clear_or_the_gap_does_not_matter(seconds, undecided):

@@ -10,18 +10,26 @@ NEGLIGIBLE = 0.03  # a share of the speed that is not worth more steps
 _FEW_STEPS_SPREAD = 0.04  # assumed for one step, with the weight of one more
 
 
-def _summary(seconds: list[float]) -> tuple[float, float]:
-    """The median's logarithm and its standard error."""
-    logs = [math.log(max(each, 1e-9)) for each in seconds]
+def _spread(logs: list[float]) -> float:
     middle = statistics.median(logs)
-    spread = 1.5 * statistics.median(abs(each - middle) for each in logs)  # one hiccup must not count
-    variance = (spread**2 * (len(logs) - 1) + _FEW_STEPS_SPREAD**2) / len(logs)
-    return middle, 1.25 * math.sqrt(variance / len(logs))
+    return 1.5 * statistics.median(abs(each - middle) for each in logs)  # one hiccup must not count
+
+
+def _summaries(seconds: dict[int, list[float]]) -> dict[int, tuple[float, float]]:
+    """For each setting that has been timed, the median's logarithm and its standard error."""
+    logs = {index: [math.log(max(each, 1e-9)) for each in own] for index, own in seconds.items() if own}
+    # The settings share one machine, so the steps of all of them show how noisy that is.
+    repeats = [_spread(own) ** 2 for own in logs.values() for _ in own[1:]]
+    shared_spread = math.sqrt(statistics.fmean([*repeats, _FEW_STEPS_SPREAD**2]))
+    return {
+        index: (statistics.median(own), 1.25 * max(_spread(own), shared_spread) / math.sqrt(len(own)))
+        for index, own in logs.items()
+    }
 
 
 def undecided(seconds: dict[int, list[float]]) -> list[int]:
     """The leader and those that may yet beat it by enough to matter. None once there are no such."""
-    timed = {index: _summary(own) for index, own in seconds.items() if own}
+    timed = _summaries(seconds)
     if len(timed) < 2:
         return []
     leader = min(timed, key=timed.__getitem__)

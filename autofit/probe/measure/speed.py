@@ -128,14 +128,21 @@ def take_turns(stepper: Stepper) -> Steps:
     for setting in stepper.settings:
         if setting.fits and not setting.sample_seconds:
             yield from measure(stepper, setting)
+    rivals = [setting for setting in stepper.settings if not _recomputes_in_vain(setting, stepper.settings)]
     started = time.monotonic()
     for turn in range(MOST_ROUNDS):
-        undecided = close_calls.undecided({setting.index: setting.sample_seconds for setting in stepper.settings})
+        undecided = close_calls.undecided({setting.index: setting.sample_seconds for setting in rivals})
         (spent,) = ranks.largest(stepper.session, (time.monotonic() - started) / (started - stepper.session.started))
         if not undecided or stepper.is_hurried() or spent > TURNS_SHARE or stepper.updates_left < 4 * len(undecided):
             return
         for index in sorted(undecided, reverse=turn % 2 == 0):
             yield from measure(stepper, stepper.settings[index])
+
+
+def _recomputes_in_vain(setting: Setting, settings: list[Setting]) -> bool:
+    """It checkpoints some layers, and the same batch fits with fewer or none, which cannot be slower."""
+    same_batch = (other for other in settings if other.fits and other.micro_batch == setting.micro_batch)
+    return setting.every > 1 and any(other.recomputed_share < setting.recomputed_share for other in same_batch)
 
 
 def _steps_to_time(stepper: Stepper, fewest: int = 1) -> int:
