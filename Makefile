@@ -107,6 +107,7 @@ bench-recovery: $(CUDA)/ready
 bench-search: $(CUDA)/ready
 	$(IN_CUDA) python -m benchmarks.simulated
 	$(IN_CUDA) python -m benchmarks.peers
+	$(IN_CUDA) python -m benchmarks.peers.sweeps
 	$(IN_CUDA) python -m benchmarks.loops
 
 # RUNS and MODELS name published runs and their models' configs, which are not in this repository.

@@ -32,6 +32,7 @@ from autofit.core.units import GiB
 from autofit.core.workload import Workload
 from autofit.hardware import catalog
 from autofit.knobs import KNOBS, layout_of, training_of
+from autofit.knobs.checkpointing import PARTIAL, one_layer_in
 from autofit.predict import model
 from autofit.predict.prior import Prior
 from autofit.search.estimator import WarmStart
@@ -124,10 +125,17 @@ class Cluster:
     def _lever_error(self, about: str, c: Candidate, *knobs: str) -> float:
         return sum(self._error(about, knob, c[knob]) for knob in knobs if c[knob] != _DEFAULTS[knob])
 
+    def _checkpointing_error(self, c: Candidate) -> float:
+        """Some layers are as with checkpointing and the others as without, so their errors mix in the same way."""
+        if c.checkpointing not in PARTIAL:
+            return self._error(c.checkpointing, c.fused_loss)
+        share = 1 / one_layer_in(c.checkpointing)
+        return share * self._error("on", c.fused_loss) + (1 - share) * self._error("off", c.fused_loss)
+
     def allocated(self, c: Candidate) -> float:
         error, moments = self._error, self.prior.moments(c)
         of_state = 1 + 0.10 * error("state") + 0.10 * error(c.sharding, c.offload)
-        of_activations = 1 + 0.15 * error("activations") + 0.10 * error(c.checkpointing, c.fused_loss)
+        of_activations = 1 + 0.15 * error("activations") + 0.10 * self._checkpointing_error(c)
         of_state += 0.05 * self._lever_error("state", c, "offload_percent")
         of_activations += 0.10 * self._lever_error("activations", c, "padding", "sequence_split")
         predicted = max(map(sum, moments))

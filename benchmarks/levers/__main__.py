@@ -14,8 +14,9 @@ from typing import Any
 
 from benchmarks.levers import runs
 from benchmarks.levers.cases import LENGTH, SPEED, Case
+from benchmarks.peers.runs import RELEASED
 
-VERSIONS = (runs.RELEASED, "today")
+VERSIONS = (RELEASED, "today")
 LENGTH_GIB = 80
 LENGTH_STEP = 4096
 

@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,28 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from autofit.core.options import Options
-from benchmarks.levers.cases import HOME, Case
-from benchmarks.peers.runs import call
+from benchmarks.levers.cases import Case
+from benchmarks.peers.runs import call, source_of
 from tests.emulator.cards import USABLE_SHARE, emulated_cards
 from tests.project import ROOT, GiB, cpu_environment
 
-RELEASED = "56d8a25"
 WARM_UP = 2  # updates
 PARTS = 3  # of the timed updates, whose spread is the noise
 _STARTUP = str(Path(__file__).with_name("startup"))  # also while tuning, since run.sh keeps the PYTHONPATH
 _CONTEXT_GIB = 0.5
 Env = dict[str, str]
-
-
-def source_of(version: str) -> Path:
-    if version != RELEASED:
-        return ROOT
-    folder = HOME / version
-    if not folder.exists():
-        archive = subprocess.check_output(["git", "archive", version], cwd=ROOT)
-        folder.mkdir(parents=True)
-        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-    return folder
 
 
 @contextlib.contextmanager

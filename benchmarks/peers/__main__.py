@@ -13,11 +13,11 @@ from functools import partial
 from typing import Any
 
 from benchmarks.peers import grid, runs, tuners
-from benchmarks.peers.jobs import GLOBAL_BATCH, JOBS
+from benchmarks.peers.jobs import GLOBAL_BATCH, JOBS, LIMITS
 from benchmarks.peers.tuners import TUNERS, Case
 
-LIMITS, PAIRS = ("loose", "tight"), 4
-_COMPARED = ("micro_batch", "checkpointing", "sharding", "offload")
+PAIRS = 4
+_COMPARED = ("micro_batch", "checkpointing", "sharding", "offload", "padding", "sequence_split", "workers")
 
 
 def _wanted(names: Iterable[str]) -> list[str]:
@@ -49,8 +49,7 @@ def _run(case: Case) -> None:
         and ours["survived"]
         and not _is_same(ours["knobs"], best["config"]["knobs"])
     ):
-        row = next(row for row in case.table if _is_same(row["knobs"], ours["knobs"]))
-        runs.kept(case.job, f"{case.limit}/rematch", partial(tuners.rematch, case, row, best["config"], PAIRS))
+        runs.kept(case.job, f"{case.limit}/rematch", partial(tuners.rematch, case, ours, best["config"], PAIRS))
 
 
 def _behind(case: Case, name: str, own: dict[str, Any], best: dict[str, Any]) -> tuple[float, float]:
@@ -64,19 +63,15 @@ def _behind(case: Case, name: str, own: dict[str, Any], best: dict[str, Any]) ->
     return 1 - own["speed"] / (best["config"] if name == "tpe" else best)["speed"], 0.0
 
 
-def _sweeps_against_fresh(case: Case) -> Iterator[tuple[str, float, float]]:
-    """On the emulator against the grid. On the CPU, whose speed drifts, against the tuning's own other launches."""
+def _sweeps_against_fresh(case: Case) -> Iterator[tuple[float, float]]:
+    """Against the tuning's own other launches, since the CPU's speed drifts. `sweeps` has the emulator's figures."""
     trials = [json.loads(path.read_text()) for path in case.folder.glob("autofit/result/trials/*/trial.json")]
     timed = [(trial["request"]["purpose"], o) for trial in trials for o in trial["outcomes"] if o["speed"]]
-    fresh = [(row["knobs"], row["allocated"], row["speed"] * runs.PACE) for row in case.table if row["survived"]]
-    if case.job.device == "cpu":
-        others = (o for purpose, o in timed if purpose != "sweep")
-        fresh = [(o["candidate"], o["memory"]["step_bytes"], o["speed"]["samples_per_second"]) for o in others]
     for own in (outcome for purpose, outcome in timed if purpose == "sweep"):
-        for knobs, memory, speed in fresh:
-            if _is_same(knobs, own["candidate"]):
-                errors = own["memory"]["step_bytes"] / memory - 1, own["speed"]["samples_per_second"] / speed - 1
-                yield knobs["sharding"], *errors
+        for fresh in (outcome for purpose, outcome in timed if purpose != "sweep"):
+            if _is_same(fresh["candidate"], own["candidate"]):
+                memory = own["memory"]["step_bytes"] / fresh["memory"]["step_bytes"]
+                yield memory - 1, own["speed"]["samples_per_second"] / fresh["speed"]["samples_per_second"] - 1
 
 
 def _spread(values: list[float]) -> str:
@@ -106,10 +101,9 @@ def _report(cases: list[Case]) -> None:
             print(f"  launches: median {middle(launches)}, most {max(launches)}; median {middle(seconds):.0f} s")
     if noise := [row["noise"] for case in cases for row in case.table if "noise" in row]:
         print(f"between two runs of one config: {_spread(noise)}")
-    pairs = [pair for case in cases for pair in _sweeps_against_fresh(case)]
-    for title, own in (("all", pairs), ("FSDP", [pair for pair in pairs if "fsdp" in pair[0]])):
-        memory, speed = (_spread([abs(pair[at]) for pair in own]) for at in (1, 2))
-        print(f"sweep against fresh launch, {title} ({len(own)}): memory {memory}; speed {speed}")
+    if pairs := [pair for case in cases if case.job.device == "cpu" for pair in _sweeps_against_fresh(case)]:
+        memory, speed = (_spread([abs(pair[at]) for pair in pairs]) for at in (0, 1))
+        print(f"sweep against fresh launch ({len(pairs)}): memory {memory}; speed {speed}")
 
 
 def main() -> None:

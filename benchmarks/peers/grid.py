@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from pathlib import Path
 from typing import Any
 
+from autofit.core.candidate import Candidate
 from autofit.core.options import Options
+from autofit.core.trial import Trial
 from autofit.core.units import GiB
 from autofit.job.job import Job as Command
 from autofit.job.job import resolve_program
@@ -19,27 +22,38 @@ from benchmarks.peers import runs
 from benchmarks.peers.jobs import Job
 
 # Offload is slower than any of these by far, the emulator cannot time Liger, and expandable segments cost it nothing.
+# With the levers it would be seven times as large, so autofit can beat it.
 PINS = {"checkpointing": ("off", "on"), "offload": ("none",), "fused_loss": ("off",)}
+PINS |= {"padding": ("usual",), "sequence_split": (1,), "workers": (0,)}
 ROOMY_BYTES = 84 * GiB
 
 
-def _configs(job: Job) -> list[dict[str, Any]]:
-    """Spelled by autofit, so that both choose among the very same configs."""
+def _launches(job: Job, env: runs.Env) -> tuple[Command, Launches]:
     pins = PINS | {"allocator": ("default" if job.device == "cpu" else "expandable",)}
+    command = Command(resolve_program([*runs.launcher(job), *job.words()], env, False), env, {})
+    return command, Launches(Context(command, Options(out=job.folder / "facts", pins=pins)), Budget(None, {}))
+
+
+def spelled(job: Job, env: runs.Env, trials: list[Trial], candidate: Candidate, folder: Path) -> dict[str, Any]:
+    """The script's words and variables as autofit writes them, so that both run the very same config."""
+    with contextlib.chdir(job.folder):
+        command, launches = _launches(job, env)
+        launches.trials = trials
+        written = command.write(candidate, launches.problem(), folder)
+        put_on_disk(written)
+    variables = {name: value for name, value in written.environment.items() if env.get(name) != value}
+    return {"knobs": dict(candidate), "words": runs.script_words(written.command), "variables": variables}
+
+
+def _configs(job: Job) -> list[dict[str, Any]]:
     with runs.machine(job, 1000 * GiB) as env, contextlib.chdir(job.folder):
-        command = Command(resolve_program([*runs.launcher(job), *job.words()], env, False), env, {})
-        context = Context(command, Options(out=job.folder / "facts", pins=pins))
-        launches = Launches(context, Budget(None, {}))
+        _, launches = _launches(job, env)
         launches.run_as_given()
-        problem, configs = launches.problem(), []
-        space = Space(problem)
-        for number, candidate in enumerate(space.candidates(space.tiers[0])):
-            written = command.write(candidate, problem, job.folder / "configs" / str(number))
-            put_on_disk(written)
-            variables = {name: value for name, value in written.environment.items() if env.get(name) != value}
-            words = written.command[written.command.index(runs.SCRIPT) + 1 :]
-            configs.append({"knobs": dict(candidate), "words": words, "variables": variables})
-    return configs
+        space = Space(launches.problem())
+        return [
+            spelled(job, env, launches.trials, candidate, job.folder / "configs" / str(number))
+            for number, candidate in enumerate(space.candidates(space.tiers[0]))
+        ]
 
 
 def table(job: Job) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from tests.emulator.models import write_model
 
 HOME = (Path(__file__).resolve().parents[2] / "build").resolve() / "peers"
 GLOBAL_BATCH = 16
+LIMITS = ("loose", "tight")
 SMALL = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4}
 # 3.5 B weights, in the code of Mixtral.
@@ -67,7 +68,13 @@ JOBS = (
     Job("experts", "cpu", "mixtral", "--max_length 64 --rows 192", {"num_local_experts": 4}),
     Job("dpo", "cpu", "llama", "--max_length 64 --rows 192 --task dpo"),
     Job("dense", "cuda", "llama-3.2-3b", "--max_length 4096 --rows 32", card_gib=(80, 40)),
-    Job("long-tailed", "cuda", "llama-3.2-1b", "--max_length 8192 --rows 80 --long_tailed true", card_gib=(80, 32)),
+    Job(
+        "long-tailed",
+        "cuda",
+        "llama-3.2-1b",
+        "--max_length 8192 --rows 80 --long_tailed true --timed_epochs 4",  # each shuffle pads differently
+        card_gib=(80, 32),
+    ),
     Job("vocabulary", "cuda", "llama-3.2-1b", "--max_length 4096 --rows 32", card_gib=(80, 20)),
     Job("lora", "cuda", "llama-3.2-1b", "--max_length 2048 --rows 32 --lora_rank 16", card_gib=(48, 12)),
     Job(

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from tests.project import JOBS, ROOT, cpu_environment
 
 SCRIPT = str(Path(__file__).with_name("train.py"))
 PACE = 0.4  # of an A100: slow enough for the cards to set the speed, and not this host
+RELEASED = "56d8a25"
 Env = dict[str, str]
 Figures = dict[str, Any]
 
@@ -31,6 +32,18 @@ def kept(job: Job, name: str, make: Callable[[], Any]) -> Any:
     if not path.exists():
         path.write_text(json.dumps(make(), indent=1))
     return json.loads(path.read_text())
+
+
+def source_of(version: str) -> Path:
+    """The folder to import that version of autofit from."""
+    if version != RELEASED:
+        return ROOT
+    folder = HOME.with_name(version)
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", version], cwd=ROOT)
+        folder.mkdir(parents=True)
+        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+    return folder
 
 
 @contextlib.contextmanager
@@ -54,6 +67,10 @@ def launcher(job: Job) -> list[str]:
         if job.ranks == 1
         else ["torchrun", f"--nproc_per_node={job.ranks}", "--standalone", SCRIPT]
     )
+
+
+def script_words(command: Sequence[str]) -> list[str]:
+    return list(command[command.index(SCRIPT) + 1 :])
 
 
 def call(command: list[str], env: Env, folder: Path, output: Path, seconds: float) -> int:

@@ -1,4 +1,4 @@
-"""The benchmark's job: Trainer on random tokens. With $BENCH_OUT it takes one epoch, and reports there."""
+"""The benchmark's job: Trainer on random tokens. With $BENCH_OUT it takes --timed_epochs, and reports there."""
 
 import copy
 import dataclasses
@@ -23,6 +23,7 @@ class Job:
     task: str = "sft"
     lora_rank: int = 0
     dtype: str = "float32"
+    timed_epochs: int = 1
 
 
 def make_rows(job):
@@ -57,24 +58,33 @@ class DpoTrainer(transformers.Trainer):
 
 
 class Clock(transformers.TrainerCallback):
-    """Leaves out the first update. On the emulator it reads the card's own clock."""
+    """Leaves out the first update. On the emulator it reads the card's own clock, and the wall's beside it."""
+
+    def __init__(self, epochs):
+        self.epochs = epochs
 
     def on_train_begin(self, *_, **__):
         self.marks = []
+        self.wall_marks = []
 
     def on_step_end(self, *_, **__):
         if torch.cuda.is_available():
             from tests.emulator.clock import busy_seconds
 
+            torch.cuda.synchronize()
             self.marks.append(busy_seconds())
         else:
             self.marks.append(time.perf_counter())
+        self.wall_marks.append(time.perf_counter())
 
     def on_epoch_end(self, arguments, state, control, **_):
+        if round(state.epoch) < self.epochs:
+            return
         control.should_training_stop = True
         batch = state.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
         figures = {"global_batch": batch, "micro_batch": state.train_batch_size}
-        figures["speed"] = batch * (len(self.marks) - 1) / (self.marks[-1] - self.marks[0])
+        for name, marks in (("speed", self.marks), ("wall_speed", self.wall_marks)):
+            figures[name] = batch * (len(marks) - 1) / (marks[-1] - marks[0])
         if torch.cuda.is_available():
             figures["allocated"] = torch.cuda.max_memory_allocated()
         Path(f"{os.environ['BENCH_OUT']}.{arguments.process_index}").write_text(json.dumps(figures))
@@ -105,7 +115,7 @@ def main(words):
         args=arguments,
         train_dataset=make_rows(job),
         data_collator=lambda rows: collate(rows, job.task == "dpo"),
-        callbacks=[Clock()] * ("BENCH_OUT" in os.environ),
+        callbacks=[Clock(job.timed_epochs)] * ("BENCH_OUT" in os.environ),
     )
     trainer.model_accepts_loss_kwargs &= job.task != "dpo"
     trainer.train()

@@ -86,8 +86,8 @@ def optuna_tpe(case: Case) -> Figures:
     return sorted(found, key=lambda figures: figures.get("speed", 0))[len(found) // 2]
 
 
-def autofit(case: Case) -> Figures:
-    job, out = case.job, case.folder / "autofit" / "result"
+def autofit(case: Case, version: str = "autofit") -> Figures:
+    job, out = case.job, case.folder / version / "result"
     shutil.rmtree(out.parent, ignore_errors=True)
     out.parent.mkdir(parents=True)
     own = ["--pin", "fused_loss=off"] if job.device == "cuda" else ["--memory-limit", f"{int(case.limit_bytes)}B"]
@@ -105,14 +105,16 @@ def autofit(case: Case) -> Figures:
     ]
     with runs.machine(job, case.limit_bytes if job.device == "cuda" else None, paced=True) as env:
         started = time.monotonic()
-        status = runs.call(command, env, job.folder, out.parent / "log", 3600)
+        source = {"PYTHONPATH": str(runs.source_of(version))}
+        status = runs.call(command, env | source, job.folder, out.parent / "log", 3600)
         seconds = time.monotonic() - started
     result = json.loads((out / "result.json").read_text())
     cost = {"launches": result["launches"], "tuning_seconds": seconds, "knobs": result["knobs"]}
     if status:
         return {"survived": False, **cost}
+    config = {"words": runs.script_words(result["command"]), "variables": result["env"]}
     with runs.machine(job, case.limit_bytes) as env:
-        return runs.epoch(job, [str(out / "run.sh")], env) | cost
+        return runs.epoch(job, [str(out / "run.sh")], env) | cost | config
 
 
 def auto_find_batch_size(case: Case) -> Figures:
@@ -173,7 +175,7 @@ def deepspeed(case: Case) -> Figures:
 
 
 def rematch(case: Case, ours: dict[str, Any], best: dict[str, Any], pairs: int) -> Figures:
-    """Two of the grid's configs, in turns."""
+    """Two configs, in turns."""
     ratios = []
     with runs.machine(case.job, case.limit_bytes) as env, runs.quick_epochs(case.job, env) as run:
         for turn in range(pairs):
