@@ -46,8 +46,10 @@ def _longest(case: Case, version: str, first: int) -> tuple[int, int]:
     """A length that is vetted and one that is not, within a tenth of each other."""
     fits, fails = 0, 0
     length = first
+    # Once a ring fits, other shardings would be tried for their speed alone, which takes minutes at these lengths.
+    pins = [] if version == RELEASED else ["sharding=fsdp_full"]
     while not (fits and fails) or fails > 1.1 * fits + LENGTH_STEP:
-        measure = partial(runs.tune, case, version, LENGTH_GIB, length, f"cutoff={length}")
+        measure = partial(runs.tune, case, version, LENGTH_GIB, length, f"cutoff={length}", *pins)
         tuned = _kept(case, f"tuned-{version}-{length}", measure)
         print(f"  {version:8} {length:,} tokens, {tuned}", flush=True)
         if tuned["vetted"]:

@@ -163,7 +163,7 @@ LENGTH = (
         name="long-trainer",
         program="uneven.py",
         settings=_BF16 | {"multiple": 8, "rows": 32},
-        first_lengths=(204_800, 655_360),
+        first_lengths=(221_184, 737_280),
         **_LONG,
     ),
     Case(name="long-trl", program="trl", settings=_TRL, first_lengths=(204_800, 491_520), **_LONG),

@@ -18,6 +18,7 @@ class Case:
     launcher: str = "python"
     arguments: str
     updates: int  # that the job makes alone
+    pins: dict[str, str] = field(default_factory=dict)
 
     gpus: int = 0  # emulated; none means the CPU
     cudnn: bool = True  # off for a model with batch norm, which the emulator has only in torch's own kernels
@@ -26,6 +27,7 @@ class Case:
     counts_tensors: bool = True  # on the CPU, to hold the limit against a count that is not autofit's
 
     status: str = "vetted"
+    knobs: dict[str, object] = field(default_factory=dict)  # that the winner must have, besides the pinned ones
     checked: tuple[str, ...] = ()  # that the result must list
     # The rest are regular expressions, but for `split`.
     reason: tuple[str, ...] = ()

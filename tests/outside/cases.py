@@ -150,4 +150,52 @@ AT_FULL_SIZE = [
     ),
 ]
 
-CASES = [*ON_CPU, *AT_FULL_SIZE, *OTHER_LOOPS]
+# A lever for speed is pinned, or the clock would decide whether it is tried.
+LEVERS = [
+    Case(
+        name="lever_no_padding",
+        script=Source("huggingface/trl", "trl/scripts/sft.py"),
+        inputs={"model": "llama", "data": "text"},
+        arguments=f"{TRAINER} {BATCH} --dataset_name data --max_length 128 --bf16 false --use_cpu",
+        updates=4,
+        pins={"padding": "none"},
+        memory_bytes=1024 * MiB,
+        fits=True,
+    ),
+    Case(
+        name="lever_rebalanced",
+        script=Source("huggingface/peft", "examples/sft/train.py"),
+        beside={"utils.py": Source("huggingface/peft", "examples/sft/utils.py")},
+        inputs={"model": "llama", "data": "text"},
+        arguments=f"{TRAINER} --per_device_train_batch_size 8 --gradient_accumulation_steps 4 --dataset_name data"
+        " --max_length 128 --bf16 false --use_peft_lora --lora_r 4 --lora_dropout 0",
+        updates=4,
+        pins={"padding": "rebalanced"},
+        memory_bytes=1024 * MiB,
+        fits=True,
+    ),
+    Case(
+        name="lever_some_layers",
+        script=transformers_example("language-modeling/run_clm.py"),
+        inputs={"model": "llama", "data": "text"},
+        arguments=f"{TRAINER} {BATCH} {TEXT_FILES} --block_size 128 --do_train",
+        updates=4,
+        pins={"checkpointing": "every_2"},
+        memory_bytes=16 * MiB,
+    ),
+    Case(
+        name="lever_ring",
+        script=transformers_example("language-modeling/run_clm.py"),
+        inputs={"model": "llama-3.2-1b", "data": "long-text"},
+        launcher=TORCHRUN,
+        arguments=f"{TRAINER} {TEXT_FILES} --block_size 16384 --do_train --per_device_train_batch_size 1"
+        " --gradient_checkpointing --dtype bfloat16 --bf16",
+        updates=4,
+        pins={"offload": "none"},
+        gpus=2,
+        memory_bytes=28 * GiB,
+        knobs={"sequence_split": 2, "accumulation": 2},
+    ),
+]
+
+CASES = [*ON_CPU, *AT_FULL_SIZE, *LEVERS, *OTHER_LOOPS]

@@ -28,6 +28,7 @@ def test_script(case, new_workspace, row):
         assert re.search(pattern, row.result["reason"])
 
     if case.status == "vetted":
+        assert (case.pins | case.knobs).items() <= row.result["knobs"].items()
         row.tuned = workspace.train("result/run.sh")
         check_same_training(case, row.alone, row.tuned, row.result)
         assert set(case.checked) <= set(row.result["checked"]), row.result["unchecked"]

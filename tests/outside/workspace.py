@@ -64,7 +64,8 @@ class Workspace(Project):
 
     def tune(self) -> Ran:
         limit = "" if self.case.gpus else f"--memory-limit {self.case.memory_bytes >> 20}MiB"
-        return self.autofit(f"tune {limit} -- {self.case.command}", expect=None)
+        pins = " ".join(f"--pin {knob}={value}" for knob, value in self.case.pins.items())
+        return self.autofit(f"tune {limit} {pins} -- {self.case.command}", expect=None)
 
     def train(self, command: str, expect: int | None = 0) -> Training:
         log = self.path.parent / "updates.jsonl"
