@@ -3,9 +3,10 @@
 import math
 
 from autofit.config.installed import Installed
-from autofit.config.refs import SettingRef, VariableRef, inside, truth, whole_number
+from autofit.config.refs import SettingRef, VariableRef, inside, truth, where, whole_number
 from autofit.config.script_settings import ScriptSettings
 from autofit.core.candidate import Candidate
+from autofit.core.errors import UsageError
 from autofit.core.problem import Obstacle, Problem
 from autofit.engines.base import EngineConfig
 from autofit.knobs.attention import IMPLEMENTATIONS
@@ -42,7 +43,14 @@ class SequenceSettings:
     def _size(self, key: str) -> int:
         ref = self._setting(key)
         is_heeded = not isinstance(ref, VariableRef) or truth(self._launcher.environment.get(_SWITCH))
-        return (whole_number(ref.get()) or 1) if is_heeded else 1
+        if not is_heeded or ref.get() is None:
+            return 1
+        size = whole_number(ref.get())
+        if not size:
+            raise UsageError(
+                f"{where(ref)}: {key} cannot be {ref.get()!r}", "give a number of GPUs, or 1 for no split."
+            )
+        return size
 
     def read(self, found: EngineConfig) -> None:
         for knob, key in SIZES.items():

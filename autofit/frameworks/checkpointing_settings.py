@@ -32,7 +32,9 @@ class CheckpointingSettings:
 
     def every(self) -> SettingRef:
         is_known = "every_n_layers" in self.script.editor.installed.source("transformers/trainer.py")
-        return self.option("every_n_layers") if is_known and self.script.facts.trainer else NOWHERE
+        option = self.option("every_n_layers")
+        # A job that is read without a launch has shown no Trainer yet.
+        return option if is_known and (self.script.facts.trainer or option.present()) else NOWHERE
 
     def selective(self) -> SettingRef:
         return NOWHERE

@@ -140,7 +140,9 @@ def _trains_sft(script: ScriptSettings) -> bool:
 class _Checkpointing(CheckpointingSettings):
     def selective(self) -> SettingRef:
         is_known = '.get("selective")' in self.script.editor.installed.source(_SFT)
-        return self.option("selective") if is_known and _trains_sft(self.script) else NOWHERE
+        option = self.option("selective")
+        is_stated = self.script.facts.trainer is None and option.present()  # read without a launch
+        return option if is_known and (is_stated or _trains_sft(self.script)) else NOWHERE
 
 
 class Trl(OwnScript):

@@ -10,6 +10,7 @@ import yaml
 
 from autofit.core.answer import Foregone
 from autofit.core.candidate import Candidate
+from autofit.core.errors import UsageError
 from autofit.core.facts import DataWait, Flag, Gradient
 from autofit.core.result import LeftOut
 from autofit.core.trial import Purpose
@@ -243,3 +244,32 @@ def test_a_part_of_the_optimizer_is_offloaded_in_sub_groups_that_are_small_enoug
     zero = json.loads(written.files["ds.json"])["zero_optimization"]
     assert (zero["offload_optimizer"]["ratio"], zero["sub_group_size"]) == (0.25, 10**8 // 2 // 32)
     assert unlaunched.read(desk.reread(written)).given["offload_percent"] == 25
+
+
+def job_with_ratio(desk, ratio):
+    offload = {"device": "cpu", "ratio": ratio}
+    desk.file("ds.json", json.dumps({"zero_optimization": {"stage": 3, "offload_optimizer": offload}}))
+    return desk.job("torchrun --nproc_per_node 2 t.py --deepspeed ds.json")
+
+
+def test_a_ratio_in_quotes_is_read_as_deepspeed_reads_it(desk):
+    assert unlaunched.read(job_with_ratio(desk, "0.25")).given["offload_percent"] == 25
+
+
+@pytest.mark.parametrize("ratio", [float("nan"), float("inf"), 25, -0.5, "half", [0.5]])
+def test_a_ratio_that_deepspeed_refuses_is_named(desk, ratio):
+    with pytest.raises(UsageError, match=r"ds\.json, line 1: offload_optimizer's ratio cannot be"):
+        job_with_ratio(desk, ratio)
+
+
+@pytest.mark.parametrize("size", ["0", "-2", "2.5", "four"])
+def test_a_split_that_accelerate_refuses_is_named(desk, size):
+    block = f"parallelism_config:\n  parallelism_config_cp_size: {size}\n"
+    desk.file("a.yaml", f"distributed_type: FSDP\nnum_processes: 8\n{block}")
+    with pytest.raises(UsageError, match=r"a\.yaml, line 4: cp_size cannot be"):
+        desk.job("accelerate launch --config_file a.yaml t.py")
+
+
+def test_partial_checkpointing_is_read_without_a_launch(desk):
+    desk.file("x.yaml", "gradient_checkpointing: true\ngradient_checkpointing_kwargs:\n  every_n_layers: 4\n")
+    assert unlaunched.read(desk.job("python t.py --config x.yaml")).given.checkpointing == "every_4"

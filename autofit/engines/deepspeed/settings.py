@@ -18,6 +18,7 @@ from autofit.launchers.base import Placement
 
 ZERO = "zero_optimization"
 _OFFLOADED = ("offload_optimizer", "offload_param")
+_RATIO = (ZERO, "offload_optimizer", "ratio")
 _DEFAULT_BUCKET = 500_000_000
 _SUB_GROUPS = 32  # at least, where a part is offloaded: ZeRO-3 places each on the GPU or on the host
 _GATHER_ON_SAVE = (ZERO, "stage3_gather_16bit_weights_on_model_save")
@@ -100,10 +101,18 @@ class DeepSpeedSettings(EngineSettings):
         if "offload_param" in offloaded and stage == 3:
             offload = "full"
         knobs: Values = {"sharding": f"zero{stage or 2}", "offload": offload}  # 2 is accelerate's default
-        ratio = self._setting(ZERO, "offload_optimizer", "ratio").get()
-        if offload != "none" and isinstance(ratio, (int, float)):
+        ratio = self._ratio()
+        if offload != "none" and ratio is not None:
             knobs["offload_percent"] = round(WHOLE * ratio)
         return knobs
+
+    def _ratio(self) -> float | None:
+        """None if DeepSpeed would not take it. It does take a number in quotes."""
+        try:
+            ratio = float(self._setting(*_RATIO).get())
+        except (TypeError, ValueError):
+            return None
+        return ratio if 0 <= ratio <= 1 else None
 
     def _why_not_in_part(self) -> Obstacle | None:
         installed = self.editor.installed
@@ -130,6 +139,10 @@ class DeepSpeedSettings(EngineSettings):
             for part in _OFFLOADED:
                 device = self._setting(ZERO, part, "device")
                 yield from unknown_value(f"{part}'s device", device, ("cpu", "nvme", "none", "auto"))
+            ratio = self._setting(*_RATIO)
+            if self._ratio() is None and ratio.get() not in (None, "auto"):
+                message = f"{where(ratio)}: offload_optimizer's ratio cannot be {ratio.get()!r}"
+                yield Diagnostic(message, "give the share to offload, from 0 to 1.")
 
     def _takes_leaf_modules(self) -> bool:
         """Before 0.18, DeepSpeed refuses the key, as it does any that it does not know."""
@@ -201,7 +214,7 @@ class DeepSpeedSettings(EngineSettings):
         percent = candidate.number("offload_percent", WHOLE)
         if percent == problem.given.number("offload_percent", WHOLE):
             return
-        self._setting(ZERO, "offload_optimizer", "ratio").set(percent / WHOLE)
+        self._setting(*_RATIO).set(percent / WHOLE)
         largest = max(problem.model.trainable // problem.topology.ranks // _SUB_GROUPS, 1)
         if percent < WHOLE and (self._size("sub_group_size", 1e9) or math.inf) > largest:
             self._setting(ZERO, "sub_group_size").set(largest)
