@@ -40,7 +40,8 @@ _MODEL = re.compile(
     r"(pretrained_|base_)?model(_name|_id|_type|_size)?(_or_path)?|model_path|arch|architecture|backbone|init_from"
 )
 _CARRIED_VARIABLE = re.compile(
-    r"ACCELERATE_|FSDP_|PYTORCH_(CUDA_)?ALLOC_CONF$|(OMP|MKL)_NUM_THREADS$|PYTHONPATH$|USE_HUB_KERNELS$|"
+    r"ACCELERATE_|FSDP_|PARALLELISM_CONFIG_|"
+    r"PYTORCH_(CUDA_)?ALLOC_CONF$|(OMP|MKL)_NUM_THREADS$|PYTHONPATH$|USE_HUB_KERNELS$|"
     r"FORCE_TORCHRUN$|NPROC_PER_NODE$|OPTIM_TORCH$|DISABLE_VERSION_CHECK$|ALLOW_EXTRA_ARGS$"  # LLaMA-Factory's
 )
 # Of the allocation, the login, the terminal and the trackers.

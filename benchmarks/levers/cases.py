@@ -38,6 +38,7 @@ class Case:
     length: int = 2048
     usual_length: int = 200  # the median
     first_lengths: tuple[int, ...] = ()  # at which the search for each version's longest sample begins
+    padding: int = 0  # tokens by which the longest sample of TRL's or Axolotl's falls short of the cutoff
     updates: int = 12  # that are timed
 
     @property
@@ -80,7 +81,8 @@ class Case:
         dice = random.Random(0)
         count = 4096 if self.pace else 32
         lengths = [min(int(self.usual_length * dice.lognormvariate(0, 0.8)) + 4, length - 2) for _ in range(count - 1)]
-        rows = [{"text": "".join(dice.choices("abcdefgh ", k=size))} for size in [*lengths, length - 2]]
+        lengths.append(length - self.padding - 1)  # the end of the text is one more token
+        rows = [{"text": "".join(dice.choices("abcdefgh ", k=size))} for size in lengths]
         (self.folder / "data").mkdir(exist_ok=True)
         (self.folder / "data/train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -166,5 +168,7 @@ LENGTH = (
         first_lengths=(221_184, 737_280),
         **_LONG,
     ),
-    Case(name="long-trl", program="trl", settings=_TRL, first_lengths=(204_800, 491_520), **_LONG),
+    Case(name="long-trl", program="trl", settings=_TRL, first_lengths=(176_128, 655_360), **_LONG),
+    # A ring pads to a multiple, and then transformers builds a mask.
+    Case(name="long-trl-padded", program="trl", settings=_TRL, padding=1, first_lengths=(176_128, 491_520), **_LONG),
 )

@@ -23,6 +23,7 @@ from autofit.search import foregone
 from autofit.search.policy import _is_pointless
 from autofit.search.rules import objection
 from autofit.search.space import Space
+from autofit.store import run_script
 from tests.unit.test_search import World
 
 DEFAULTS = {knob.name: knob.default for knob in KNOBS.values() if knob.default is not None}
@@ -225,6 +226,13 @@ def test_a_ring_is_written_to_accelerates_yaml_or_to_variables_and_can_be_taken_
         own = {"sharding": "fsdp_full", "sequence_split": 4}
         plain = desk.write(again, own=own, ranks=8, sequence_split=1, out="plain")
         assert "parallelism" not in str([plain.files, plain.environment]).lower()
+
+
+def test_run_sh_keeps_a_ring_that_the_job_has_in_its_variables(desk):
+    ring = {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_CP_SIZE": "4"}
+    desk.env |= ring
+    written = desk.write(desk.job("torchrun --nproc_per_node 4 t.py"), own={"sequence_split": 4}, ranks=4)
+    assert ring.items() <= run_script.variables(written, desk.env).items()
 
 
 def test_other_padding_leaves_the_jobs_own_sampler_alone(desk):
