@@ -108,6 +108,7 @@ bench-search: $(CUDA)/ready
 	$(IN_CUDA) python -m benchmarks.simulated
 	$(IN_CUDA) python -m benchmarks.peers
 	$(IN_CUDA) python -m benchmarks.peers.sweeps
+	$(IN_CUDA) python -m benchmarks.peers.released
 	$(IN_CUDA) python -m benchmarks.loops
 
 # RUNS and MODELS name published runs and their models' configs, which are not in this repository.

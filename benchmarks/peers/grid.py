@@ -9,7 +9,7 @@ from typing import Any
 
 from autofit.core.candidate import Candidate
 from autofit.core.options import Options
-from autofit.core.trial import Trial
+from autofit.core.problem import Problem
 from autofit.core.units import GiB
 from autofit.job.job import Job as Command
 from autofit.job.job import resolve_program
@@ -28,30 +28,28 @@ PINS |= {"padding": ("usual",), "sequence_split": (1,), "workers": (0,)}
 ROOMY_BYTES = 84 * GiB
 
 
-def _launches(job: Job, env: runs.Env) -> tuple[Command, Launches]:
+def opened(job: Job, env: runs.Env) -> tuple[Command, Launches]:
     pins = PINS | {"allocator": ("default" if job.device == "cpu" else "expandable",)}
     command = Command(resolve_program([*runs.launcher(job), *job.words()], env, False), env, {})
     return command, Launches(Context(command, Options(out=job.folder / "facts", pins=pins)), Budget(None, {}))
 
 
-def spelled(job: Job, env: runs.Env, trials: list[Trial], candidate: Candidate, folder: Path) -> dict[str, Any]:
+def spelled(command: Command, candidate: Candidate, problem: Problem, folder: Path) -> dict[str, Any]:
     """The script's words and variables as autofit writes them, so that both run the very same config."""
-    with contextlib.chdir(job.folder):
-        command, launches = _launches(job, env)
-        launches.trials = trials
-        written = command.write(candidate, launches.problem(), folder)
-        put_on_disk(written)
-    variables = {name: value for name, value in written.environment.items() if env.get(name) != value}
+    written = command.write(candidate, problem, folder)
+    put_on_disk(written)
+    variables = {name: value for name, value in written.environment.items() if command.environment.get(name) != value}
     return {"knobs": dict(candidate), "words": runs.script_words(written.command), "variables": variables}
 
 
 def _configs(job: Job) -> list[dict[str, Any]]:
     with runs.machine(job, 1000 * GiB) as env, contextlib.chdir(job.folder):
-        _, launches = _launches(job, env)
+        command, launches = opened(job, env)
         launches.run_as_given()
-        space = Space(launches.problem())
+        problem = launches.problem()
+        space = Space(problem)
         return [
-            spelled(job, env, launches.trials, candidate, job.folder / "configs" / str(number))
+            spelled(command, candidate, problem, job.folder / "configs" / str(number))
             for number, candidate in enumerate(space.candidates(space.tiers[0]))
         ]
 
