@@ -150,13 +150,15 @@ class Estimator:
         unsharded = candidate.replace(sharding="none", offload="none", offload_percent=None)
         overhead = abs(math.log(self.prior.speed(unsharded) / self.prior.speed(candidate)))
         doubts = {name: knob.cost.speed_doubt for name, knob in KNOBS.items() if knob.cost.speed_doubt}
-        features: Features = {(name, candidate[name]): doubts[name] * doubt for name in doubts}
+        size = candidate.micro_batch / candidate.sequence_ranks  # a GPU's speed follows its own share of the batch
+        values = {**candidate, "micro_batch": size}
+        features: Features = {(name, values.get(name)): doubts[name] * doubt for name in doubts}
         for knob, choice, shift in self.prior.unmodelled(candidate):
             features["by", knob, choice] = 3 * KNOBS[knob].cost.speed_doubt * shift
         return features | {
             ("engine", self.prior.engine(candidate).name): 0.02 * doubt,
             ("job", job): 10.0,
-            "larger batches": 0.02 * doubt**2 * math.log2(candidate.micro_batch),
+            "larger batches": 0.02 * doubt**2 * math.log2(size),
             "overhead": _OVERHEAD_DOUBT * overhead,
             ("overhead", candidate.sharding, candidate.offload): _OVERHEAD_DOUBT * overhead,
         }

@@ -59,6 +59,10 @@ class PolicySampler(optuna.samplers.BaseSampler):  # type: ignore[misc]
         likely = list(filter(estimator.likely, possible))
         if not likely:
             return max(possible, key=estimator.chance, default=leanest)
+        # What a ring costs depends on the links between the GPUs, so it must beat a measured config that has none.
+        if any(candidate.sequence_ranks == 1 and candidate.offload == "none" for candidate in likely):
+            possible = [candidate for candidate in possible if candidate.sequence_ranks == 1]
+            likely = list(filter(estimator.likely, possible))
         safe = max(likely, key=lambda candidate: estimator.speed(candidate) * estimator.chance(candidate))
         fallback_speed = estimator.speed(safe) * (1 - RETRY_COST)
         gains = {candidate: max(estimator.speed(candidate) / fallback_speed - 1, 0) for candidate in possible}

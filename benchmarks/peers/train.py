@@ -82,6 +82,7 @@ class Clock(transformers.TrainerCallback):
             return
         control.should_training_stop = True
         batch = state.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+        batch //= int(os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1"))  # the ranks of a ring share their samples
         figures = {"global_batch": batch, "micro_batch": state.train_batch_size}
         for name, marks in (("speed", self.marks), ("wall_speed", self.wall_marks)):
             figures[name] = batch * (len(marks) - 1) / (marks[-1] - marks[0])

@@ -86,6 +86,14 @@ def test_a_ring_is_tried_for_speed_only_with_less_than_a_sample_for_each_gpu():
     assert not _is_pointless(large, [small])
 
 
+@pytest.mark.parametrize("gib", [52, 60])
+def test_a_ring_that_is_slower_than_predicted_does_not_win_unopposed(gib):
+    world = text_world(1, ranks=4, capacity=gib * GiB, model=LARGE, data={"lengths": ((8192, 1000),)})
+    predicted = world.speed
+    world.speed = lambda c: predicted(c) / (1.5 if c.sequence_ranks > 1 else 1)
+    assert world.tune()["sequence_split"] == 1
+
+
 def test_padding_that_changes_the_gradient_only_on_uneven_samples_is_given_up():
     world = text_world(1, ranks=1, capacity=800 * GiB)
     assert world.tune()["padding"] != "usual"

@@ -61,9 +61,14 @@ class FsdpCost(EngineCost):
 
     def traffic(self) -> Traffic:
         with_host = 2 * self.gathered_bytes / self.sharded_over if self.candidate.offload == "full" else 0
-        if self.candidate.sharding == "fsdp_grad":
-            return Traffic(per_update=self.gathered_bytes + self.gradient_bytes, with_host=with_host)
         per_update: float = self.gradient_bytes
+        per_micro_batch: float = 2 * self.gathered_bytes
+        if self.candidate.sharding == "fsdp_grad":
+            per_update += self.gathered_bytes
+            per_micro_batch = 0
+        if self.candidate.sequence_ranks > 1:  # a ring is written to reduce in each micro-batch
+            per_micro_batch += per_update
+            per_update = 0
         if self.candidate.sharding == "fsdp_hybrid":  # the nodes' copies of each shard are reduced too
             per_update += self.gradient_bytes / self.sharded_over
-        return Traffic(per_update=per_update, per_micro_batch=2 * self.gathered_bytes, with_host=with_host)
+        return Traffic(per_update=per_update, per_micro_batch=per_micro_batch, with_host=with_host)
