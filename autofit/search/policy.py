@@ -15,7 +15,7 @@ from autofit.search.state import SearchState
 
 WORTH_A_LAUNCH = 0.015  # the share of the time that it must be expected to save
 PER_LAUNCH = 0.01  # what each further launch for speed adds to that
-NEARLY_FREE = 0.005  # the same for one that stands in for a reference launch
+NEARLY_FREE = 0.005  # the same for one that stands in for a reference launch, or keeps the job's sharding
 SAME_GAIN = 0.01  # within which the launch that changes less goes first
 RETRY_COST = 0.10  # what a launch that finds nothing is held to cost, as a share of the speed
 LAST_FOR_SPEED = 6  # which leaves room for a confirmation and a reference within eight launches
@@ -80,6 +80,8 @@ class PolicySampler(optuna.samplers.BaseSampler):  # type: ignore[misc]
         def is_worth_it(candidate: Candidate) -> bool:
             if needs_reference and self._estimator.likely(candidate) and numerics_of(candidate) != numerics_of(best):
                 return gains[candidate] >= NEARLY_FREE
+            if self._spares_another_sharding(candidate, best):
+                return gains[candidate] >= NEARLY_FREE
             return gains[candidate] >= WORTH_A_LAUNCH + PER_LAUNCH * max(explored - 1, 0)
 
         worthy = self._least_suspect(list(filter(is_worth_it, gains)))
@@ -95,6 +97,12 @@ class PolicySampler(optuna.samplers.BaseSampler):  # type: ignore[misc]
         if not worthy and leads_by_default and can_be_swept:
             worthy = [candidate for candidate in gains if layout_of(candidate) == layout_of(best)]
         return self._pick({candidate: gains[candidate] for candidate in worthy}) if worthy else None
+
+    def _spares_another_sharding(self, candidate: Candidate, leader: Candidate) -> bool:
+        """A job keeps its own sharding, and so its kind of checkpoint, if that is likely to fit and to be faster."""
+        estimator = self._estimator
+        is_own = candidate.sharding == self._state.problem.given.sharding != leader.sharding
+        return is_own and estimator.likely(candidate) and estimator.speed(candidate) > estimator.speed(leader)
 
     def _launches_since_first_fit(self) -> int:
         """It counts the launch that found the fit. The job as given does not count."""

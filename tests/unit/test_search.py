@@ -545,6 +545,16 @@ def test_a_pinned_eval_batch_that_the_script_ignores_ends_the_search():
     assert len(world.trials) == 2
 
 
+def test_a_job_gets_no_other_sharding_before_its_own_has_been_tried():
+    roomy = World(22, ranks=2)
+    given = roomy.problem.given
+    lean = given.replace(micro_batch=1, accumulation=given.samples_per_rank, checkpointing="on")
+    world = World(22, ranks=2, capacity=int(roomy.need(lean) / 0.95 / 0.97))
+    predicted = world.speed
+    world.speed = lambda c: predicted(c) * (1.15 if c.sharding == "none" else 1)  # a slow link between the GPUs
+    assert world.tune().sharding == "none"
+
+
 def test_a_batch_that_fits_without_checkpointing_gets_none_even_if_the_clock_cannot_tell():
     world = World(1, device="cpu", capacity=10**6 * GiB, ranks=1)
     given = world.problem.given
