@@ -58,6 +58,9 @@ class Vetted:
     speed_uncertainty: float | None = None
     speedup: float | None = None  # over the job as given, where that fits
     projected_training_seconds: float | None = None
+    projected_gpu_hours: float | None = None
+    mfu: float | None = None  # the model's arithmetic, as a share of the GPUs' peak
+    data_wait_share: float | None = None  # of a step's time
     peak_device_bytes: int | None = None
     peak_host_bytes: int | None = None
     device_capacity_bytes: int | None = None
