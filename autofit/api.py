@@ -79,11 +79,13 @@ def tune(
     time_budget: float | str | None = None,
     scratch: Folder | None = None,
     retune: bool = False,
+    no_tune: bool = False,
     cwd: Folder | None = None,
 ) -> Result:
     """`autofit tune`. `headroom` is in percent, and a number for `time_budget` in seconds.
 
-    A job that fails, or does not fit, is a result with that status. Wrong usage raises `UsageError`.
+    A job that fails, or does not fit, is a result with that status. Wrong usage raises `UsageError`, and so
+    does `no_tune` without a stored result.
     """
     return build(Result, _call("tune", locals(), command, cwd))
 

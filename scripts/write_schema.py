@@ -15,7 +15,7 @@ from autofit.core.result import CHECKS, FORMAT, Result
 
 PATH = Path(__file__).resolve().parents[1] / "autofit/result.schema.json"
 _PLAIN = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-_FOR_REUSE = ("fingerprint", "steering", "facts")  # their inner keys may change
+_FOR_REUSE = ("fingerprint", "adopted", "steering", "facts", "edits")  # their inner keys may change
 _PROMISED = (
     *("format", "status", "knobs", "global_batch", "world_size", "command", "env", "samples_per_second"),
     *("tokens_per_second", "peak_device_bytes", "peak_host_bytes", "changes_training", "checked", "unchecked"),

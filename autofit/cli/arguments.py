@@ -26,9 +26,11 @@ _VALUED: Valued = {
 }
 _USAGE = "%(prog)s [OPTIONS] [accelerate launch's options] SCRIPT [ARGS]\n       %(prog)s [OPTIONS] -- COMMAND..."
 _STATUSES = """, 3 nothing allowed fits, 4 the job fails as
-given, 5 out of time. Once training has begun, the status is its own."""
+given, 5 out of time, 6 no stored result (with --no-tune).
+Once training has begun, the status is its own."""
 _SWITCHES = {
     "--retune": "ignore a stored result",
+    "--no-tune": "use a stored result, or exit at once and say what differs",
     "--json": "print the result as JSON on stdout",
     ERRORS_AS_JSON: argparse.SUPPRESS,
 }

@@ -21,7 +21,8 @@ _COMMANDS = {
     "plan": "predict what fits, with no GPU, no weights and no trial",
     "explain": "say why a run failed, and what to change",
     "sbatch": "write a SLURM script",
-    "show": "print a result again",
+    "show": "print a result again, list results, or print a patch for your files",
+    "clean": "remove trials, and keep results",
     "doctor": "say what this machine can do, or prove autofit on its GPUs",
 }
 # For `api`, directly after the command. Unlike a pipe, a flag and stdout pass through srun, ssh and containers.

@@ -84,6 +84,8 @@ def _build(texts: Texts) -> Options:
     allowed = [knob_named(name).name for name in named if name != _DATA_ORDER]
     resume = [text for text in texts.get("map", []) if _plain(text.partition("=")[0]) == "resume"]
     places = [_pair("map", text) for text in texts.get("map", []) if text not in resume]
+    if "retune" in texts and "no_tune" in texts:
+        raise UsageError("--retune and --no-tune contradict each other", "leave one out.")
     return Options(
         out=Path(last["out"]).expanduser() if last.get("out") else None,
         pins={knob.name: tuple(dict.fromkeys(map(knob.parse, values.split(",")))) for knob, values in pins.items()},
@@ -95,6 +97,7 @@ def _build(texts: Texts) -> Options:
         time_budget_seconds=parse_duration(last["time_budget"]) if "time_budget" in last else None,
         scratch=Path(last["scratch"]).expanduser() if last.get("scratch") else None,
         retune="retune" in texts,
+        no_tune="no_tune" in texts,
         recover=Numbers(least=0).parse("recover", last["recover"]) if "recover" in last else None,
         resume_place=_resume_place(resume[-1]) if resume else None,
         allows_data_order=_DATA_ORDER in named,

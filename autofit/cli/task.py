@@ -16,7 +16,7 @@ from autofit.cluster.identity import TaskIdentity
 from autofit.cluster.leader import Leader
 from autofit.cluster.messages import Leave
 from autofit.config.editor import RenderedJob
-from autofit.core.errors import Exit, NodeError, OutOfScopeError, UsageError
+from autofit.core.errors import Exit, NodeError, NotTunedError, OutOfScopeError, UsageError
 from autofit.core.result import Result, Status
 from autofit.hardware import slurm
 from autofit.hardware.node import Node
@@ -25,12 +25,12 @@ from autofit.report.progress import say
 from autofit.run.processes import become
 from autofit.store.folder import RUNS, as_json
 from autofit.supervise import order
-from autofit.tuning import handover
+from autofit.tuning import handover, not_tuned
 from autofit.tuning.context import Context
 from autofit.tuning.tune import tune
 
 _SRUN_VARIABLE = "AUTOFIT_SRUN_OPTIONS"  # from the autofit that started srun to those in its tasks, for run.sh
-_LOOK_ALIKE = ("--memory-limit", "--pin", "--allow", "--retune", "--time-budget", "--recover")
+_LOOK_ALIKE = ("--memory-limit", "--pin", "--allow", "--retune", "--no-tune", "--time-budget", "--recover")
 
 
 class Task:
@@ -154,13 +154,15 @@ class Task:
             from autofit.recovery.launch import SupervisedLaunch
 
             return SupervisedLaunch(context, self._supervision(), self._print).run(self._restart)
-        result = tune(context)
+        result = tune(context, trains=self._verb == "launch")
         self._print(result)
         if self._verb == "launch" and handover.may_train(context, result):
             handover.train(context, result)
         return result.status.exit
 
     def _unvetted(self, error: OutOfScopeError, leader: Leader) -> int:
+        if self._options.no_tune and not self._restart:
+            raise NotTunedError(f"this job cannot be tuned, so it has no stored result: {error}", not_tuned.HINT)
         say(f"this job cannot be tuned: {error}")
         if self._restart:  # it has been edited, and must not start from the first update
             return self._restart.crash.status

@@ -21,13 +21,14 @@ from autofit.cluster.messages import Hello, Welcome
 from autofit.core.errors import NodeError, UsageError
 from autofit.core.units import duration, parse_duration
 from autofit.hardware import slurm
-from autofit.store.folder import write_whole
+from autofit.store.folder import FULL, write_whole
 
 WAIT_VARIABLE = "AUTOFIT_JOIN_TIMEOUT"
 _SRUN_SECONDS = 180  # srun starts all tasks at once, but NFS may hide a new file for a minute
 _BY_HAND_SECONDS = 900
 _REMIND_SECONDS = 20
 _RETRY_SECONDS = 0.1
+_ROOM_BYTES = 64 * 1024
 _SHARED_HINT = "name a folder that all nodes share with --out; the tasks find each other through it."
 
 Arrivals = queue.SimpleQueue[tuple[Channel, Hello]]
@@ -53,16 +54,21 @@ class LeaderDiscovery:
         self._identity = identity
         self._folder = folder
         self._environment = environment
-        self._path = folder / f".meeting-{identity.job}"
+        self._paths = [folder / f".meeting-{identity.job}"]
         self._seconds: float = _SRUN_SECONDS if identity.by_srun else _BY_HAND_SECONDS
         if wait := environment.get(WAIT_VARIABLE):
             self._seconds = parse_duration(wait)
+        self._owner = os.getuid()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as own:  # NFS may store another owner than this process's
                 self._owner = os.fstat(own.fileno()).st_uid
+                os.posix_fallocate(own.fileno(), 0, _ROOM_BYTES)
         except OSError as error:
-            raise UsageError(f"cannot write to {folder}: {error.strerror}", _SHARED_HINT) from None
+            if error.errno not in FULL:
+                raise UsageError(f"cannot write to {folder}: {error.strerror}", _SHARED_HINT) from None
+            # On a full disk a stored result can still train, and a home folder is usually shared too.
+            self._paths.append(Path(environment.get("HOME") or "~").expanduser() / f".autofit-meeting-{identity.job}")
 
     def _addresses(self) -> list[str]:
         """The likeliest first. The main address need not be this node's, and its name need not resolve."""
@@ -86,17 +92,29 @@ class LeaderDiscovery:
         arrivals = Arrivals()
         threading.Thread(target=_admit, args=(listener, key, arrivals), daemon=True).start()
         try:
-            invitation = _Invitation(addresses, listener.getsockname()[1], key.hex())
-            # Two nodes that both take themselves for the first must not write one partial file.
-            partial = self._folder / f".{secrets.token_hex(8)}"
-            write_whole(partial, json.dumps(dataclasses.asdict(invitation)), mode=0o600)
-            partial.replace(self._path)
+            self._invite(_Invitation(addresses, listener.getsockname()[1], key.hex()))
             return self._gather(arrivals, remind)
         finally:
-            self._path.unlink(missing_ok=True)
+            for path in self._paths:
+                with contextlib.suppress(OSError):
+                    path.unlink()
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)
             listener.close()
+
+    def _invite(self, invitation: _Invitation) -> None:
+        causes = []
+        for path in self._paths:
+            # Two nodes that both take themselves for the first must not write one partial file.
+            partial = path.with_name(f".{secrets.token_hex(8)}")
+            try:
+                path.unlink(missing_ok=True)  # a killed leader's would hide the one in the next place
+                write_whole(partial, json.dumps(dataclasses.asdict(invitation)), mode=0o600)
+                partial.replace(path)
+                return
+            except OSError as error:
+                causes.append(f"{path.parent}: {error.strerror}")
+        raise UsageError(f"cannot write to {', or to '.join(causes)}", _SHARED_HINT)
 
     def _gather(self, arrivals: Arrivals, remind: Callable[[str], None]) -> list[Member]:
         members: dict[int, Member] = {}
@@ -145,11 +163,12 @@ class LeaderDiscovery:
         raise self._absence(f"the first node did not appear within {duration(self._seconds)}")
 
     def _invitation(self) -> _Invitation | None:
-        with contextlib.suppress(OSError, ValueError):
-            os.listdir(self._folder)  # NFS remembers that a file was missing until its folder is read again
-            with self._path.open("rb") as file:
-                if os.fstat(file.fileno()).st_uid == self._owner:
-                    return _Invitation(**json.load(file))
+        for path in self._paths:
+            with contextlib.suppress(OSError, ValueError):
+                os.listdir(path.parent)  # NFS remembers that a file was missing until its folder is read again
+                with path.open("rb") as file:
+                    if os.fstat(file.fileno()).st_uid == self._owner:
+                        return _Invitation(**json.load(file))
         return None
 
 

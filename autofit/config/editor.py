@@ -13,6 +13,7 @@ from autofit.config.document import Document
 from autofit.config.installed import Installed
 from autofit.config.reading import parse, read_text
 from autofit.config.refs import SettingRef
+from autofit.config.setting_roles import in_files
 from autofit.core.errors import UsageError
 
 
@@ -26,6 +27,8 @@ class RenderedJob:
     files: dict[str, str] = field(default_factory=dict)  # by path within the folder
     links: dict[str, Path] = field(default_factory=dict)
     originals: dict[str, str] = field(default_factory=dict)  # the text that each file was made from
+    sources: dict[str, Path] = field(default_factory=dict)  # where that text is, as the job names it
+    inputs: tuple[Path, ...] = ()  # every config that the job names
     access: dict[str, Access] = field(default_factory=dict)  # to each file; the owner's alone if it is not listed
     variables: tuple[str, ...] = ()  # that the script takes its settings from
 
@@ -128,6 +131,8 @@ class JobEditor:
             files={name: document.text for name, document in names.items()} | self._added,
             links={link: to for link, to in self._links.items() if Path(link) not in taken},
             originals={name: document.original for name, document in names.items()},
+            sources={name: document.path for name, document in names.items() if document.original},
+            inputs=tuple(self.documents),
             access=self._access(names),
             variables=tuple(self.variables),
         )
@@ -164,7 +169,8 @@ def _placement(document: Document) -> tuple[str, dict[str, Path]]:
     if not document.original:
         return document.path.name, {}
     home = Path(os.path.abspath(document.path)).parent
-    relative = [Path(os.path.normpath(text)) for text in mentioned_paths(document.data)]
+    outputs = {setting.value for setting in in_files([document]) if setting.is_output}  # there only after a training
+    relative = [Path(os.path.normpath(text)) for text in mentioned_paths(document.data) - outputs]
     relative = [path for path in relative if not path.is_absolute() and os.path.exists(home / path)]
     depth = min(max((path.parts.count("..") for path in relative), default=0), len(home.parts) - 1)
     top = home.parents[depth - 1] if depth else home

@@ -53,7 +53,8 @@ class Installed:
         self.source = functools.cache(self._source)
 
     @functools.cached_property
-    def _folders(self) -> list[str]:
+    def folders(self) -> list[str]:
+        """In which the job looks for modules."""
         if os.path.dirname(self.python) != os.path.dirname(sys.executable):
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 query = [self.python, "-c", "import sys; print(*sys.path, sep='\\n')"]
@@ -75,7 +76,7 @@ class Installed:
     def _present(self) -> dict[str, str]:
         """From the names of metadata folders: importlib.metadata is slow, and sees only this interpreter."""
         found: dict[str, str] = {}
-        for folder in self._folders:
+        for folder in self.folders:
             with contextlib.suppress(OSError):
                 for entry in os.listdir(folder):
                     if match := re.fullmatch(r"(\w+)-([^-]+).*\.(dist|egg)-info", entry):
@@ -87,7 +88,7 @@ class Installed:
         package, _, inner = pattern.partition("/")
         if package in self._stated and not f"{self._present.get(package)}.".startswith(f"{self._stated[package]}."):
             return []  # the source here is another release's
-        homes = (Path(folder, package) for folder in self._folders)
+        homes = (Path(folder, package) for folder in self.folders)
         home = next((home for home in homes if os.path.isfile(home / "__init__.py")), None)
         return sorted(home.glob(inner)) if home else []
 

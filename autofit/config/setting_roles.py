@@ -53,6 +53,12 @@ _VARIABLE_OF_THE_PLACE = re.compile(
     r"HOST(NAME)?|(LOG|USER)NAME|USER|HOME|(OLD)?PWD|PATH|SHELL|SHLVL|_|LANG(UAGE)?|COLUMNS|LINES|DISPLAY|STY|TMUX|"
     r"TMP(DIR)?|TEMP|VIRTUAL_ENV.*|PS1|ENVIRONMENT|PYTHON(UNBUFFERED|DONTWRITEBYTECODE)"
 )
+# Libraries read these to learn where a user keeps things, how the network is reached, and how much to print.
+_VARIABLE_OF_THE_USER = re.compile(
+    r"(HF|HUGGINGFACE|TRANSFORMERS|TORCH\w*|TRITON|CUDA|CUTLASS|ROCM|MODELSCOPE)_\w*(HOME|CACHE|DIR|PATH|ENDPOINT)|"
+    r"(LD_)?LIBRARY_PATH|CPATH|MPLCONFIGDIR|PYTHONUSERBASE|\w+_(OFFLINE|VERBOSITY|LOG_?LEVEL|CA_BUNDLE)|"
+    r"(HF_HUB|HF_XET|SSL)_\w+|\w*(TELEMETRY|DO_NOT_TRACK|PROGRESS_BARS?)|NCCL_DEBUG\w*|CI|TZ|EDITOR|PAGER"
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,10 @@ class Setting:
     @property
     def name(self) -> str:
         return canonical(re.split(r"[.: ]", self.label)[-1])
+
+    @property
+    def place(self) -> str:
+        return without_file_name(self.label)
 
     @property
     def _is_text(self) -> bool:
@@ -132,6 +142,12 @@ class Setting:
         return self.shapes_updates or bool(is_bookkeeping or _OUTPUT.fullmatch(self.name))
 
 
+def without_file_name(label: str) -> str:
+    """The same in a copy of the config that has another name."""
+    name, colon, keys = label.partition(": ")
+    return f"file: {keys}" if colon else name
+
+
 def in_files(documents: Iterable[Document]) -> Iterator[Setting]:
     for document in documents:
         for keys, mapping in list(document.mappings()):
@@ -155,5 +171,7 @@ def matters(name: str, by_script: bool) -> bool:
     """Whether a change to a variable that the job has read may change its memory or speed."""
     if by_script and name == "SLURM_ARRAY_TASK_ID":  # it picks the task's model or data
         return True
+    if not by_script and _VARIABLE_OF_THE_USER.fullmatch(name):
+        return False
     is_known = _VARIABLE_OF_THE_PLACE.fullmatch(name) or is_secret_name(name) or Setting(name.lower(), "").is_harmless
     return not is_known and not is_carried(name)  # the fingerprint has those

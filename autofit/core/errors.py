@@ -14,6 +14,7 @@ class Exit(IntEnum):
     NOTHING_FITS = 3
     JOB_FAILED = 4
     OUT_OF_TIME = 5
+    NOT_TUNED = 6
 
 
 class UsageError(Exception):
@@ -30,6 +31,16 @@ class NodeError(UsageError):
     """One of the job's nodes is gone."""
 
     exit = Exit.JOB_FAILED
+
+
+class NotTunedError(UsageError):
+    """--no-tune, and no stored result holds for the job."""
+
+    exit = Exit.NOT_TUNED
+
+
+class CannotWriteError(UsageError):
+    """A folder is full, or not this user's to write."""
 
 
 class OutOfScopeError(Exception):

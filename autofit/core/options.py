@@ -17,6 +17,7 @@ class Options:
     time_budget_seconds: float | None = None
     scratch: Path | None = None
     retune: bool = False
+    no_tune: bool = False
     recover: int | None = None  # restarts; None hands over without a supervisor
     resume_place: str | None = None  # --map resume
     allows_data_order: bool = False  # a training may resume at another place in its data

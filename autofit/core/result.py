@@ -1,10 +1,12 @@
 """The answer, as result.json holds it. docs/results.md describes each key."""
 
+import datetime
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
 from autofit.core.candidate import Candidate, Values
+from autofit.core.edits import Edits
 from autofit.core.errors import Exit
 from autofit.core.facts import Facts, LoopFacts
 from autofit.core.problem import FixedKnob
@@ -14,6 +16,11 @@ from autofit.core.trial import Outcome
 
 FORMAT = 1
 CHECKS = ("load", "worst_batch", "optimizer_step", "eval", "save", "gradients")
+
+
+def now() -> str:
+    """For `tuned_at`."""
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
 
 
 class Status(str, Enum):
@@ -106,9 +113,12 @@ class Result(Vetted):
     sandbox: SandboxFacts | None = None
     launches: int = 0
     tuning_seconds: float = 0.0
+    tuned_at: str = ""  # in UTC, as ISO 8601 writes it
     recoveries: list[Recovery] = field(default_factory=list)  # oldest first
+    edits: Edits | None = None
     # For reuse.
     fingerprint: dict[str, str] = field(default_factory=dict)
+    adopted: dict[str, str] = field(default_factory=dict)  # the settings' fingerprint, once they have the tuned values
     steering: dict[str, Any] = field(default_factory=dict)
     facts: Facts | None = None
     reads: str = ""  # names the record of what its trials read

@@ -43,12 +43,16 @@ class Job:
         environment: Mapping[str, str],
         mapped: Mapping[str, str],
         versions: Mapping[str, str] | None = None,
+        texts: Mapping[Path, str] | None = None,
     ) -> None:
-        """`versions` are for a job that will run with other libraries than those installed here."""
+        """`versions` are for a job that will run with other libraries than those installed here.
+
+        `texts` stand for files that are not on disk.
+        """
         self.command = command
         self.environment = dict(environment)
         self.mapped = mapped
-        self._texts: dict[Path, str] = {}
+        self._texts = dict(texts or {})
         self._installed = Installed(command[0], environment, versions)
         self.python = self._installed.python  # the interpreter of the job's environment
         self._parts = frameworks.read_command(command, self._installed)
@@ -118,6 +122,10 @@ class Job:
 
     def stated_cutoff(self) -> int | None:
         return Candidate(self.stated()).cutoff
+
+    @property
+    def module_folders(self) -> list[str]:
+        return self._installed.folders
 
     def world_size(self, gpus: int | None) -> int | None:
         return self._own.launcher.world_size(gpus)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from autofit.core.errors import UsageError
 from autofit.core.recovery import Crash, LateFailure, Recovery
-from autofit.core.result import Result
+from autofit.core.result import Result, now
 from autofit.recovery import cause, checkpoints, scripts
 from autofit.recovery.record import Record, RecordFolder
 from autofit.recovery.recover import Recovering, Way
@@ -42,13 +42,13 @@ class Aftermath:
         with contextlib.ExitStack() as exits:
             recovering = Recovering(context, record, failure, exits)
             context.archive.keep(stored)
-            context.folder.withdraw_result()  # the trials write to config/
+            context.folder.run_script.unlink(missing_ok=True)  # without its guard it would overwrite the checkpoints
             try:
                 has_work = bool(recovering.own_checkpoints)
                 way = Way()
                 if restarts or has_work or (crash and not record.is_crash_told):
                     way = recovering.find_way(crash.time - record.launched_at if crash else 0)
-            except BaseException as error:  # the result must be put back, and the checkpoints kept from run.sh
+            except BaseException as error:  # run.sh must be put back, and the checkpoints kept from run.sh
                 way = Way(reason=recoveries.interrupted(error), checkpoint=checkpoints.whole_since(record))
                 self._store(way, failure, recovering, stored, is_told=True)
                 if isinstance(error, UsageError):
@@ -56,7 +56,7 @@ class Aftermath:
                 raise
         if not (restarts or has_work) and (record.is_crash_told or crash is None):
             self._home.guard.unlink(missing_ok=True)
-            return None  # the tuning finds the result among the earlier ones
+            return None  # the tuning writes run.sh again
         if restarts > (context.options.recover or 0) and not way.reason:
             way = replace(way, reason=recoveries.used_up(context.options.recover or 0))
         starts_as_usual = not (restarts or has_work)
@@ -105,6 +105,7 @@ class Aftermath:
             steering=before.steering,
             reads=recovering.launches.reads.name,
             schedule=before.schedule,
+            tuned_at=now(),
             sandbox=recovering.launches.sandboxing.facts or before.sandbox,
         )
 
@@ -137,10 +138,13 @@ class Aftermath:
         elif way.checkpoint:
             guard = scripts.refusing(way.checkpoint.path)
         scripts.write_guard(self._home, guard)
-        result, rendered = write_out.config_and_script(context, replace(for_later, recoveries=told))
+        result, rendered = write_out.config_and_script(context, replace(for_later, recoveries=told), context.folder)
         result = replace(result, seal=archive.seal(result))
         context.archive.drop(result.fingerprint)
+        if reads := context.archive.read_reads(result.reads):
+            context.archive.keep_reads(reads)
         context.folder.write_result(result)
+        context.archive.tidy(result)
         write_out.report(context, result, rendered)
         if not way.reason:
             record.result = replace(going_on, recoveries=told)

@@ -62,7 +62,7 @@ class SupervisedLaunch:
             return status
         self._refuse_to_overwrite()
         first_trial = context.folder.next_number()
-        result = tune(context)
+        result = tune(context, trains=True)
         self._print_result(result)
         if not handover.may_train(context, result):
             return result.status.exit
@@ -154,6 +154,11 @@ class SupervisedLaunch:
             seen = (checkpoints.patterns_of(trial.facts) for trial in context.folder.read_trials(first_trial))
             record.patterns = list(dict.fromkeys(itertools.chain(record.patterns, *seen)))
             record.has_shown_patterns = True
+        try:
+            self._home.write(record)
+        except OSError as error:
+            say(f"warning: cannot write {error.filename}: {error.strerror}. So the training runs without --recover")
+            handover.train(context, result)
         self._home.guard.unlink(missing_ok=True)
         if earlier and earlier.result.knobs == result.knobs:
             record = replace(record, began_at=earlier.began_at, starts=earlier.starts, slurm_jobs=earlier.slurm_jobs)

@@ -10,7 +10,7 @@ from pathlib import Path
 from autofit.core.recovery import Crash, LateFailure, Recovery
 from autofit.core.result import Result
 from autofit.core.serial import build
-from autofit.store.folder import ResultFolder, as_json, read_json, write_whole
+from autofit.store.folder import ResultFolder, as_stored, read_json, write_whole
 
 
 @dataclass(kw_only=True)
@@ -59,7 +59,7 @@ class RecordFolder:
 
     def write(self, record: Record) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        write_whole(self.record_file, as_json(record))
+        write_whole(self.record_file, as_stored(record))
 
 
 def has_content(path: Path) -> bool:

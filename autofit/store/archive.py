@@ -5,12 +5,13 @@ import json
 from pathlib import Path
 
 from autofit.core.result import Result, Status
+from autofit.store import fingerprint
 from autofit.store.contents import digest
-from autofit.store.folder import ResultFolder, as_json, read_json, result_from, write_whole
+from autofit.store.folder import ResultFolder, as_stored, read_json, read_text, result_from, update, write_whole
 from autofit.store.reads import Reads
 
-_MOST_RESULTS = 8
-_MOST_READS = 24
+_MOST_VERSIONS = 8  # for one job, hardware and options. They differ in data, imported code or installed packages
+_MOST_SEARCHES = 24  # that can go on from their trials
 
 
 def seal(result: Result) -> str:
@@ -24,39 +25,95 @@ def is_edited(result: Result) -> bool:
     return bool(result.seal) and result.seal != seal(result)
 
 
-def _newest_first(folder: Path) -> list[Path]:
-    with contextlib.suppress(OSError):  # another task of an array may be pruning it
-        return sorted(folder.glob("[!.]*.json"), key=lambda path: path.stat().st_mtime, reverse=True)
-    return []
+def is_worth_keeping(result: Result | None) -> bool:
+    return result is not None and result.status is Status.VETTED and not is_edited(result)
 
 
-def _keep(path: Path, text: str, most: int) -> None:
-    path.parent.mkdir(exist_ok=True)
-    write_whole(path, text)
-    for old in _newest_first(path.parent)[most:]:
-        old.unlink(missing_ok=True)
+def _question(result: Result) -> str:
+    return digest([fingerprint.identity(result.fingerprint), result.steering])
+
+
+def name_of(result: Result) -> str:
+    """Results with the same name rest on the same search, so one replaces the other."""
+    return digest([result.steering, result.reads or result.fingerprint])
 
 
 class Archive:
-    """A result folder's reads/ and earlier/, which keep only their newest files."""
+    """A result folder's earlier/ and reads/. Records that only trials refer to are in cache/, which git ignores."""
 
     def __init__(self, folder: ResultFolder) -> None:
+        self._folder = folder
         self._reads = folder.path / "reads"
+        self._cache = folder.path / "cache"
         self._results = folder.path / "earlier"
 
     def read_reads(self, name: str) -> Reads | None:
-        return read_json(self._reads / f"{name}.json", lambda stored: Reads(**stored))  # `build` is too slow for it
+        for path in (self._cache / f"reads-{name}.json", self._reads / f"{name}.json"):
+            if reads := read_json(path, lambda stored: Reads(**stored)):  # `build` is too slow for it
+                return reads
+        return None
 
     def write_reads(self, reads: Reads) -> None:
-        _keep(self._reads / f"{reads.name}.json", json.dumps(vars(reads)), _MOST_READS)
+        self._cache.mkdir(exist_ok=True)
+        write_whole(self._cache / f"reads-{reads.name}.json", json.dumps(vars(reads)))
+        by_age = sorted(self._cache.glob("reads-*.json"), key=lambda path: path.stat().st_mtime)
+        for old in by_age[:-_MOST_SEARCHES]:
+            old.unlink()
+
+    def keep_reads(self, reads: Reads) -> None:
+        """For a result, in the form that is committed."""
+        self._reads.mkdir(exist_ok=True)
+        update(self._reads / f"{reads.name}.json", json.dumps(vars(reads)))
+
+    def _stored(self) -> dict[Path, Result]:
+        """Newest first. The files' dates would not tell, since a checkout makes them all new."""
+        found = [
+            (path, result) for path in self._results.glob("[!.]*.json") if (result := read_json(path, result_from))
+        ]
+        return dict(sorted(found, key=lambda pair: (pair[1].tuned_at, pair[0]), reverse=True))
 
     def results(self) -> list[Result]:
-        return [result for path in _newest_first(self._results) if (result := read_json(path, result_from))]
+        return list(self._stored().values())
+
+    def report_of(self, result: Result) -> str:
+        """The page that it had. Empty if there is none."""
+        return read_text(self._results / f"{name_of(result)}.html")
 
     def keep(self, result: Result | None) -> None:
-        """Sets a vetted result aside, since the job may be run again as it was then."""
-        if result and result.status is Status.VETTED and result.seal == seal(result):
-            _keep(self._results / f"{digest(result.fingerprint)}.json", as_json(result), _MOST_RESULTS)
+        """Sets the folder's vetted result aside with its report, since the job may be run again as it was then."""
+        if result and is_worth_keeping(result):
+            self._results.mkdir(exist_ok=True)
+            write_whole(self._results / f"{name_of(result)}.json", as_stored(result))
+            if report := read_text(self._folder.report):
+                write_whole(self._results / f"{name_of(result)}.html", report)
 
-    def drop(self, fingerprint: dict[str, str]) -> None:
-        (self._results / f"{digest(fingerprint)}.json").unlink(missing_ok=True)
+    def drop(self, parts: dict[str, str]) -> None:
+        """Removes the results with this fingerprint, once a training has shown them wrong."""
+        for path, result in self._stored().items():
+            if fingerprint.identity(result.fingerprint) == fingerprint.identity(parts):
+                _remove(path)
+
+    def tidy(self, latest: Result) -> None:
+        """Once `latest` is in result.json, removes its twin, the oldest versions, and records that no result needs."""
+        versions = 1
+        needed = {latest.reads}
+        stored = self._stored()
+        for path, result in stored.items():
+            is_version = _question(result) == _question(latest) and name_of(result) != name_of(latest)
+            versions += is_version
+            if name_of(result) == name_of(latest) or (is_version and versions > _MOST_VERSIONS):
+                _remove(path)
+            else:
+                needed.add(result.reads)
+        if any(path not in stored for path in self._results.glob("[!.]*.json")):
+            return  # a result that cannot be read may yet be restored
+        for path in self._reads.glob("[!.]*.json"):
+            if path.stem not in needed:
+                self._cache.mkdir(exist_ok=True)
+                path.replace(self._cache / f"reads-{path.name}")
+
+
+def _remove(result_file: Path) -> None:
+    for suffix in (".json", ".html"):
+        with contextlib.suppress(FileNotFoundError):
+            result_file.with_suffix(suffix).unlink()

@@ -2,10 +2,9 @@
 
 import contextlib
 import os
-import re
 from pathlib import Path
 
-_CLAIM = ".array-task"
+CLAIM = ".array-task"
 
 
 def own_folder(shared: Path, task: int | None, is_default: bool) -> Path:
@@ -16,14 +15,8 @@ def own_folder(shared: Path, task: int | None, is_default: bool) -> Path:
         return shared.with_name(f"{shared.name}-task-{task}")
     with contextlib.suppress(OSError):
         shared.mkdir(parents=True, exist_ok=True)
-        (shared / _CLAIM).symlink_to(str(task))  # atomic on NFS too
+        (shared / CLAIM).symlink_to(str(task))  # atomic on NFS too
     with contextlib.suppress(OSError):
-        if os.readlink(shared / _CLAIM) == str(task):
+        if os.readlink(shared / CLAIM) == str(task):
             return shared
     return shared / f"task-{task}"
-
-
-def relatives(shared: Path, own: Path) -> list[Path]:
-    """Folders that may hold a result for the same job."""
-    beside = [path for path in shared.parent.glob("*-task-*") if re.sub(r"-task-\d+$", "", path.name) == shared.name]
-    return [path for path in (shared, *sorted(beside), *sorted(shared.glob("task-*"))) if path != own]

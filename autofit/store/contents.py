@@ -16,6 +16,7 @@ from autofit.frameworks.knob_settings import is_batch_setting
 WHOLE_BYTES = 16 * MiB
 _EDGE_BYTES = MiB
 _CONFIG_BYTES = 64 * 1024  # a larger YAML or JSON file is data
+_DATED = " of "
 _YAML = (".yaml", ".yml")
 
 
@@ -24,7 +25,7 @@ def digest(value: object) -> str:
 
 
 def of_settings(settings: Iterable[Setting]) -> str:
-    return digest([(setting.label, setting.value) for setting in settings])
+    return digest([(setting.place, setting.value) for setting in settings])
 
 
 def is_config(path: str) -> bool:
@@ -61,7 +62,7 @@ def of_volatile(path: str) -> str:
 
 
 def of_file(path: str | Path) -> str:
-    """Of a large file only the ends are read, so its date counts as well."""
+    """Of a large file only the ends are read, so its date follows the hash."""
     # Not JSON, whose "name" or "output" is as likely to be data.
     if str(path).lower().endswith(_YAML) and (settings := settings_in(str(path))):
         # A file such as model.yaml has the model's name at its top.
@@ -72,5 +73,16 @@ def of_file(path: str | Path) -> str:
             return hashlib.sha256(file.read()).hexdigest()[:16]
         head = file.read(_EDGE_BYTES)
         file.seek(-_EDGE_BYTES, os.SEEK_END)
-        return digest([hashlib.sha256(head + file.read()).hexdigest(), status.st_size, int(status.st_mtime)])
+        ends = digest([hashlib.sha256(head + file.read()).hexdigest(), status.st_size])
+        return f"{ends}{_DATED}{status.st_mtime_ns}"
     return "missing"
+
+
+def without_date(content_hash: str) -> str:
+    """For a file in another checkout, where every date is new."""
+    return content_hash.partition(_DATED)[0]
+
+
+def bytes_read(size: int) -> int:
+    """By `of_file`."""
+    return size if size <= WHOLE_BYTES else 2 * _EDGE_BYTES

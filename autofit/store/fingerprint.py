@@ -7,20 +7,24 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from autofit.config.editor import mentioned_paths
+from autofit.config.installed import WATCHED
+from autofit.config.refs import KeyRef
 from autofit.config.setting_roles import Setting, is_carried, is_of_the_place, matters
 from autofit.core.facts import Facts
+from autofit.core.paths import portable
 from autofit.core.units import GiB, size
 from autofit.hardware import amd, slurm
 from autofit.hardware.node import Node
 from autofit.job.job import Job
 from autofit.secrets.hiding import Secrets
 from autofit.secrets.names import is_secret_name
-from autofit.store import contents
+from autofit.store import contents, file_names
 from autofit.store.contents import digest as digest
+from autofit.store.file_names import FileNames
+from autofit.store.file_names import Parts as Parts
 from autofit.store.folder import RUNS, read_json
 from autofit.store.reads import Change, Kind
 
-Parts = dict[str, str]
 CONTENTS = "contents of "
 _MACHINE = ("GPUs", "GPU memory that others hold", "host memory", "--memory-limit")
 _HASHED = "#"
@@ -58,7 +62,7 @@ def _holds_result_for(folder: Path, models: list[Setting]) -> bool:
 
 
 def _inputs(job: Job) -> Parts:
-    """The files that the settings name. Folders, and all else that the job reads, are in its `Reads`."""
+    """The files that the settings name. Their dates, folders, and all else that the job reads are in its `Reads`."""
     homes = dict.fromkeys([Path.cwd(), *(path.absolute().parent for path in job.config_paths)])
     outputs = (home / setting.value for setting in job.settings if setting.is_output for home in homes)
     skipped = {*(Path(os.path.normpath(path)) for path in outputs), *job.files}
@@ -66,7 +70,7 @@ def _inputs(job: Job) -> Parts:
     for text in {text for setting in job.settings if setting.is_input for text in mentioned_paths(setting.value)}:
         for path in (Path(os.path.normpath(home / os.path.expanduser(text))) for home in homes):
             if path not in skipped and os.path.isfile(path):
-                parts.setdefault(CONTENTS + text, contents.of_file(path))
+                parts.setdefault(CONTENTS + portable(text), contents.without_date(contents.of_file(path)))
     return parts
 
 
@@ -82,14 +86,26 @@ def _text(setting: Setting, job: Job, secrets: Secrets) -> str:
     return text
 
 
-def take(job: Job, nodes: Sequence[Node], memory_limit_bytes: int | None, secrets: Secrets) -> Parts:
-    """All but the sources, which only a launch shows."""
+def of_settings(job: Job) -> Parts:
+    """Of the command, its files and its variables."""
+    names = FileNames(job.files)
     parts = {}
     for setting in job.settings:
-        if not setting.is_volatile and not is_secret_name(setting.name):
-            parts[setting.label] = _kept(_text(setting, job, secrets))
+        if setting.is_volatile or is_secret_name(setting.name):
+            continue
+        text = _text(setting, job, job.secrets)
+        if not isinstance(setting.ref, KeyRef):  # $PWD/x on the command line is x in every checkout
+            text = portable(text)
+        parts[names.label(setting)] = _kept(text)
+        if name := names.named_by(setting):
+            parts[file_names.NAMED_BY + names.label(setting)] = name
     carried = (name for name in job.environment if is_carried(name) and name != "PYTHONPATH")
-    parts |= {name: _kept(job.environment[name]) for name in carried}
+    return parts | {name: _kept(job.environment[name]) for name in carried}
+
+
+def take(job: Job, nodes: Sequence[Node], memory_limit_bytes: int | None) -> Parts:
+    """All but the sources, which only a launch shows."""
+    parts = of_settings(job)
     parts |= job.packages | {f"--map {knob}": place for knob, place in job.mapped.items()}
     parts["GPUs"] = _tally(_cards(node, job) for node in nodes)
     if any(node.gpus is not None for node in nodes):
@@ -135,18 +151,43 @@ def training(job: Job) -> str:
     return digest(job.secrets.hide_within([*settings, *variables]))
 
 
-def differences(old: Parts, new: Parts) -> list[Change]:
-    def told(label: str) -> Change:
-        if label.startswith(CONTENTS):
-            kind = Kind.SETTING if contents.is_config(label) else Kind.DATA
-            return Change(Kind.CODE if label.endswith(".py") else kind, f"the {label}")
-        before = old.get(label, "not set")
-        after = new.get(label, "not set")
-        is_hidden = before.startswith(_HASHED) or after.startswith(_HASHED)
-        kind = Kind.MACHINE if label in _MACHINE else Kind.SETTING
-        return Change(kind, label if is_hidden else f"{label} ({before} → {after})", label)
+def identity(parts: Parts) -> str:
+    """The same for two fingerprints that have no differences."""
+    return digest(file_names.values_by_role(parts))
 
-    return [told(label) for label in {**new, **old} if old.get(label) != new.get(label)]
+
+def hardware(parts: Parts) -> tuple[str, str]:
+    """The GPUs and the --memory-limit."""
+    return parts.get("GPUs", ""), parts.get("--memory-limit", "")
+
+
+def differences(old: Parts, new: Parts, adopted: Parts | None = None) -> list[Change]:
+    """A setting that has its value in `adopted` is not counted."""
+    if not file_names.has_roles(old) and not adopted:
+        new = file_names.without_roles(new)
+    before = file_names.by_role(old)
+    after = file_names.by_role(new)
+    tuned = file_names.values_by_role(adopted or {})
+    changes = []
+    for key, (label, _) in (after | before | after).items():  # in today's order, and with today's names
+        was = before[key][1] if key in before else None
+        now = after[key][1] if key in after else None
+        if was != now and not (adopted and now == tuned.get(key) and (now is not None or _is_setting(label))):
+            changes.append(_change(label, was or "not set", now or "not set"))
+    return changes
+
+
+def _is_setting(label: str) -> bool:
+    return not (label.startswith((CONTENTS, "--map ")) or label in _MACHINE or label in WATCHED)
+
+
+def _change(label: str, before: str, after: str) -> Change:
+    if label.startswith(CONTENTS):
+        kind = Kind.SETTING if contents.is_config(label) else Kind.DATA
+        return Change(Kind.CODE if label.endswith(".py") else kind, f"the {label}")
+    is_hidden = before.startswith(_HASHED) or after.startswith(_HASHED)
+    kind = Kind.MACHINE if label in _MACHINE else Kind.SETTING
+    return Change(kind, label if is_hidden else f"{label} ({before} → {after})", label)
 
 
 def length(job: Job) -> str:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import fcntl
 import itertools
 import json
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,25 +19,46 @@ from typing import Any, TypeVar
 from autofit.config.access import Access
 from autofit.config.editor import RenderedJob
 from autofit.core.candidate import Values
-from autofit.core.errors import UsageError
+from autofit.core.errors import CannotWriteError, UsageError
 from autofit.core.recovery import LateFailure
 from autofit.core.result import FORMAT, Result
-from autofit.core.serial import build
+from autofit.core.serial import build, check
 from autofit.core.trial import Trial
+from autofit.core.units import MiB, size
 
 T = TypeVar("T")
 
 RUNS = Path("autofit-runs")
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+TRIAL_BYTES = 8 * MiB  # a few times what the log and the records of a trial take
+FULL = (errno.ENOSPC, errno.EDQUOT)
+IGNORE_TITLE = "# Written by autofit. The rest of this folder can be committed."
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _OWN_NAMES = ("result.json", "run.sh", "proposal.sh", "config", "trials", "cache", "state.json", "started", "trainings")
 
 
 def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-        file.write(text.encode(errors="surrogateescape"))
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+    except OSError as error:  # a full disk names no file
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
     partial.replace(path)
+
+
+def read_text(path: Path) -> str:
+    """Empty if there is no such file."""
+    with contextlib.suppress(OSError):
+        return path.read_bytes().decode(errors="surrogateescape")
+    return ""
+
+
+def update(path: Path, text: str, mode: int = 0o666) -> None:
+    """Leaves a file alone that has this text, so that it needs no room and no right to write."""
+    if read_text(path) != text:
+        write_whole(path, text, mode)
 
 
 def read_json(path: Path, convert: Callable[[Any], T]) -> T | None:
@@ -47,15 +70,37 @@ def read_json(path: Path, convert: Callable[[Any], T]) -> T | None:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(dataclasses.asdict(value), indent=1, ensure_ascii=False) + "\n"
+    """In ASCII and without NaN, so that any parser takes it in any locale."""
+    text = json.dumps(value, default=dataclasses.asdict)
+    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1) + "\n"
+
+
+def as_stored(value: Any) -> str:
+    """With NaN, which a loss or a gradient's norm may be."""
+    return json.dumps(dataclasses.asdict(value), indent=1) + "\n"
 
 
 def result_from(stored: dict[str, Any]) -> Result:
     """An older result or trial lacks some fields. For it alone, they come from the stored sentences."""
+    check(Result, stored)
     for fixed in stored.get("fixed_in_code", ()):
         fixed.setdefault("has_gain", fixed["gain"] != "no gain")
         fixed.setdefault("left_out", [key for key, reason in stored["left_out"].items() if fixed["change"] in reason])
-    return build(Result, stored)
+    result = build(Result, stored)
+    if config := result.config:
+        needed = {"knobs": config.knobs, "as_given": result.as_given, "facts": result.facts}
+        if missing := [key for key, value in needed.items() if not value]:
+            raise ValueError(f"it has a config, and no {missing[0]}")
+    return result
+
+
+def _state_from(stored: dict[str, Any]) -> State:
+    check(State, stored)
+    return build(State, stored)
+
+
+def _cause(error: Exception) -> str:
+    return f"it has no {error}" if isinstance(error, KeyError) else str(error)
 
 
 def _trial_from(stored: dict[str, Any]) -> Trial:
@@ -97,6 +142,8 @@ class ResultFolder:
         self.report = self.path / "report.html"
         self.run_script = self.path / "run.sh"
         self.proposal_script = self.path / "proposal.sh"
+        self.local_script = self.path / "local.sh"
+        self.ignore_file = self.path / ".gitignore"
         self.trainings = self.path / "trainings"
         self.lock_fd: int | None = None
 
@@ -104,6 +151,22 @@ class ResultFolder:
     def at(cls, path: Path) -> ResultFolder:
         """People name the folder, or the result.json in it."""
         return cls(path.parent if path.name == "result.json" else path)
+
+    @property
+    def unvetted(self) -> ResultFolder:
+        """Where a tuning that vets nothing is written, if this folder has a vetted result to keep."""
+        return ResultFolder(self.path / "unvetted")
+
+    @property
+    def is_autofits(self) -> bool:
+        """A checkout has no .lock or state.json."""
+        lock = self.path / ".lock"
+        has_state = read_json(self.path / "state.json", lambda stored: "first_trial" in stored)
+        is_used = lock.is_file() and not lock.stat().st_size
+        return bool(is_used or has_state or read_text(self.ignore_file).startswith(IGNORE_TITLE) or self._has_result())
+
+    def _has_result(self) -> bool:
+        return bool(read_json(self.result_file, lambda stored: stored["format"] and "fingerprint" in stored))
 
     def __str__(self) -> str:
         return str(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
@@ -115,30 +178,52 @@ class ResultFolder:
         marker = self.path / ".lock"
         try:
             taken = [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
-            if taken and not marker.exists() and not (self.path / "state.json").exists():
+            if taken and not self.is_autofits:
                 hint = "give --out a new or empty folder; autofit would overwrite it."
                 raise UsageError(f"{self} holds {taken[0]}, and is not one of autofit's result folders", hint)
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock_fd = os.open(marker, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise UsageError(f"cannot write to {self}: {error.strerror}", "name another folder with --out.") from None
-        if not _try_lock(self.lock_fd, fcntl.LOCK_EX):
+            hint = "name another folder with --out."
+            raise CannotWriteError(f"cannot write to {self}: {error.strerror}", hint) from None
+        if not try_lock(self.lock_fd, fcntl.LOCK_EX):
             on_wait()
             fcntl.flock(self.lock_fd, fcntl.LOCK_EX)
+
+    def unlock(self) -> None:
+        if self.lock_fd is not None:
+            os.close(self.lock_fd)
+            self.lock_fd = None
+
+    def check_room(self, needed_bytes: int) -> None:
+        """By taking it for a moment, since a quota does not show in the file system's free space."""
+        try:
+            with tempfile.TemporaryFile(dir=self.path) as file:
+                os.posix_fallocate(file.fileno(), 0, needed_bytes)
+        except OSError as error:
+            if error.errno in FULL:
+                cause = f"{self} has room for less than {size(needed_bytes)}: {error.strerror}"
+                hint = "free some, for example with `autofit clean`, or name another folder with --out."
+                raise CannotWriteError(cause, hint) from None
 
     # result.json and state.json
 
     def read_result(self) -> Result | None:
         if not self.result_file.exists():
             return None
-        hint = "run the same command with --retune to make it anew."
+        hint = "restore it, or run the same command with --retune to make it anew."
         try:
             data = json.loads(self.result_file.read_bytes())
+            check(dict[str, Any], data)
+            check(int, data["format"], "format")
             if data["format"] > FORMAT:
                 raise UsageError(f"{self.result_file} has format {data['format']}", "upgrade autofit to read it.")
             return result_from(data)
         except _UNREADABLE as error:
-            raise UsageError(f"{self.result_file} is damaged ({type(error).__name__}: {error})", hint) from None
+            raise UsageError(f"{self.result_file} is damaged: {_cause(error)}", hint) from None
+
+    def read_result_if_whole(self) -> Result | None:
+        return read_json(self.result_file, result_from)
 
     def stored_result(self) -> Result:
         if (result := self.read_result()) is None:
@@ -147,29 +232,31 @@ class ResultFolder:
         return result
 
     def write_result(self, result: Result) -> None:
-        write_whole(self.result_file, as_json(result))
-
-    def withdraw_result(self) -> None:
-        """Before config/ changes: the scripts would run files that were not vetted."""
-        for path in (self.result_file, self.report, self.run_script, self.proposal_script):
-            path.unlink(missing_ok=True)
+        write_whole(self.result_file, as_stored(result))
 
     def read_started(self, name: str) -> Result | None:
         return read_json(self.path / "started" / f"{name}.json", result_from)
 
     def write_started(self, name: str, result: Result) -> None:
         (self.path / "started").mkdir(exist_ok=True)
-        write_whole(self.path / "started" / f"{name}.json", as_json(result))
+        write_whole(self.path / "started" / f"{name}.json", as_stored(result))
 
     def guard_of(self, training: str) -> Path:
         """Lines for run.sh, after that training has run out of memory."""
         return self.trainings / training / "guard"
 
     def read_state(self) -> State:
-        return read_json(self.path / "state.json", lambda stored: build(State, stored)) or State()
+        path = self.path / "state.json"
+        try:
+            return _state_from(json.loads(path.read_bytes()))
+        except (FileNotFoundError, NotADirectoryError):
+            return State()
+        except _UNREADABLE as error:
+            hint = "remove it. The result stays; only the notes on earlier trainings' checkpoints and crashes go."
+            raise UsageError(f"{path} is damaged: {_cause(error)}", hint) from None
 
     def write_state(self, state: State) -> None:
-        write_whole(self.path / "state.json", as_json(state))
+        update(self.path / "state.json", as_stored(state))
 
     # trials/
 
@@ -191,6 +278,7 @@ class ResultFolder:
         return max(finished, default=0) + 1
 
     def start_trial(self) -> int:
+        self.check_room(TRIAL_BYTES)
         number = self.next_number()
         shutil.rmtree(self.trial_folder(number), ignore_errors=True)
         self.trial_folder(number).mkdir(parents=True)
@@ -215,23 +303,34 @@ class ResultFolder:
 
     # config/
 
-    def place_config(self, write: Callable[[Path], RenderedJob]) -> RenderedJob:
-        """Writes config/, or config-2/ and so on while a training that was handed other files is still running."""
+    def place_config(self, write: Callable[[Path], RenderedJob], for_script: bool = False) -> RenderedJob:
+        """Writes config/, or config-2/ and so on while other files there are needed.
+
+        A running training needs its own, a job those that it names, and run.sh its own until it is replaced.
+        """
         for count in itertools.count(1):
             home = self.path / "config" if count == 1 else self.path / f"config-{count}"
             rendered = write(home)
             self._restrict_copies(rendered)
             if is_on_disk(rendered):
                 return rendered
-            with open(self._use_marker(home), "a") as marker:
-                if _try_lock(marker.fileno(), fcntl.LOCK_EX):
+            is_the_jobs = any(Path(os.path.realpath(path)).is_relative_to(home.resolve()) for path in rendered.inputs)
+            if is_the_jobs or (not for_script and self.is_run_from(home)):
+                continue
+            with open(self.use_marker(home), "a") as marker:
+                if try_lock(marker.fileno(), fcntl.LOCK_EX):
                     put_on_disk(rendered)
                     return rendered
         raise AssertionError
 
+    def is_run_from(self, config: Path) -> bool:
+        """Whether run.sh or proposal.sh names a file in it."""
+        return any(f"{config.name}/" in read_text(script) for script in (self.run_script, self.proposal_script))
+
     def _restrict_copies(self, rendered: RenderedJob) -> None:
         """When an original has been made more private, so are the copies that earlier launches left."""
-        for home in (*self.path.glob("config*"), *self.path.glob("trials/*/config*"), *self.trainings.glob("*/*")):
+        patterns = ("config*", "unvetted/config*", "trials/*/config*", "trainings/*/*")
+        for home in (home for pattern in patterns for home in self.path.glob(pattern)):
             for name, access in rendered.access.items():
                 with contextlib.suppress(OSError):
                     status = (home / name).lstat()
@@ -243,16 +342,16 @@ class ResultFolder:
     def hold_config(self, rendered: RenderedJob) -> int:
         """For as long as this process and what it becomes by exec keep this descriptor."""
         assert rendered.folder
-        fd = os.open(self._use_marker(rendered.folder), os.O_RDWR | os.O_CREAT, 0o666)
+        fd = os.open(self.use_marker(rendered.folder), os.O_RDWR | os.O_CREAT, 0o666)
         os.set_inheritable(fd, True)
-        _try_lock(fd, fcntl.LOCK_SH)
+        try_lock(fd, fcntl.LOCK_SH)
         return fd
 
-    def _use_marker(self, config: Path) -> Path:
+    def use_marker(self, config: Path) -> Path:
         return self.path / f".{config.name}.in-use"
 
 
-def _try_lock(fd: int, kind: int) -> bool:
+def try_lock(fd: int, kind: int) -> bool:
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -295,6 +394,17 @@ def put_on_disk(rendered: RenderedJob) -> None:
     assert rendered.folder
     fresh = rendered.folder.with_name(f".{rendered.folder.name}.partial")
     shutil.rmtree(fresh, ignore_errors=True)
+    try:
+        _fill(fresh, rendered)
+    except OSError as error:  # a full disk names no file
+        shutil.rmtree(fresh, ignore_errors=True)
+        raise OSError(error.errno, error.strerror, str(rendered.folder)) from None
+    shutil.rmtree(rendered.folder, ignore_errors=True)
+    fresh.rename(rendered.folder)
+
+
+def _fill(fresh: Path, rendered: RenderedJob) -> None:
+    assert rendered.folder
     fresh.mkdir(parents=True)
     for name, text in rendered.files.items():
         (fresh / name).parent.mkdir(parents=True, exist_ok=True)
@@ -306,5 +416,3 @@ def put_on_disk(rendered: RenderedJob) -> None:
         if not os.path.lexists(fresh / name):
             (fresh / name).parent.mkdir(parents=True, exist_ok=True)
             (fresh / name).symlink_to(_target(rendered.folder / name, to))
-    shutil.rmtree(rendered.folder, ignore_errors=True)
-    fresh.rename(rendered.folder)

@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from autofit.config.setting_roles import matters
+from autofit.config.setting_roles import matters, without_file_name
 from autofit.core.candidate import Values
 from autofit.core.paths import portable
 from autofit.job.job import Job
 from autofit.store import contents
 from autofit.store.contents import digest
+from autofit.store.places import Places
 
 # What libraries and editors leave beside the data.
 DERIVED = re.compile(r"^\.|^cache-.*\.arrow$|^__pycache__$|\.lock$|^checkpoint-\d+$|~$|^slurm-[\d_]+\.(out|err)$")
+_OF_THE_INSTALLER = re.compile(r"__editable__|_virtualenv|_distutils_hack")  # they hold paths, or come with one tool
 _UNSET = "unset"
 Stamp = list[Any]  # size, modification time, change time, and a hash or ""; empty for a file that is not there
 
@@ -48,6 +50,8 @@ class Reads:
     name: str = field(default_factory=lambda: os.urandom(6).hex())
     home: str = field(default_factory=os.getcwd)
     python: str = ""  # whose environment the installed modules are from
+    own_folders: dict[str, str] = field(default_factory=dict)  # the user's home and Hub cache
+    configs: list[str] = field(default_factory=list)  # the paths of the script's
     files: dict[str, Stamp] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # those of the files that are code
     splits: dict[str, str] = field(default_factory=dict)  # of those that are configs
@@ -86,36 +90,46 @@ class Reads:
         return [name for name in is_set if name not in settings]
 
     def changes(self, job: Job, outputs: Iterable[str]) -> Iterator[Change]:
-        has_moved = self.home != os.getcwd()
+        places = Places(self.home, self.own_folders, self.configs, job)
         for path, stamp in self.files.items():
-            if not has_moved and stamp_of(path, hashed=False)[:3] == stamp[:3]:
+            if places.are_same and stamp_of(path, hashed=False)[:3] == stamp[:3]:
                 continue  # the usual case, kept short since there may be 100,000 files
-            if any(_differs(place, stamp) for place in self._places(path)):
+            if any(_differs(place, stamp, places.is_copy(path, place)) for place in places.of(path)):
                 yield Change(self._kind(path), f"the contents of {path}")
         for folder, names in self.folders.items():
-            if any(digest(self.listing(place, outputs)) != names for place in self._places(folder)):
+            if any(digest(self.listing(place, outputs)) != names for place in places.of(folder)):
                 yield Change(Kind.DATA, f"the files in {folder}")
-        if portable(os.path.dirname(job.python)) != self.python:
-            yield Change(Kind.CODE, "the Python environment")
-        for package, modules in self.installed.items():
-            if sizes_in(package, modules) != self.installed_sizes[package]:
-                yield Change(Kind.CODE, f"the installed {os.path.basename(package)}")
+        yield from self._changed_packages(job)
         for module, entry in self.on_path.items():
-            if entry_with(module, job.environment) not in self._places(entry):
+            if entry_with(module, job.environment) not in places.of(entry):
                 yield Change(Kind.CODE, f"where PYTHONPATH finds {module}")
         new = [name for name in job.environment if self.all_variables and matters(name, by_script=False)]
         for name in dict.fromkeys([*self.variables, *new]):
-            if of_variable(name, job.environment) != self.variables.get(name, _UNSET):
+            has_changed = of_variable(name, job.environment) != self.variables.get(name, _UNSET)
+            if has_changed and matters(name, by_script=name in self.script_variables):
                 yield Change(Kind.SETTING, f"the variable {name}")
-        values = {setting.label: setting.value for setting in job.settings} if self.names else {}
-        yield from (Change(Kind.DATA, label) for label, was in self.names.items() if digest(values.get(label)) != was)
+        for label, was in self.names.items():
+            values = [setting.value for setting in job.settings if setting.place == without_file_name(label)]
+            if was not in map(digest, values):
+                yield Change(Kind.DATA, label)
 
-    def _places(self, path: str) -> list[str]:
-        """In a project that has moved, a path outside it may have been absolute, or relative and moved with it."""
-        if not os.path.isabs(path) or self.home == os.getcwd():
-            return [path]
-        both = dict.fromkeys([path, os.path.abspath(os.path.relpath(path, self.home))])
-        return list(filter(os.path.exists, both)) or [path]
+    def is_output(self, label: str) -> bool:
+        return without_file_name(label) in map(without_file_name, self.outputs)
+
+    def _changed_packages(self, job: Job) -> Iterator[Change]:
+        """Another environment is the same if it has the same of every package that was imported."""
+        is_same_python = portable(os.path.dirname(job.python)) == self.python
+        if not (is_same_python or self.installed):
+            yield Change(Kind.CODE, "the Python environment")
+        for package, modules in self.installed.items():
+            name = os.path.basename(package)
+            today = package
+            if not is_same_python:
+                homes = (os.path.join(folder, name) for folder in job.module_folders)
+                # A namespace package, such as nvidia, may have parts in several folders.
+                today = next((home for home in homes if os.path.exists(home + modules[0])), os.devnull)
+            if not _OF_THE_INSTALLER.match(name) and sizes_in(today, modules) != self.installed_sizes[package]:
+                yield Change(Kind.CODE, f"the installed {name}")
 
     def _kind(self, path: str) -> Kind:
         if path in self.splits and contents.of_split(path) != self.splits[path]:
@@ -136,12 +150,14 @@ def stamp_of(path: str, hashed: bool) -> Stamp:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, content_hash]
 
 
-def _differs(path: str, before: Stamp) -> bool:
+def _differs(path: str, before: Stamp, is_copy: bool) -> bool:
     now = stamp_of(path, hashed=False)
     if now[:3] == before[:3]:
         return False
     if not (now and before):
         return True
+    if before[3] and is_copy:
+        return contents.without_date(contents.of_file(path)) != contents.without_date(before[3])
     if before[3]:  # a copy or a checkout has new dates and the same contents
         return bool(contents.of_file(path) != before[3])
     return now[:2] != before[:2]

@@ -15,7 +15,7 @@ from autofit.core.paths import portable
 from autofit.core.units import MiB
 from autofit.job.job import Job
 from autofit.run.sandbox.files import lineage, within, within_any
-from autofit.store import contents, reads
+from autofit.store import contents, places, reads
 from autofit.store.contents import digest
 from autofit.store.folder import RUNS
 from autofit.store.reads import DERIVED, Reads
@@ -27,7 +27,10 @@ MOST_FILES = 100_000  # beyond it, a folder counts by the names in it
 _HASHED_BYTES = 256 * MiB  # beyond it, a file counts by its size and date
 _SYSTEM = ("/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr", "/var/cache")
 _CACHES = ("~/.cache/huggingface", "~/.cache/torch", "~/.cache/torch_extensions", "~/.triton", "~/.nv", "~/.netrc")
-_LIBRARIES_OWN = re.compile(r"/cache-\w+\.arrow$|\.lock$|/torchinductor_|/\.netrc$")
+_LIBRARIES_OWN = re.compile(
+    r"/cache-\w+\.arrow$|\.lock$|/torchinductor_|/\.netrc$|/(site|dist)-packages/|/libcuda\.so|"
+    r"/\.(cache|config)/matplotlib/"
+)
 _WORD = re.compile(r"[A-Za-z]{2}")  # a seed or a step count may be a shard's number by chance
 _CACHE_VARIABLE = re.compile(r"(HF|HUGGINGFACE|TRANSFORMERS|TORCH\w*|TRITON|CUDA)_\w*(CACHE|HOME|EXTENSIONS)\w*")
 
@@ -58,10 +61,13 @@ class Recorder:
         self.reads = so_far
         self._here = os.getcwd()
         so_far.python = portable(os.path.dirname(job.python))
+        so_far.own_folders = places.own_folders(job.environment)
+        so_far.configs = places.configs_of(job)
         self._outputs = outputs_of(job, result_folder)
         self._ours = [str(result_folder), os.path.abspath(RUNS), *map(str, job.files)]
         caches = [value for name, value in job.environment.items() if _CACHE_VARIABLE.fullmatch(name) and value]
-        foreign = (*_SYSTEM, *_CACHES, *caches, os.path.dirname(os.path.dirname(job.python)))
+        pythons = (os.path.dirname(os.path.dirname(path)) for path in (job.python, os.path.realpath(job.python)))
+        foreign = (*_SYSTEM, *_CACHES, *caches, *pythons)
         self._foreign = [os.path.abspath(os.path.expanduser(folder)) for folder in foreign]
         self._hashed_bytes = 0
         self._started = started
@@ -113,8 +119,8 @@ class Recorder:
                 continue
             if stamp[1] / 1e9 > self._started:
                 stamp[0] = -1
-            elif stamp[0] <= contents.WHOLE_BYTES and self._hashed_bytes < _HASHED_BYTES:
-                self._hashed_bytes += max(stamp[0], 8192)
+            elif self._hashed_bytes < _HASHED_BYTES:
+                self._hashed_bytes += max(contents.bytes_read(stamp[0]), 8192)
                 known[path] = reads.stamp_of(path, hashed=True)
             if contents.is_config(path) and len(self.reads.splits) < 100:
                 self.reads.splits[path] = contents.of_split(path)

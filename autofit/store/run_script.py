@@ -1,8 +1,10 @@
 """run.sh: a rendered job as a shell script that needs no autofit."""
 
 import os
+import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,18 @@ if [ -z "$MASTER_ADDR" ] && [ -n "$SLURM_JOB_ID" ]; then
     MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
 fi
 export MASTER_ADDR="${MASTER_ADDR:?set it to the address of the first node}\""""
+_SAY = """\
+say() { [ "${SLURM_PROCID:-0}" != 0 ] || printf '%s: %s\\n' "${0##*/}" "$1" >&2; }"""
+_WARN_IF_CHANGED = """\
+warn_if_changed() {
+  sum=$(sha256sum 2>/dev/null <"$1") || return 0
+  case $2 in *"${sum%% *}"*) return 0 ;; esac
+  say "warning: $1 has changed, but this script runs a copy that was made before. To take the change in, run the \\
+job with autofit launch, or with autofit tune and then this script."
+}"""
+_READ_LOCAL = """\
+# shellcheck source=/dev/null
+[ ! -r "${self%/*}/local.sh" ] || . "${self%/*}/local.sh\""""
 _DEFAULTS = {
     "MASTER_PORT": 'MASTER_PORT="${MASTER_PORT:-$((20000 + ${SLURM_JOB_ID:-9500} % 10000))}"',
     "JOB_ID": 'JOB_ID="${SLURM_JOB_ID:-0}"',
@@ -60,6 +74,12 @@ def quote(word: str, secrets: Secrets) -> str:
     return "".join(parts) or "''"
 
 
+def _from_here(word: str) -> str:
+    """With $PWD for the job's folder, which another user has elsewhere."""
+    here = re.escape(os.getcwd())
+    return re.sub(rf"(?<![^=:,]){here}(?![^/:,])", reference("PWD"), word) if os.getcwd() != os.sep else word
+
+
 def for_result(
     rendered: RenderedJob, original: Mapping[str, str], secrets: Secrets
 ) -> tuple[list[str], dict[str, str]]:
@@ -88,14 +108,53 @@ def _allocation(used: str, tasks: Tasks, original: Mapping[str, str]) -> Iterato
     yield from (line for name, line in _DEFAULTS.items() if reference(name) in used)
 
 
-def _container(original: Mapping[str, str]) -> Iterator[str]:
+def _container(original: Mapping[str, str], spell: Callable[[str], str]) -> Iterator[str]:
     """The host's libraries are not the ones that were vetted."""
     for program in ("apptainer", "singularity"):
         if image := original.get(f"{program.upper()}_CONTAINER"):
             binds = ["--bind", bound] if (bound := original.get(f"{program.upper()}_BIND")) else []
-            enter = shlex.join([program, "exec", "--nv", *binds, image])
+            enter = " ".join(map(spell, [program, "exec", "--nv", *binds, image]))
             yield f'[ -n "${program.upper()}_CONTAINER" ] || exec {enter} sh "$self" "$@"'
             return
+
+
+def _own_gpus(original: Mapping[str, str]) -> list[str]:
+    """Some launchers take every GPU that they see. Under SLURM, which those are is the allocation's matter."""
+    listed = original.get("CUDA_VISIBLE_DEVICES")
+    if listed is None or (listed and slurm.job_id(original)):
+        return []
+    return [f'[ -n "${{CUDA_VISIBLE_DEVICES+set}}" ] || export CUDA_VISIBLE_DEVICES={shlex.quote(listed)}']
+
+
+def local_lines(rendered: RenderedJob, original: Mapping[str, str], checks: Sequence[str]) -> str:
+    """local.sh: what run.sh knows only where autofit has run, and so what must not be committed."""
+    program = rendered.command[0]
+    name = os.path.basename(program)
+    on_path = (shutil.which(name, path=folder) for folder in original.get("PATH", "").split(os.pathsep) if folder)
+    others = [name, *(path for path in dict.fromkeys(on_path) if path and path != program)]
+    lines = [
+        "# run.sh reads this. It holds for this checkout alone, and git ignores it.",
+        f"vetted={shlex.quote(program)}",
+        "# The active environment comes first, unless it has no such program or one that autofit did not take.",
+        "case $program in",
+        f'  {" | ".join(map(shlex.quote, others))}) [ ! -x "$vetted" ] || program=$vetted ;;',
+        '  "$vetted") ;;',
+        """  *) say "note: this is $program, and the job was vetted with $vetted" ;;""",
+        "esac",
+    ]
+    gpus = _own_gpus(original) if original.get("CUDA_VISIBLE_DEVICES") else []
+    return "\n".join([*lines, *gpus, *checks, ""])
+
+
+def warning_of_change(path: str, *sha256: str) -> str:
+    """A line that warns unless the file has one of these hashes."""
+    return shlex.join(["warn_if_changed", path, " ".join(dict.fromkeys(filter(None, sha256)))])
+
+
+def refusal_without(path: str) -> str:
+    """For a file that git ignores."""
+    message = f"{path} holds a secret, so it was not committed; `autofit tune --no-tune` with the job writes it"
+    return f"[ -e {shlex.quote(path)} ] || {{ say {shlex.quote(message)}; exit 2; }}"
 
 
 def render(
@@ -106,27 +165,37 @@ def render(
     title: str,
     tasks: Tasks | None = None,
     guard: Sequence[str] = (),
+    checks: Sequence[str] | None = None,
 ) -> str:
-    """`guard` are lines that run first, in the job's folder."""
+    """`guard` are lines that run first, in the job's folder.
+
+    A script that others run too has `checks`, and takes what is this user's from local.sh beside it.
+    """
     # Relative, so that a project can be moved with its results.
     inside = Path(os.path.realpath(home)).is_relative_to(Path.cwd())
     steps_up = os.path.relpath(Path.cwd(), os.path.realpath(home))
     folder = f'"$(dirname -- "$self")"/{steps_up}' if inside else shlex.quote(str(Path.cwd()))
     exported = variables(rendered, original)
     program, *words = rendered.command
+
+    def spell(word: str) -> str:
+        return quote(_from_here(word) if inside else word, secrets)
+
     lines = ["#!/bin/sh", f"# {title}", "set -e"]
-    if inside or tasks:
+    if inside or tasks or checks is not None:
         lines.append('self=$(readlink -f -- "$0")')
     lines += ["# The job's relative paths start here.", f"cd -P -- {folder}", *guard]
     lines += _allocation(" ".join([*words, *exported.values()]), tasks or Tasks(), original)
     if tasks:
-        lines += _container(original)
+        lines += _container(original, spell)
     lines += [f"unset {name}" for name in sorted(original) if name not in rendered.environment and name.isidentifier()]
-    lines += [f"export {name}={quote(value, secrets)}" for name, value in exported.items()]
-    # Some launchers take every GPU that they see. Under SLURM, which cards those are is the allocation's matter.
-    if "CUDA_VISIBLE_DEVICES" in original and not (slurm.job_id(original) and original["CUDA_VISIBLE_DEVICES"]):
-        default = f"CUDA_VISIBLE_DEVICES={shlex.quote(original['CUDA_VISIBLE_DEVICES'])}"
-        lines.append(f'[ -n "${{CUDA_VISIBLE_DEVICES+set}}" ] || export {default}')
-    lines += [f"program={shlex.quote(program)}"]
-    lines += [f'[ -x "$program" ] || program={shlex.quote(os.path.basename(program))}  # on another machine']
-    return "\n".join([*lines, " ".join(['exec "$program"', *(quote(word, secrets) for word in words), '"$@"']), ""])
+    lines += [f"export {name}={spell(value)}" for name, value in exported.items()]
+    if checks is None or not original.get("CUDA_VISIBLE_DEVICES"):
+        lines += _own_gpus(original)
+    name = shlex.quote(os.path.basename(program))
+    if checks is None:
+        lines += [f"program={shlex.quote(program)}", f'[ -x "$program" ] || program={name}  # on another machine']
+    else:
+        lines += [_SAY, *([_WARN_IF_CHANGED] if rendered.sources else []), *checks]
+        lines += [f"program=$(command -v {name}) || program={name}", _READ_LOCAL]
+    return "\n".join([*lines, " ".join(['exec "$program"', *map(spell, words), '"$@"']), ""])

@@ -1,5 +1,6 @@
 """A job on these nodes with these options: all that is known before any trial."""
 
+from functools import cached_property
 from pathlib import Path
 
 from autofit.cluster.leader import Leader
@@ -15,7 +16,7 @@ from autofit.hardware.host import HostMemory
 from autofit.hardware.node import Node
 from autofit.job.job import Job
 from autofit.run.sandbox import scratch
-from autofit.store import arrays, fingerprint
+from autofit.store import arrays, file_names, fingerprint, relatives
 from autofit.store.archive import Archive
 from autofit.store.folder import RUNS, ResultFolder
 from autofit.store.reads import Change, Reads
@@ -34,20 +35,25 @@ class Context:
         self.leader = leader or Leader()
         self.secrets = job.secrets
         self.host = HostMemory(job.environment)
-        self.scratch = scratch.choose(options.scratch, options.out or RUNS)
         self.nodes = [Node.here(job.environment), *(member.hello.node for member in self.leader.members)]
         self.node_count = len({node.name for node in self.nodes})
         self.gpu_count = len({(node.name, gpu.uuid) for node in self.nodes for gpu in node.gpus or ()})
         self.tasks = Tasks(count=len(self.nodes), srun=self._srun_options() if srun is None else srun)
-        shared = options.out or fingerprint.default_folder(job)
+        self.named_folder = options.out or fingerprint.default_folder(job)  # an array's task may have another
         task = slurm.array_task(job.environment)
-        own = arrays.own_folder(shared, task, is_default=options.out is None)
-        self.folder = ResultFolder(own)
+        self.folder = ResultFolder(arrays.own_folder(self.named_folder, task, is_default=options.out is None))
         self.archive = Archive(self.folder)
-        self.relatives = [] if task is None else list(map(ResultFolder, arrays.relatives(shared, own)))
         gpu_counts = {None if node.gpus is None else len(node.gpus) for node in self.nodes}
         self.world_size = job.world_size(gpu_counts.pop() if len(gpu_counts) == 1 else None)
-        self._parts = fingerprint.take(job, self.nodes, options.memory_limit_bytes, self.secrets)
+        self._parts = fingerprint.take(job, self.nodes, options.memory_limit_bytes)
+
+    @cached_property
+    def scratch(self) -> Path:
+        """Only trials need it, and on a full disk there may be none."""
+        return scratch.choose(self.options.scratch, self.options.out or RUNS)
+
+    def relatives(self) -> list[ResultFolder]:
+        return list(map(ResultFolder, relatives.of(self.named_folder, self.folder.path)))
 
     def _srun_options(self) -> list[str]:
         if len(self.nodes) == 1:
@@ -60,7 +66,7 @@ class Context:
 
     def job_of(self, parts: dict[str, str]) -> str:
         """Names the job that a late failure counts for. With other pins, the user answers for the config."""
-        return fingerprint.digest([sorted(parts.items()), self.options.steering()["pins"]])
+        return fingerprint.digest([sorted(file_names.values_by_role(parts).items()), self.options.steering()["pins"]])
 
     @property
     def held_bytes(self) -> int:
@@ -68,7 +74,8 @@ class Context:
         return max((gpu.used_bytes for node in self.nodes for gpu in node.gpus or ()), default=0)
 
     def changes_in(self, reads: Reads) -> list[Change]:
-        return list(reads.changes(self.job, list(map(portable, outputs_of(self.job, self.folder.path)))))
+        no_inputs = [*outputs_of(self.job, self.folder.path), *map(str, self.job.files)]  # a copy of a config is none
+        return list(reads.changes(self.job, list(map(portable, no_inputs))))
 
     def problem(self, facts: Facts, given: Candidate) -> Problem:
         checkpoint = self._checkpoint(facts)

@@ -1,10 +1,15 @@
 """Starts the training in place of autofit, on all nodes."""
 
+import contextlib
 import os
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 from autofit.cluster.leader import Leader
+from autofit.config.editor import RenderedJob
+from autofit.core.errors import CannotWriteError
 from autofit.core.recovery import Resume
 from autofit.core.result import Result, Status
 from autofit.hardware.node import free_port
@@ -45,10 +50,29 @@ def prepare(
         rendered = job.write(candidate, problem, home, port, fraction, resume=resume)
         put_on_disk(rendered)
     else:
-        rendered = context.folder.place_config(lambda home: job.write(candidate, problem, home, port, fraction))
-        held_fd = context.folder.hold_config(rendered)
+        try:
+            rendered = context.folder.place_config(lambda home: job.write(candidate, problem, home, port, fraction))
+        except OSError:
+            rendered = _place_elsewhere(context, lambda home: job.write(candidate, problem, home, port, fraction))
+        else:
+            with contextlib.suppress(OSError):  # in a folder that cannot be written, nothing replaces them either
+                held_fd = context.folder.hold_config(rendered)
     request = LaunchRequest(job=rendered, candidate=candidate, problem=problem, memory_fraction=fraction, resume=resume)
     return request, held_fd
+
+
+def _place_elsewhere(context: Context, write: Callable[[Path], RenderedJob]) -> RenderedJob:
+    """The result folder is full or another user's. The files stay, since autofit is gone when the training ends."""
+    named = [context.options.scratch, context.job.environment.get("TMPDIR")]
+    folders = [*map(str, filter(None, named)), "/tmp", "/dev/shm"]
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            rendered = write(Path(tempfile.mkdtemp(prefix="autofit-config-", dir=folder)) / "config")
+            put_on_disk(rendered)
+            say(f"the training's config is in {rendered.folder}")
+            return rendered
+    cause = f"cannot write the training's config to {context.folder} or {', '.join(folders)}"
+    raise CannotWriteError(cause, "free some space, or name another folder with --scratch.")
 
 
 def train(context: Context, result: Result) -> NoReturn:

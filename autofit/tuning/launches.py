@@ -27,7 +27,7 @@ from autofit.run.trial.events import TrialEvents
 from autofit.run.trial.launch import TrialLaunch
 from autofit.run.trial.observe import Observation, observe
 from autofit.store import fingerprint, run_script
-from autofit.store.folder import put_on_disk, write_whole
+from autofit.store.folder import TRIAL_BYTES, put_on_disk, write_whole
 from autofit.store.reads import Reads
 from autofit.store.recording import Recorder
 from autofit.tuning.budget import Budget
@@ -222,6 +222,8 @@ class Launches:
 
             launch = replace(launch, probe=config)
             observation = observe(self._runner, launch, context.nodes, watch, self._budget.deadline)
+        if observation.failure:  # it may have failed to write its records, which says nothing about the job
+            context.folder.check_room(TRIAL_BYTES // 8)
         seen = observation.seen
         recorder = Recorder(context.job, context.folder.path, self.reads, started)
         recorder.add(seen.all(events.Read), seen.all(events.Installed), [config.scratch, config.sandbox.home])
@@ -233,7 +235,7 @@ class Launches:
 
     def _keep(self, trial: Trial) -> None:
         context = self._context
-        own = fingerprint.digest(context.fingerprint(trial.facts.sources))
+        own = fingerprint.identity(context.fingerprint(trial.facts.sources))
         trial = replace(
             trial,
             fingerprint=self.trials[0].fingerprint if self.trials else own,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autofit.core.errors import UsageError
 from autofit.core.problem import Problem
-from autofit.core.result import Result, Status
+from autofit.core.result import Result, Status, now
 from autofit.core.trial import Purpose, Trial, Verdict
 from autofit.hardware import slurm
 from autofit.knobs import deals_otherwise
@@ -26,7 +26,6 @@ _SAY_NOTHING = (Verdict.CUT_SHORT, Verdict.OUTSIDE_FAULT)
 
 def measure(context: Context, match: Match | None, retunes: bool) -> Result:
     job = context.job
-    context.folder.withdraw_result()
     budget = Budget(context.options.time_budget_seconds, job.environment)
     launches = Launches(context, budget)
     with contextlib.closing(launches.sandboxing):
@@ -37,7 +36,6 @@ def measure(context: Context, match: Match | None, retunes: bool) -> Result:
     if variables and result.status is Status.VETTED:
         result = replace(result, notes=[*result.notes, notes.unstored_variables(variables)])
     parts = context.fingerprint(result.facts.sources if result.facts else ())
-    context.archive.drop(parts)
     return replace(
         result,
         fingerprint=parts,
@@ -46,6 +44,9 @@ def measure(context: Context, match: Match | None, retunes: bool) -> Result:
         schedule=fingerprint.schedule(job, result.facts),
         order=fingerprint.order(job, result.facts.topology.ranks if result.facts else 1),
         sandbox=sandbox,
+        tuned_at=now(),
+        adopted={},
+        edits=None,
     )
 
 
@@ -97,7 +98,7 @@ def _stored_trials(context: Context, launches: Launches, first: int) -> list[Tri
     for own in reversed([trial for trial in stored if trial.request.purpose is Purpose.AS_GIVEN]):
         if not own.outcomes or own.outcomes[0].verdict.is_breakdown or own.outcomes[0].verdict in _SAY_NOTHING:
             continue
-        if own.fingerprint != fingerprint.digest(context.fingerprint(own.facts.sources)):
+        if own.fingerprint != fingerprint.identity(context.fingerprint(own.facts.sources)):
             continue
         today = context.job.given(own.facts)
         if any(value is not None and knob not in own.request.launched for knob, value in today.items()):

@@ -1,7 +1,7 @@
 """Whether a stored result still answers today's command, or a job that SLURM has requeued."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 
 from autofit.core.errors import UsageError
@@ -15,9 +15,19 @@ from autofit.store import archive, contents, fingerprint
 from autofit.store.archive import Archive
 from autofit.store.folder import ResultFolder
 from autofit.store.reads import Change, Kind, Reads
+from autofit.tuning import adoption
 from autofit.tuning.context import Context
 
+_TUNED_IN = "it was vetted for the same job in "
 _UNRECORDED = Change(Kind.CODE, "unknown, since there is no record of what its trials read")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A result as it is on disk, and the folder that has it."""
+
+    result: Result
+    folder: ResultFolder
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,11 @@ class Match:
     result: Result
     reads: Reads | None  # None only with a change
     changes: list[Change]
+    source: Stored
+
+
+class _Unsuited(Exception):
+    """Why a stored result cannot be used, even after a confirmation. The text may be empty."""
 
 
 def describe_changes(changes: list[Change]) -> str:
@@ -36,86 +51,176 @@ def describe_changes(changes: list[Change]) -> str:
     return ", ".join(names)
 
 
-def best_match(context: Context, stored: Result | None) -> Match | None:
-    """A stored result that still holds, or else the one of this folder that is nearest to today's job."""
-    nearest = None
-    for folder, result in _stored_results(context, stored):
-        match = _match(context, folder, result, is_latest=result is stored)
-        if match and not match.changes:
+def best_match(context: Context, latest: Result | None, tell: Callable[[str], None] = lambda _: None) -> Match | None:
+    """A stored result that still holds, or else the one that is nearest to today's job.
+
+    `tell` hears why the latest results of this folder cannot be used.
+    """
+    near = []
+    refuted = False
+    unvetted = context.folder.unvetted.path
+    for stored in stored_results(context, latest):
+        is_own = stored.folder.path in (context.folder.path, unvetted)
+        try:
+            match = _match(context, stored, is_own)
+        except _Unsuited as reason:
+            if str(reason) and (stored.result is latest or stored.folder.path == unvetted):
+                tell(str(reason))
+            refuted = refuted or (is_own and _refutes(context, stored))
+            continue
+        if refuted:
+            return None
+        if not match.changes:
             return match
-        if match and folder is context.folder and (nearest is None or len(match.changes) < len(nearest.changes)):
-            nearest = match
-    return nearest
+        near.append(match)
+    today = fingerprint.hardware(context.fingerprint(()))
+    near.sort(key=lambda match: (fingerprint.hardware(match.result.fingerprint) != today, len(match.changes)))
+    return next(iter(near), None)
 
 
-def _stored_results(context: Context, stored: Result | None) -> Iterator[tuple[ResultFolder, Result]]:
-    if stored:
-        yield context.folder, stored
-    yield from ((context.folder, result) for result in context.archive.results())
-    # For a task of an array: what was vetted for the same job before the array, or by another of its tasks.
-    for folder in context.relatives:
-        with contextlib.suppress(UsageError):
-            if result := folder.read_result():
-                if folder.trial_folder(1).is_dir():
-                    result.notes.append(f"its trials are in {folder}")
-                yield folder, result
+def holds(match: Match | None) -> bool:
+    return match is not None and not match.changes
 
 
-def _match(context: Context, folder: ResultFolder, stored: Result, is_latest: bool) -> Match | None:
+def _refutes(context: Context, stored: Stored) -> bool:
+    """A --retune has found that nothing fits this very job, so its older results do not hold."""
+    result = stored.result
+    if result.status is not Status.NOTHING_FITS or result.facts is None:
+        return False
+    reads = Archive(stored.folder).read_reads(result.reads)
+    is_same = result.steering == context.options.steering() and not job_changes(context, result)
+    return is_same and reads is not None and not context.changes_in(reads)
+
+
+def stored_results(context: Context, latest: Result | None) -> Iterator[Stored]:
+    """This folder's, and then those of its relatives. Of each, the newest come first."""
+    own = context.folder
+    if unvetted := own.unvetted.read_result_if_whole():
+        yield Stored(unvetted, own.unvetted)
+    if latest:
+        yield Stored(latest, own)
+    yield from (Stored(result, own) for result in context.archive.results())
+    others = []
+    for folder in context.relatives():
+        with contextlib.suppress(UsageError):  # another job's folder may be in any state
+            results = [folder.read_result(), *Archive(folder).results()]
+            others += [Stored(result, folder) for result in results if result]
+    yield from sorted(others, key=lambda stored: stored.result.tuned_at, reverse=True)
+
+
+def job_changes(context: Context, result: Result, adopted: fingerprint.Parts | None = None) -> list[Change]:
+    """Those that show without the record of what was read."""
+    today = context.fingerprint(result.facts.sources if result.facts else ())
+    return fingerprint.differences(result.fingerprint, today, adopted)
+
+
+def _match(context: Context, source: Stored, is_own: bool) -> Match:
+    stored = source.result
     if stored.facts is None or stored.as_given is None:
-        return None
-
-    def refuse(reason: str) -> None:
-        if is_latest:
-            say(reason)
-
+        raise _Unsuited
     if archive.is_edited(stored):
-        refuse("result.json has been edited, so it is set aside; to choose a value, use --pin")
-        return None
-    changes = fingerprint.differences(stored.fingerprint, context.fingerprint(stored.facts.sources))
-    result = _under_todays_options(context, stored)
-    if result is None:
-        if changes:
-            refuse(f"the stored result no longer holds. Changed: {describe_changes(changes)}")
-        return None
+        raise _Unsuited("result.json has been edited, so it is set aside; to choose a value, use --pin")
+    changes = job_changes(context, stored)
+    unexplained = job_changes(context, stored, stored.adopted) if changes and stored.adopted else changes
+    if not is_own and any(change.kind is not Kind.SETTING or not change.label for change in unexplained):
+        raise _Unsuited
+    reads = Archive(source.folder).read_reads(stored.reads) if stored.seal else None
+    if reads:
+        changes = [change for change in changes if not reads.is_output(change.label)]
+        unexplained = [change for change in unexplained if not reads.is_output(change.label)]
+    if not is_own and (unexplained or reads is None):  # another folder's result is taken only for the same job
+        raise _Unsuited
+    result = None
+    is_adopted = len(unexplained) < len(changes) and not any(change.kind is Kind.SETTING for change in unexplained)
+    if is_adopted and reads and (result := _adopted(context, stored)):
+        changes = unexplained
+        reads = replace(reads, name=Reads().name, stated=context.job.stated(stored.facts))
+        result = replace(result, reads=reads.name)
+    elif changes and not is_own:
+        raise _Unsuited
+    result = result or _under_todays_options(context, stored, changes)
+    assert result.as_given
+    given = result.as_given.candidate
     has_budget = context.options.time_budget_seconds is not None
     if not changes and stored.too_short_at and (has_budget or stored.too_short_at != fingerprint.length(context.job)):
-        refuse("the search was cut short for a short job, and goes on")
-        return None
-    resumed = context.resumed(stored.facts, stored.as_given.candidate)
+        raise _Unsuited("the search was cut short for a short job, and goes on")
+    resumed = context.resumed(stored.facts, given)
     if resumed and not can_resume(resumed, result.candidate):
-        refuse("the output folder holds checkpoints from another config, which the stored result would not load")
-        return None
-    reads = Archive(folder).read_reads(stored.reads) if stored.seal else None
+        raise _Unsuited(
+            "the output folder holds checkpoints from another config, which the stored result would not load"
+        )
     if reads is None:
-        return Match(result, None, [_UNRECORDED])
-    changes = [change for change in changes if change.label not in reads.outputs]
-    if deals_otherwise(result.candidate, stored.as_given.candidate) and stored.schedule != fingerprint.schedule(
-        context.job, stored.facts
-    ):
+        return Match(result, None, [_UNRECORDED], source)
+    if deals_otherwise(result.candidate, given) and stored.schedule != fingerprint.schedule(context.job, stored.facts):
         changes.append(Change(Kind.SETTING, "the loop's length or warm-up"))
     order = fingerprint.order(context.job, stored.facts.topology.ranks)
-    if rebalances(result.candidate, stored.as_given.candidate) and stored.order != order:
+    if rebalances(result.candidate, given) and stored.order != order:
         changes.append(Change(Kind.SETTING, "the seed or the length, on which the order of the samples rests"))
-    return Match(result, reads, [*changes, *context.changes_in(reads)])
+    return Match(result, reads, [*changes, *context.changes_in(reads)], source)
 
 
-def _under_todays_options(context: Context, stored: Result) -> Result | None:
-    steering = context.options.steering()
+def _adopted(context: Context, stored: Result) -> Result | None:
+    """The options that led to the tuned values are no longer needed. Any that would widen the search count."""
+    options = context.options
+    result = adoption.rebased(context, stored) if stored.status is Status.VETTED else None
+    if result is None or not _is_permitted(context, result):
+        return None
+    if result is stored:  # it has taken on no knob, only such things as the number of processes
+        return stored if stored.steering == options.steering() else None
+    is_no_wider = set(options.allowed) <= set(stored.steering.get("allowed", ()))
+    if not (is_no_wider and stored.steering.get("headroom") == options.headroom):
+        return None
+    return replace(result, steering=options.steering())
+
+
+def _under_todays_options(context: Context, stored: Result, changes: list[Change]) -> Result:
+    options = context.options
+    steering = options.steering()
     if stored.status is Status.VETTED and stored.steering == steering:
         return stored
-    proposal = next((offered for offered in stored.proposals if _accepts(context, stored, offered)), None)
-    if proposal is None:
-        return None
-    vetted = {field.name: getattr(proposal, field.name) for field in fields(Vetted)}
-    return replace(stored, **vetted, status=Status.VETTED, reason="", proposals=[], advice=[], steering=steering)
+    is_same_question = all(stored.steering.get(name) == steering[name] for name in ("global_batch", "headroom"))
+    for proposal in stored.proposals if is_same_question else ():
+        if _is_permitted(context, proposal):
+            vetted = {field.name: getattr(proposal, field.name) for field in fields(Vetted)}
+            return replace(
+                stored, **vetted, status=Status.VETTED, reason="", proposals=[], advice=[], steering=steering
+            )
+        if not changes and (reason := _allowed_in_part(context, stored, proposal)):
+            raise _Unsuited(reason)
+    if changes and stored.config:
+        raise _Unsuited(f"the stored result no longer holds. Changed: {describe_changes(changes)}")
+    raise _Unsuited
 
 
-def _accepts(context: Context, stored: Result, proposal: Proposal) -> bool:
+def _is_permitted(context: Context, config: Vetted) -> bool:
     options = context.options
-    unchanged = all(stored.steering[name] == options.steering()[name] for name in ("global_batch", "headroom"))
-    pins_hold = all(proposal.candidate[knob] in values for knob, values in options.pins.items())
-    return unchanged and pins_hold and all(map(options.permits, proposal.changes_training))
+    pins_hold = all(config.candidate[knob] in values for knob, values in options.pins.items())
+    return pins_hold and all(map(options.permits, config.changes_training))
+
+
+def _allowed_in_part(context: Context, stored: Result, proposal: Proposal) -> str:
+    permits = context.options.permits
+    allowed = [knob for knob in proposal.changes_training if permits(knob)]
+    lacking = [knob for knob in proposal.changes_training if not permits(knob)]
+    if not (allowed and lacking) or stored.steering == context.options.steering():
+        return ""
+    return (
+        f"the stored proposal changes {', '.join(lacking)} as well as {', '.join(allowed)}, so the search goes on "
+        f"with only what is allowed. To take the proposal with no trial, add --allow {','.join(lacking)}"
+    )
+
+
+def for_today(context: Context, match: Match) -> Result:
+    """A match without changes, under the names that today's job has for its files."""
+    result = match.result
+    assert result.facts
+    today = context.fingerprint(result.facts.sources)
+    if match.source.folder is not context.folder or result.reads != match.source.result.reads:
+        result = replace(result, edits=None)  # they were for another folder or command
+    if match.source.folder.path not in (context.folder.path, context.folder.unvetted.path):
+        notes = [note for note in result.notes if not note.startswith(_TUNED_IN)]
+        result = replace(result, notes=[*notes, f"{_TUNED_IN}{match.source.folder}"])
+    return replace(result, fingerprint=today)
 
 
 def _start_name(context: Context) -> str | None:
@@ -127,17 +232,25 @@ def _start_name(context: Context) -> str | None:
 
 def note_start(context: Context, result: Result) -> None:
     if name := _start_name(context):
-        context.folder.write_started(name, result)
+        with contextlib.suppress(OSError):  # then a requeue reuses the result as any launch does
+            context.folder.write_started(name, result)
+
+
+def _started_with(context: Context) -> Result | None:
+    name = _start_name(context)
+    return context.folder.read_started(name) if name and slurm.is_requeued(context.job.environment) else None
+
+
+def is_requeued_after_start(context: Context) -> bool:
+    return _started_with(context) is not None
 
 
 def begun_with(context: Context) -> Result | None:
     """A job that SLURM starts again keeps the config that it has begun to train with, on whatever nodes."""
-    if not slurm.is_requeued(context.job.environment) or not (name := _start_name(context)):
-        return None
-    result = context.folder.read_started(name)
+    result = _started_with(context)
     if result and result.facts:
         say("this job has been requeued after its training began, so it keeps its config")
-        if changes := fingerprint.differences(result.fingerprint, context.fingerprint(result.facts.sources)):
+        if changes := job_changes(context, result):
             changed = ", ".join(change.what for change in changes[:5])
             say(f"warning: that config was not vetted for what has changed since: {changed}")
     return result

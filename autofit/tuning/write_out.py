@@ -1,16 +1,72 @@
-"""Writes what the user gets besides result.json: config/, run.sh or proposal.sh, and report.html."""
+"""Writes a result into its folder: result.json, config/, run.sh or proposal.sh, and report.html."""
 
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from autofit.config.editor import RenderedJob
+from autofit.core.paths import portable
 from autofit.core.recovery import Resume
 from autofit.core.result import Result, Status
+from autofit.core.units import MiB
 from autofit.report.progress import say
-from autofit.store import fingerprint, run_script
-from autofit.store.folder import write_whole
+from autofit.store import archive, fingerprint, git_ignore, run_script
+from autofit.store.archive import Archive
+from autofit.store.folder import ResultFolder, as_stored, read_text, update, write_whole
+from autofit.tuning import adoption, edits
 from autofit.tuning.context import Context
+from autofit.tuning.reuse import Match, Stored
+
+_ROOM_BYTES = 2 * MiB  # so that config/ is not replaced where run.sh and result.json then cannot be
+
+
+def destination(context: Context, found: Result, latest: Result | None) -> ResultFolder:
+    """Only a vetted result replaces a vetted one."""
+    keeps_latest = found.status is not Status.VETTED and archive.is_worth_keeping(latest)
+    return context.folder.unvetted if keeps_latest else context.folder
+
+
+def publish(context: Context, found: Result, latest: Result | None, match: Match | None) -> Result:
+    """`latest` is in result.json now, and `match` is what `found` reuses. A file that is right is left alone."""
+    folder = destination(context, found, latest)
+    is_same_search = latest is not None and archive.name_of(latest) == archive.name_of(found)
+    if found != latest:
+        context.folder.check_room(_ROOM_BYTES)
+        folder.path.mkdir(exist_ok=True)
+        if folder is context.folder and not is_same_search:
+            context.archive.keep(latest)
+        if reads := match.reads if match else context.archive.read_reads(found.reads):
+            Archive(folder).keep_reads(reads)
+    script = read_text(folder.run_script)
+    result, rendered = config_and_script(context, found, folder)
+    if found.seal:  # one that a requeued job began with may have none
+        result = replace(result, seal=archive.seal(result))
+    # Unlike run.sh, the command has this user's paths, which are no reason to change a committed file.
+    is_unchanged = latest is not None and _without_command(result) == _without_command(latest)
+    is_unchanged = is_unchanged and read_text(folder.run_script) == script
+    if not is_unchanged:
+        folder.write_result(result)
+    if not (is_unchanged and folder.report.exists()):
+        _restore_or_write_report(context, result, rendered, folder, match.source if match else None, is_same_search)
+    if not is_unchanged:
+        Archive(folder).tidy(result)
+        _drop_answered(context, result, was_stored=match is not None and match.source.result.status is Status.VETTED)
+    return result
+
+
+def _without_command(result: Result) -> str:
+    """As text, in which NaN equals itself."""
+    return as_stored(replace(result, command=None, env={}))
+
+
+def _drop_answered(context: Context, result: Result, was_stored: bool) -> None:
+    """A tuning that vetted nothing is out of date once a later one has, on the same hardware."""
+    unvetted = context.folder.unvetted
+    if result.status is Status.VETTED and not was_stored and unvetted.path.exists():
+        earlier = unvetted.read_result_if_whole()
+        if earlier is None or fingerprint.hardware(earlier.fingerprint) == fingerprint.hardware(result.fingerprint):
+            shutil.rmtree(unvetted.path)
 
 
 def for_any_nodes(context: Context, result: Result, home: Path, resume: Resume | None = None) -> RenderedJob:
@@ -23,51 +79,102 @@ def for_any_nodes(context: Context, result: Result, home: Path, resume: Resume |
     return job.write(config.candidate, context.problem_of(result), home, None, config.memory_fraction, anywhere, resume)
 
 
-def config_and_script(context: Context, result: Result) -> tuple[Result, RenderedJob | None]:
+def config_and_script(context: Context, result: Result, folder: ResultFolder) -> tuple[Result, RenderedJob | None]:
     """Applies the result's knobs to today's files. The result comes back with today's nodes and command."""
     result = replace(result, nodes=context.node_count, tasks=context.tasks.count)
+    is_vetted = result.status is Status.VETTED
+    if not is_vetted:
+        folder.run_script.unlink(missing_ok=True)
+    if not result.proposals:
+        folder.proposal_script.unlink(missing_ok=True)
     config = result.config
     if config is None:
         return result, None
+    rendered = folder.place_config(lambda home: for_any_nodes(context, result, home), for_script=True)
+    if result.edits is None or not edits.are_current(result.edits, rendered):
+        result = replace(result, edits=edits.of(context, result, folder))
+    _write_scripts(context, result, rendered, folder)
+    command, env = run_script.for_result(rendered, context.job.environment, context.secrets)
+    if not is_vetted:
+        return replace(result, proposals=[replace(result.proposals[0], command=command, env=env)]), rendered
+    assert result.facts and result.as_given
+    state = folder.read_state()
+    state.written_for |= {str(output): dict(config.candidate) for output in context.outputs(result.facts)}
+    folder.write_state(state)
+    adopted = result.adopted or adoption.settings_with(context, result, result.as_given.candidate)
+    return replace(result, command=command, env=env, adopted=adopted), rendered
+
+
+def _write_scripts(context: Context, result: Result, rendered: RenderedJob, folder: ResultFolder) -> None:
+    assert rendered.folder and result.edits
     job = context.job
-    folder = context.folder
-    problem = context.problem_of(result)
-    rendered = folder.place_config(lambda home: for_any_nodes(context, result, home))
-    command, env = run_script.for_result(rendered, job.environment, context.secrets)
-    if result.status is Status.VETTED:
-        path = folder.run_script
-        title = "The job with the settings that autofit vetted. It does not need autofit."
-        folder.proposal_script.unlink(missing_ok=True)
-        state = folder.read_state()
-        state.written_for |= {str(output): dict(config.candidate) for output in context.outputs(problem.facts)}
-        folder.write_state(state)
-        result = replace(result, command=command, env=env)
-    else:
+    private = [rendered.folder / name for name, text in rendered.files.items() if context.secrets.hide(text) != text]
+    git_ignore.write(folder, rendered.folder, private)
+    checks = [run_script.refusal_without(os.path.relpath(path)) for path in private]
+    patched = {file.path: file.edited_sha256 for file in result.edits.files}
+    local_checks = []
+    for name, source in rendered.sources.items():
+        own = edits.project_path(source)
+        sha256 = edits.sha256(rendered.originals[name])
+        if own:
+            checks.append(run_script.warning_of_change(portable(os.path.abspath(source)), sha256, patched.get(own, "")))
+        else:
+            local_checks.append(run_script.warning_of_change(os.path.abspath(source), sha256))
+    update(folder.local_script, run_script.local_lines(rendered, job.environment, local_checks))
+    path = folder.run_script
+    title = "The job with the settings that autofit vetted. It does not need autofit."
+    if result.status is not Status.VETTED:
         path = folder.proposal_script
         title = "A proposal: it fits, but it changes the training. See result.json."
-        result = replace(result, proposals=[replace(result.proposals[0], command=command, env=env)])
-    guard_file = folder.guard_of(fingerprint.training(job))
+    guard_file = context.folder.guard_of(fingerprint.training(job))
     guard = [os.fsdecode(guard_file.read_bytes())] if guard_file.exists() else []
-    script = run_script.render(rendered, job.environment, folder.path, context.secrets, title, context.tasks, guard)
-    write_whole(path, script, 0o777)
-    return result, rendered
+    script = run_script.render(
+        rendered, job.environment, folder.path, context.secrets, title, context.tasks, guard, checks
+    )
+    update(path, script, 0o777)
 
 
-def report(context: Context, result: Result, rendered: RenderedJob | None) -> None:
+def _restore_or_write_report(
+    context: Context,
+    result: Result,
+    rendered: RenderedJob | None,
+    folder: ResultFolder,
+    source: Stored | None,
+    is_same_search: bool,
+) -> None:
+    """After `autofit clean`, or in another checkout, a new page would lack the charts."""
+    if source and not source.folder.trial_numbers(1, source.result.reads):
+        if is_same_search and folder.report.exists():
+            return
+        if page := context.archive.report_of(result):
+            write_whole(folder.report, page)
+            return
+    is_elsewhere = source and source.folder.path != context.folder.unvetted.path
+    report(context, result, rendered, folder, source if is_elsewhere else None)
+
+
+def report(
+    context: Context,
+    result: Result,
+    rendered: RenderedJob | None,
+    folder: ResultFolder | None = None,
+    source: Stored | None = None,
+) -> None:
+    """`source` has the trials, if they are not the result's own in this job's folder."""
+    folder = folder or context.folder
     try:
-        _write_report(context, result, rendered)
+        write_whole(folder.report, _page(context, result, rendered, folder, source or Stored(result, context.folder)))
     except Exception as error:  # no page is worth losing the training for
+        folder.report.unlink(missing_ok=True)  # it is another result's
         say(f"warning: report.html could not be written: {type(error).__name__}: {error}")
 
 
-def _write_report(context: Context, result: Result, rendered: RenderedJob | None) -> None:
+def _page(context: Context, result: Result, rendered: RenderedJob | None, folder: ResultFolder, source: Stored) -> str:
     from autofit.report import page, result_page  # these take as long to import as a whole reuse takes
 
-    folder = context.folder
-    stored = folder.read_trials(folder.read_state().first_trial)
-    trials = [trial for trial in stored if trial.reads == result.reads]  # none, if it is another folder's result
+    trials = [trial for trial in source.folder.read_trials(1) if trial.reads == source.result.reads]
     problem = context.problem_of(result) if result.config else None
     command = " ".join(page.by_option(context.job.command, context.secrets))
     changes = page.changes(context.job.as_given(), rendered, context.secrets) if rendered else {}
-    made = result_page.page(result, trials, folder.trial_folder, problem, command, str(folder), changes)
-    write_whole(folder.report, page.render(made))
+    made = result_page.page(result, trials, source.folder.trial_folder, problem, command, str(folder), changes)
+    return page.render(made)
