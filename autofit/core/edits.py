@@ -26,11 +26,20 @@ class FileEdit:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CommandEdit:
+    """Words of the command, as a shell takes them, and those that take their place. Either may be empty."""
+
+    old: str
+    new: str
+    before: str = ""  # the word in front of which new ones go, unless that is the end
+
+
+@dataclass(frozen=True, kw_only=True)
 class Edits:
+    """A result's `edits`, from which `autofit show --diff` makes its patch."""
+
     working_folder: str  # from the result folder, if that lies in it
     files: list[FileEdit] = field(default_factory=list)
-    # What is in no file. Options are as a shell takes them, each with its value.
-    added_options: list[str] = field(default_factory=list)
-    removed_options: list[str] = field(default_factory=list)
+    command: list[CommandEdit] = field(default_factory=list)
     set_variables: dict[str, str] = field(default_factory=dict)
     unset_variables: list[str] = field(default_factory=list)

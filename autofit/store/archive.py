@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import zlib
 from pathlib import Path
+from typing import Any
 
 from autofit.core.result import Result, Status
 from autofit.store import fingerprint
@@ -38,6 +40,17 @@ def name_of(result: Result) -> str:
     return digest([result.steering, result.reads or result.fingerprint])
 
 
+def _reads_as_text(reads: Reads) -> str:
+    return json.dumps({**vars(reads), "crc": zlib.crc32(json.dumps(vars(reads)).encode())})
+
+
+def _reads_from(stored: dict[str, Any]) -> Reads:
+    """It may list 100,000 files, so a checksum shows damage: `check` and `build` are too slow for it."""
+    if stored.pop("crc", None) not in (None, zlib.crc32(json.dumps(stored).encode())):
+        raise ValueError("it is damaged")
+    return Reads(**stored)
+
+
 class Archive:
     """A result folder's earlier/ and reads/. Records that only trials refer to are in cache/, which git ignores."""
 
@@ -49,13 +62,13 @@ class Archive:
 
     def read_reads(self, name: str) -> Reads | None:
         for path in (self._cache / f"reads-{name}.json", self._reads / f"{name}.json"):
-            if reads := read_json(path, lambda stored: Reads(**stored)):  # `build` is too slow for it
+            if reads := read_json(path, _reads_from):
                 return reads
         return None
 
     def write_reads(self, reads: Reads) -> None:
         self._cache.mkdir(exist_ok=True)
-        write_whole(self._cache / f"reads-{reads.name}.json", json.dumps(vars(reads)))
+        write_whole(self._cache / f"reads-{reads.name}.json", _reads_as_text(reads))
         by_age = sorted(self._cache.glob("reads-*.json"), key=lambda path: path.stat().st_mtime)
         for old in by_age[:-_MOST_SEARCHES]:
             old.unlink()
@@ -63,7 +76,7 @@ class Archive:
     def keep_reads(self, reads: Reads) -> None:
         """For a result, in the form that is committed."""
         self._reads.mkdir(exist_ok=True)
-        update(self._reads / f"{reads.name}.json", json.dumps(vars(reads)))
+        update(self._reads / f"{reads.name}.json", _reads_as_text(reads))
 
     def _stored(self) -> dict[Path, Result]:
         """Newest first. The files' dates would not tell, since a checkout makes them all new."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autofit.config.document import Document
 from autofit.config.reading import read_text
-from autofit.core.edits import Edits, FileEdit, KeyEdit
+from autofit.core.edits import CommandEdit, Edits, FileEdit, KeyEdit
 from autofit.core.errors import UsageError
 from autofit.store.contents import digest
 
@@ -85,9 +85,18 @@ def _lines(name: str, before: str | None, after: str) -> Iterator[str]:
         yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
 
+def _in_words(edit: CommandEdit) -> str:
+    if edit.old:
+        return (
+            f"in the command, replace `{edit.old}` by `{edit.new}`"
+            if edit.new
+            else f"in the command, drop `{edit.old}`"
+        )
+    return f"in the command, put `{edit.new}` " + (f"before `{edit.before}`" if edit.before else "at the end")
+
+
 def _not_in_files(edits: Edits) -> Iterator[str]:
-    steps = [f"take out of the command: {option}" for option in edits.removed_options]
-    steps += [f"put into the command: {option}" for option in edits.added_options]
+    steps = list(map(_in_words, edits.command))
     steps += [f"export {name}={shlex.quote(value)}" for name, value in edits.set_variables.items()]
     steps += [f"unset {name}" for name in edits.unset_variables]
     if steps:

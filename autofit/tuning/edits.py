@@ -1,5 +1,6 @@
 """Works out a result's `Edits`: how the tuned job differs from the user's, in the user's own paths."""
 
+import difflib
 import hashlib
 import itertools
 import json
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from autofit.config.document import Document, Keys
 from autofit.config.editor import RenderedJob
-from autofit.core.edits import Edits, FileEdit, KeyEdit
+from autofit.core.edits import CommandEdit, Edits, FileEdit, KeyEdit
 from autofit.core.paths import portable
 from autofit.core.result import Result
 from autofit.store import patch
@@ -65,8 +66,7 @@ def of(context: Context, result: Result, folder: ResultFolder) -> Edits:
     edits = Edits(
         working_folder=os.path.relpath(Path.cwd(), folder.path.resolve()) if is_inside else os.getcwd(),
         files=files,
-        added_options=[option for option in after.options if option not in before.options],
-        removed_options=[option for option in before.options if option not in after.options],
+        command=list(_command_edits(before.options, after.options)),
         set_variables={name: value for name, value in after.variables.items() if before.variables.get(name) != value},
         unset_variables=sorted(before.variables.keys() - after.variables.keys()),
     )
@@ -101,7 +101,8 @@ class _InPlace:
         longest_first = sorted(paths, key=len, reverse=True)
         self._paths = {portable(str(rendered.folder / name)): portable(paths[name]) for name in longest_first}
         self.variables = {name: self._moved(value) for name, value in rendered.environment.items()}
-        self.options = _by_option([self._moved(word) for word in rendered.command[1:]])
+        program, *words = rendered.command
+        self.options = _by_option([os.path.basename(program), *(portable(self._moved(word)) for word in words)])
 
     def _moved(self, text: str) -> str:
         for copy, path in self._paths.items():
@@ -133,6 +134,13 @@ def _by_option(words: list[str]) -> list[str]:
         else:
             groups.append([word])
     return list(map(shlex.join, groups))
+
+
+def _command_edits(before: list[str], after: list[str]) -> Iterator[CommandEdit]:
+    for tag, start, end, new_start, new_end in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
+        if tag != "equal":
+            following = before[end] if tag == "insert" and end < len(before) else ""
+            yield CommandEdit(old=" ".join(before[start:end]), new=" ".join(after[new_start:new_end]), before=following)
 
 
 def _differences(before: object, after: object, keys: Keys) -> Iterator[KeyEdit]:

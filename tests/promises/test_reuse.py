@@ -169,9 +169,14 @@ def test_after_another_change_one_launch_confirms_the_stored_winner(copy):
 
 
 def test_a_change_that_makes_the_split_matter_is_not_confirmed(copy):
+    vetted = [copy.read(f"result/{name}") for name in ("run.sh", "result.json", "report.html", "config/job.yaml")]
     ran = copy.autofit(f"{TUNE} {JOB} --habit scales_lr", expect=3)
     assert "a new search begins, since the base learning rate follows the split" in ran.err
-    assert not (copy.path / "result/run.sh").exists()
+    assert vetted == [
+        copy.read(f"result/{name}") for name in ("run.sh", "result.json", "report.html", "config/job.yaml")
+    ]
+    assert json.loads(copy.read("result/unvetted/result.json"))["status"] == "nothing_fits"
+    assert not (copy.path / "result/unvetted/run.sh").exists()
 
 
 def test_an_edited_result_is_never_run(copy):

@@ -266,9 +266,9 @@ def test_free_space_is_known_while_scratch_is_being_removed(tmp_path):
 def test_a_job_that_prints_more_than_the_result_folder_holds_does_not_fill_it(project):
     need("overlay")
     (project.path / "result").mkdir()
-    project.write("job.py", "for _ in range(10**4): print('x' * 999)")
+    project.write("job.py", "for _ in range(10**5): print('x' * 999)")
     ran = project.run(
-        [*with_mounts("mount -t tmpfs -o size=1m tmpfs result"), *project.command("tune -- python job.py")], 2
+        [*with_mounts("mount -t tmpfs -o size=9m tmpfs result"), *project.command("tune -- python job.py")], 2
     )
     assert "it ended without training" in ran.err
 
