@@ -54,7 +54,10 @@ def run(words: list[str]) -> int:
 
 
 def _last_used(runs: Path) -> Path:
-    return max(runs.glob("*/result.json"), key=lambda path: path.stat().st_mtime, default=runs)
+    """A reuse leaves result.json as it is, and touches only the lock."""
+    signs = [path for name in ("result.json", ".lock") for path in runs.glob(f"*/{name}")]
+    with_result = (path for path in signs if path.with_name("result.json").exists())
+    return max(with_result, key=lambda path: path.stat().st_mtime, default=runs / "result.json").parent
 
 
 def _print_patch(result: Result, folder: ResultFolder) -> None:

@@ -190,6 +190,10 @@ class ResultFolder:
             on_wait()
             fcntl.flock(self.lock_fd, fcntl.LOCK_EX)
 
+    def mark_as_used(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.path / ".lock")
+
     def unlock(self) -> None:
         if self.lock_fd is not None:
             os.close(self.lock_fd)

@@ -59,6 +59,7 @@ def tune(context: Context, trains: bool = False) -> Result:
                 if not (trains and found.status is Status.VETTED):
                     raise
                 unwritable = CannotWriteError(_cause(error), "")
+    folder.mark_as_used()
     written_to = write_out.destination(context, found, latest)
     text = summary(found, str(written_to))
     say(f"reusing the stored result, {text}" if is_reused else text)

@@ -11,7 +11,7 @@ from autofit.core.recovery import Resume
 from autofit.core.result import Result, Status
 from autofit.core.units import MiB
 from autofit.report.progress import say
-from autofit.store import archive, fingerprint, git_ignore, run_script
+from autofit.store import archive, fingerprint, git_ignore, listing, run_script
 from autofit.store.archive import Archive
 from autofit.store.folder import ResultFolder, as_stored, read_text, update, write_whole
 from autofit.tuning import adoption, edits
@@ -122,7 +122,8 @@ def _write_scripts(context: Context, result: Result, rendered: RenderedJob, fold
             local_checks.append(run_script.warning_of_change(os.path.abspath(source), sha256))
     update(folder.local_script, run_script.local_lines(rendered, job.environment, local_checks))
     path = folder.run_script
-    title = "The job with the settings that autofit vetted. It does not need autofit."
+    hardware = " ".join(listing.hardware(result).split())
+    title = f"The job with the settings that autofit vetted on {hardware}. It does not need autofit."
     if result.status is not Status.VETTED:
         path = folder.proposal_script
         title = "A proposal: it fits, but it changes the training. See result.json."

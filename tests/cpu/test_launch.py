@@ -81,7 +81,8 @@ def test_a_job_with_a_config_is_tuned_trained_and_reused(project):
     changed = project.autofit(f"tune --time-budget 1s {job}", expect=5)
     assert "max_length (48 → 40)" in changed.err
     assert changed.result["status"] == "out_of_time"
-    assert not (project.path / "result/run.sh").exists()
+    assert json.loads(project.autofit("show result --json").out) == again.result
+    assert "max_length: 48" in project.read("result/config/job.yaml")
 
 
 def test_two_ddp_ranks_and_a_script_of_flags(project):

@@ -54,11 +54,13 @@ def test_a_save_that_lacks_weights_under_the_jobs_own_engine_is_not_listed_as_ch
     ids=["master weights", "compute precision", "optimizer", "accumulation", "cutoff"],
 )
 def test_a_launch_that_is_not_the_jobs_training_is_never_a_result(copy, knobs, verdict, reason):
+    vetted = copy.read("result/run.sh")
     result = tune(copy, 3, **knobs)
     assert (result["status"], result["knobs"]) == ("nothing_fits", None)
     assert copy.outcomes()[-1]["verdict"] == verdict
     assert copy.outcomes()[-1]["reason"].startswith(reason)
-    assert not (copy.path / "result/run.sh").exists()
+    assert list(copy.path.glob("result/**/run.sh")) == [copy.path / "result/run.sh"]
+    assert copy.read("result/run.sh") == vetted
 
 
 def test_checkpointing_that_changes_the_gradient_is_never_a_result(copy):

@@ -302,6 +302,19 @@ def test_the_list_has_each_job_and_hardware(desk, capsys):
     assert (kept[2:5], int(kept[5]) > 2000, kept[6]) == (["vetted,", "kept", "12.5"], True, "days")
 
 
+def test_show_prints_the_result_that_was_used_last(desk, capsys):
+    folder = store(desk)
+    for path in (folder.result_file, folder.path / ".lock"):
+        os.utime(path, (1, 1))
+    other = store(desk, "python t.py", samples_per_second=77)
+    for path in (other.result_file, other.path / ".lock"):
+        os.utime(path, (2, 2))
+    for speed in ("77", "12.5"):
+        main(["show"])
+        assert f"{speed} samples/s" in capsys.readouterr().out
+        reused(desk)
+
+
 def test_clean_keeps_results_and_what_is_in_use(desk, capsys):
     folder = store(desk)
     store(desk, options={"memory_limit_bytes": GiB}, knobs=SPLIT | {"checkpointing": "on"})
