@@ -78,11 +78,12 @@ class Archive:
         self._reads.mkdir(exist_ok=True)
         update(self._reads / f"{reads.name}.json", _reads_as_text(reads))
 
+    def result_files(self) -> list[Path]:
+        return list(self._results.glob("[!.]*.json"))
+
     def _stored(self) -> dict[Path, Result]:
         """Newest first. The files' dates would not tell, since a checkout makes them all new."""
-        found = [
-            (path, result) for path in self._results.glob("[!.]*.json") if (result := read_json(path, result_from))
-        ]
+        found = [(path, result) for path in self.result_files() if (result := read_json(path, result_from))]
         return dict(sorted(found, key=lambda pair: (pair[1].tuned_at, pair[0]), reverse=True))
 
     def results(self) -> list[Result]:
@@ -118,7 +119,7 @@ class Archive:
                 _remove(path)
             else:
                 needed.add(result.reads)
-        if any(path not in stored for path in self._results.glob("[!.]*.json")):
+        if any(path not in stored for path in self.result_files()):
             return  # a result that cannot be read may yet be restored
         for path in self._reads.glob("[!.]*.json"):
             if path.stem not in needed:

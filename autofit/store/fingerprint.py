@@ -26,6 +26,7 @@ from autofit.store.folder import RUNS, read_json
 from autofit.store.reads import Change, Kind
 
 CONTENTS = "contents of "
+SCRIPT = "script name"  # a part that every fingerprint has
 _MACHINE = ("GPUs", "GPU memory that others hold", "host memory", "--memory-limit")
 _HASHED = "#"
 _LENGTH = re.compile(r"(max|num|total|train).*(steps|iters)|epochs")

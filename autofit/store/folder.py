@@ -83,6 +83,8 @@ def as_stored(value: Any) -> str:
 def result_from(stored: dict[str, Any]) -> Result:
     """An older result or trial lacks some fields. For it alone, they come from the stored sentences."""
     check(Result, stored)
+    if stored.get("format", FORMAT) > FORMAT:
+        raise ValueError("a later release wrote it")
     for fixed in stored.get("fixed_in_code", ()):
         fixed.setdefault("has_gain", fixed["gain"] != "no gain")
         fixed.setdefault("left_out", [key for key, reason in stored["left_out"].items() if fixed["change"] in reason])

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 
-from autofit.core.errors import UsageError
 from autofit.core.result import Proposal, Result, Status, Vetted
 from autofit.engines import can_resume
 from autofit.hardware import slurm
@@ -13,7 +12,7 @@ from autofit.knobs.padding import rebalances
 from autofit.report.progress import say
 from autofit.store import archive, contents, fingerprint
 from autofit.store.archive import Archive
-from autofit.store.folder import ResultFolder
+from autofit.store.folder import ResultFolder, read_json, result_from
 from autofit.store.reads import Change, Kind, Reads
 from autofit.tuning import adoption
 from autofit.tuning.context import Context
@@ -100,12 +99,17 @@ def stored_results(context: Context, latest: Result | None) -> Iterator[Stored]:
     if latest:
         yield Stored(latest, own)
     yield from (Stored(result, own) for result in context.archive.results())
+    # There may be hundreds, so each is opened whole only when its turn comes.
+    script = context.fingerprint(())[fingerprint.SCRIPT]
     others = []
     for folder in context.relatives():
-        with contextlib.suppress(UsageError):  # another job's folder may be in any state
-            results = [folder.read_result(), *Archive(folder).results()]
-            others += [Stored(result, folder) for result in results if result]
-    yield from sorted(others, key=lambda stored: stored.result.tuned_at, reverse=True)
+        for path in (folder.result_file, *Archive(folder).result_files()):
+            head = read_json(path, lambda one: (one["fingerprint"][fingerprint.SCRIPT], str(one.get("tuned_at", ""))))
+            if head and head[0] == script:
+                others.append((head[1], path, folder))
+    for _, path, folder in sorted(others, key=lambda other: other[0], reverse=True):
+        if result := read_json(path, result_from):
+            yield Stored(result, folder)
 
 
 def job_changes(context: Context, result: Result, adopted: fingerprint.Parts | None = None) -> list[Change]:

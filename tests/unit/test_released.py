@@ -89,6 +89,19 @@ def test_a_stored_result_is_shown_with_its_changes_and_figures(folder, capsys):
     assert [text for text in (*changes, *figures, *config.get("accept", ())) if text not in shown] == []
 
 
+def test_stored_folders_are_listed_and_stay_whole_when_cleaned(tmp_path, capsys):
+    runs = shutil.copytree(STORED / "56d8a25", tmp_path / "runs")
+    assert main(["clean", str(runs)]) == 0
+    assert list(runs.glob("*/trials")) == []
+    capsys.readouterr()
+    assert main(["show", str(runs), "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["status"] for row in rows] == ["nothing_fits", "vetted", "vetted"]
+    assert rows[2]["hardware"] == "CPU, held to 7.00 MiB"
+    for name in ("result.json", "run.sh"):
+        assert (runs / "vetted" / name).read_bytes() == (STORED / "56d8a25/vetted" / name).read_bytes()
+
+
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_stored_trials_and_state_open_whole(folder):
     stored = [read(path) for path in sorted((STORED / folder).glob("trials/*/trial.json"))]
@@ -138,4 +151,6 @@ def test_a_tuning_confirms_the_stored_winner_and_keeps_the_stored_trials(commit,
     assert project.trials()[: len(trials)] == trials
     assert [trial["request"]["purpose"] for trial in project.trials()[len(trials) :]] == ["confirm", "split_check"]
     assert "--batch_size 2 --grad_accum 16" in project.read("result/run.sh")
+    (kept,) = project.path.glob("result/earlier/*.json")
+    assert lost(stored, read(kept)) == []
     assert "reusing" in project.autofit(f"tune {line}").err
