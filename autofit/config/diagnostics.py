@@ -25,6 +25,8 @@ _RENAMED = (
     ("dpo_loss", "pref_loss"),
     ("dpo_ftx", "pref_ftx"),
 )
+MOST_LISTED = 20  # of a job's faults
+_MOST_COMPARED = 200  # unknown keys, each with every known one
 _OTHER_NAME = dict(_RENAMED) | {new: old for old, new in _RENAMED}
 
 
@@ -42,8 +44,10 @@ def refuse_faults(diagnostics: Sequence[Diagnostic]) -> None:
     if len(faults) == 1:
         raise UsageError(faults[0].message, faults[0].hint)
     if faults:
-        listed = "".join(f"\n{fault.message}\n  cure: {fault.hint}" for fault in faults)
-        raise UsageError(f"the job has {len(faults)} faults{listed}", "mend them all and run the same command again.")
+        listed = "".join(f"\n{fault.message}\n  cure: {fault.hint}" for fault in faults[:MOST_LISTED])
+        if len(faults) > MOST_LISTED:
+            listed += f"\nand {len(faults) - MOST_LISTED:,} more"
+        raise UsageError(f"the job has {len(faults):,} faults{listed}", "mend them all and run the same command again.")
 
 
 def installed_name(name: str, known: Collection[str]) -> str | None:
@@ -55,7 +59,13 @@ def unknown_keys(
     refs: Mapping[str, SettingRef], known: Collection[str], library: str, consequence: str | None = None
 ) -> Iterator[Diagnostic]:
     """`consequence` is what becomes of such a key where it is no error. Then only likely mistakes are told."""
-    for name in (name for name in refs if name not in known):
+    unknown = [name for name in refs if name not in known]
+    if len(unknown) > _MOST_COMPARED:
+        message = f"{where(refs[unknown[0]])}: the installed {library} does not take {unknown[0][:80]}"
+        hint = f"check that this is a config for {library}."
+        yield Diagnostic(f"{message}, nor {len(unknown) - 1:,} other keys", hint, is_fault=consequence is None)
+        return
+    for name in unknown:
         hint = None
         if renamed := installed_name(name, known):
             hint = f"it is called {renamed} here."

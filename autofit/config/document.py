@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from autofit.config.argv import canonical
 from autofit.config.syntax import DEEPEST, Entry, Node, TooLargeError, json_tree, load_yaml, yaml_tree
 from autofit.core.errors import UsageError
 
@@ -31,22 +33,7 @@ class Document:
         self.original = text
         self.is_json = path.suffix.lower() == ".json"
         self._newline = next((end for end in ("\r\n", "\n", "\r") if end in text), "\n")
-        try:
-            self._parse(text)
-        except (TooLargeError, RecursionError) as error:
-            reason = error if isinstance(error, TooLargeError) else f"it is nested more than {DEEPEST} deep"
-            raise UsageError(f"{path} is refused: {reason}", "keep data in a file of its own.") from None
-        except json.JSONDecodeError as error:
-            raise SyntaxFaultError(path, error.lineno, error.msg) from None
-        except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark or error.context_mark
-            if error.context_mark and mark and mark.index >= len(text.rstrip()):  # something was left open
-                mark = error.context_mark
-            problem = " ".join(filter(None, [error.context, error.problem]))
-            line = mark.line + 1 if mark else 1
-            raise SyntaxFaultError(path, line, problem) from None
-        except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError) as error:  # "!!int x", 2024-13-45
-            raise UsageError(f"{path} cannot be read: {error}", "mend or quote that value.") from None
+        self._parse(text)
         if not isinstance(self.data, dict):
             raise UsageError(f"{path} does not hold settings", "it should be a mapping of names to values.")
 
@@ -58,6 +45,28 @@ class Document:
         return document
 
     def _parse(self, text: str) -> None:
+        path = self.path
+        self._line_starts = _line_starts(text)
+        self._paths: dict[re.Pattern[str], dict[str, list[Keys]]] = {}
+        try:
+            self._load(text)
+        except TooLargeError as error:
+            raise UsageError(f"{path}, line {self._line(error.at)}: {error}", error.hint) from None
+        except RecursionError:
+            raise UsageError(f"{path} is nested more than {DEEPEST} deep", "keep data in a file of its own.") from None
+        except json.JSONDecodeError as error:
+            raise SyntaxFaultError(path, error.lineno, error.msg) from None
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            if error.context_mark and mark and mark.index >= len(text.rstrip()):  # something was left open
+                mark = error.context_mark
+            problem = " ".join(filter(None, [error.context, error.problem]))
+            line = mark.line + 1 if mark else 1
+            raise SyntaxFaultError(path, line, problem) from None
+        except (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError) as error:  # "!!int x", 2024-13-45
+            raise UsageError(f"{path} cannot be read: {error}", "mend or quote that value.") from None
+
+    def _load(self, text: str) -> None:
         if self.is_json:
             self.data: Any = json.loads(text.removeprefix("\ufeff"))
             self._root = json_tree(text)
@@ -85,13 +94,22 @@ class Document:
                 if isinstance(value, dict) and isinstance(key, str) and not (skipping and skipping.search(key)):
                     pending.append(((*keys, key), value))
 
+    def paths_named(self, name: str, skipping: re.Pattern[str]) -> list[Keys]:
+        """Of the keys that have this canonical name, outermost first."""
+        if skipping not in self._paths:
+            self._paths[skipping] = by_name = {}
+            for keys, mapping in self.mappings(skipping):
+                for key in (key for key in mapping if isinstance(key, str)):
+                    by_name.setdefault(canonical(key), []).append((*keys, key))
+        return self._paths[skipping].get(name, [])
+
     def line_of(self, keys: Keys) -> int | None:
         """Of the key that counts; None for one that is absent or inherited."""
         entries = self._entries(keys)
-        return self._line(entries[-1].key) if len(entries) == len(keys) else None
+        return self._line(entries[-1].key.start) if len(entries) == len(keys) else None
 
-    def _line(self, node: Node) -> int:
-        return len(re.findall(r"\r\n|\r|\n", self.text[: node.start])) + 1
+    def _line(self, index: int) -> int:
+        return bisect.bisect_right(self._line_starts, index)
 
     def repeated_keys(self) -> Iterator[tuple[str, int, int]]:
         """Each with the line on which it stood before, and the line on which it stands again."""
@@ -100,7 +118,7 @@ class Document:
             seen: dict[str | None, Node] = {}
             for key in (entry.key for entry in node.entries or ()):
                 if key.text in seen and key.text not in (None, "<<"):
-                    yield str(key.text), self._line(seen[key.text]), self._line(key)
+                    yield str(key.text), self._line(seen[key.text].start), self._line(key.start)
                 seen[key.text] = key
 
     def set(self, keys: Keys, value: object) -> None:
@@ -131,11 +149,10 @@ class Document:
         found: list[Entry] = []
         node = self._root
         for key in keys:
-            named = [entry for entry in node.entries or () if entry.key.text == key] if node else []
-            if not named:
+            if node is None or key not in node.by_key:
                 break
-            found.append(named[-1])
-            node = named[-1].value
+            found.append(node.by_key[key])
+            node = found[-1].value
         return found
 
     def _nodes(self, keys: Keys) -> list[Node]:
@@ -148,12 +165,14 @@ class Document:
         if not nodes or self.is_json:
             return
         changing = [*nodes, *nodes[-1].walk()] if len(nodes) > len(keys) else nodes
-        aliases = [node for node in nodes[0].walk() if any(node.alias is target for target in changing)]
-        text = self.text
-        for alias in reversed(aliases):
-            text = text[: alias.start] + self._source_of(alias) + text[alias.end :]
-        if aliases:
-            self._parse(text)
+        targets = set(map(id, changing))
+        parts = []
+        position = 0
+        for alias in (node for node in nodes[0].walk() if id(node.alias) in targets):
+            parts += [self.text[position : alias.start], self._source_of(alias)]
+            position = alias.end
+        if parts:
+            self._parse("".join([*parts, self.text[position:]]))
 
     def _source_of(self, alias: Node) -> str:
         """What an alias stands for, on one line, with each scalar spelled as the user spelled it."""
@@ -244,6 +263,10 @@ class Document:
             self._splice(entry.key.start, entries[index + 1].key.start, "")
         else:
             self._splice(entries[index - 1].value.end, entry.value.end, "")
+
+
+def _line_starts(text: str) -> list[int]:
+    return [0, *(found.end() for found in re.finditer(r"\r\n|\r|\n", text))]
 
 
 def _nested(base: object, keys: Keys, value: object) -> Any:

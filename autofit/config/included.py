@@ -20,7 +20,8 @@ _HYDRA_FOLDER = re.compile(r"""(?:\bconfig_path\s*=\s*["']|--config-(?:path|dir)
 
 
 def _named_in(value: object, homes: Sequence[Path]) -> Iterator[Path]:
-    names = (text.rpartition("=")[2] for text in strings(value) if len(text) < 1000 and "\0" not in text)
+    texts = dict.fromkeys(strings(value))  # aliases may repeat one many times
+    names = (text.rpartition("=")[2] for text in texts if len(text) < 1000 and "\0" not in text)
     return (home / os.path.expanduser(name) for name in names if _CONFIG.search(name) for home in homes)
 
 
@@ -46,9 +47,11 @@ def contents(command: Sequence[str], script: Path | None, code: str, documents: 
     pending += _of_hydra(command, script, code)
     bytes_left = _MOST_BYTES
     for path in pending:
+        if os.path.abspath(path) in seen:
+            continue
+        seen.add(os.path.abspath(path))
         with contextlib.suppress(OSError, UsageError):
-            if os.path.abspath(path) not in seen and path.stat().st_size <= bytes_left:
-                seen.add(os.path.abspath(path))
+            if path.stat().st_size <= bytes_left:
                 bytes_left -= path.stat().st_size
                 data = Document(path, read_text(path)).data
                 yield data

@@ -8,6 +8,7 @@ from typing import Any
 
 from autofit.config.argv import Argv
 from autofit.config.document import Document, Keys
+from autofit.config.syntax import json_tree
 from autofit.core.facts import Flag
 
 _FALSE_WORDS = ("", "false", "no", "n", "f", "off", "0")
@@ -220,6 +221,7 @@ def inline_json_fault(ref: SettingRef) -> str | None:
     try:
         if isinstance(text, str) and text.startswith("{"):
             json.loads(text)
+            json_tree(text)  # which bounds its depth and size
     except (ValueError, RecursionError) as error:
         return str(error)
     return None

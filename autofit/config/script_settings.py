@@ -47,6 +47,7 @@ class ScriptSettings:
         for flag in facts.flags:
             for typed in flag.names:
                 self._flags.setdefault(_leaf(canonical(typed)), []).append((flag, typed))
+        self._overrides = {_leaf(path): path for path in reversed(facts.overrides)}  # the first of each name
         self._argv.valueless |= {canonical(name) for flag in facts.flags if not flag.takes_value for name in flag.names}
         self.configs = [editor.follow(ref) for ref in self._arguments() if self._names_config(ref)]
 
@@ -84,7 +85,7 @@ class ScriptSettings:
 
     def _override(self, name: str) -> str:
         """The path of the key of this name that Hydra composed, if there is one."""
-        return next((path for path in self.facts.overrides if _leaf(path) == name), "")
+        return self._overrides.get(name, "")
 
     def _mappings(self) -> Iterator[tuple[Document, Keys, dict[Any, Any]]]:
         for document in reversed(self.configs):
@@ -100,8 +101,8 @@ class ScriptSettings:
         matches = map(_OVERRIDE.match, reversed(self._argv.words))
         overrides = [match[1] for match in matches if match and _leaf(match[1]) == name]
         yield from (OverrideRef(self._argv, f"{path}=") for path in overrides)
-        for document, keys, mapping in self._mappings():
-            paths = [(*keys, key) for key in mapping if isinstance(key, str) and canonical(key) == name]
+        for document in reversed(self.configs):
+            paths = document.paths_named(name, _FOREIGN)
             yield from (KeyRef(document, path) for path in paths if ".".join(path) not in overrides)
         if self._variable(name).present():
             yield self._variable(name)

@@ -7,10 +7,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autofit.config.diagnostics import refuse_faults
+from autofit.cli.main import main
+from autofit.config.diagnostics import Diagnostic, refuse_faults, unknown_keys
 from autofit.config.document import Document
 from autofit.config.reading import parse, read_text
+from autofit.config.refs import KeyRef
 from autofit.core.errors import UsageError
+from autofit.core.facts import Facts
 
 
 def edited(text, keys, value, name="x.yaml"):
@@ -81,6 +84,96 @@ def test_a_file_that_cannot_be_read_is_refused_with_its_cause(tmp_path, name, co
         refuse_faults(parse(path, read_text(path))[1])
     assert told in f"{refusal.value} {refusal.value.hint}"
     assert name in str(refusal.value)
+
+
+def chain(first, link, count):
+    """Each anchor is made from the one before it."""
+    return f"k0: &k0 {first}\n" + "".join(f"k{n + 1}: &k{n + 1} {link.replace('@', f'*k{n}')}\n" for n in range(count))
+
+
+# Each with its text, and what its error says.
+EXCESSES = {
+    "lists 3,000 deep": (chain("[x]", "[@]", 3000), "line 64: with its aliases written out, it is nested more than 64"),
+    "mappings 600 deep": (chain("{}", "{a: @}", 600), "aliases written out, it is nested more than 64"),
+    "merges 3,000 deep": (chain("{a: 1}", "{<<: @}", 3000), "aliases written out, it is nested more than 64"),
+    "doubled lists": (chain("[x]", "[@, @]", 40), "aliases written out, it holds more than 200,000 values"),
+    "doubled merges": (chain("{a: 1}", "{<<: [@, @]}", 40), "aliases written out, it holds more than"),
+    "a string repeated": (f"s: &s {'x' * 20000}\nl: [{'*s, ' * 1000}]", "line 2: with its aliases written out, it hol"),
+    "a long key above many": (f"? {'k' * 20000}\n: [{'1, ' * 1000}]", ": it holds more than 4,000,000 characters"),
+    "a key repeated": ("seed: 1\n" * 4000, "line 4000: seed is set 4,000 times"),
+    "a merge key repeated": ("a: &a {b: 1}\nc:\n" + "  <<: *a\n" * 400, "line 402: << is set 400 times"),
+    "a long number": (f"seed: 0x{'f' * 5000}", "line 1: a number has 5,002 digits"),
+}
+
+
+@pytest.mark.parametrize("name", EXCESSES)
+def test_yaml_that_stands_for_too_much_is_refused_with_its_line(name):
+    text, told = EXCESSES[name]
+    with pytest.raises(UsageError, match=r"^x\.yaml, line \d+: ") as refusal:
+        Document(Path("x.yaml"), text)
+    assert told in str(refusal.value)
+
+
+@pytest.mark.parametrize("verb", ["launch", "tune", "plan", "explain log"])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("x.yaml", "t.py --config x.yaml"),
+        ("x.yaml", "--config_file x.yaml t.py"),
+        ("x.json", "t.py --deepspeed x.json"),
+        ("autofit.yaml", "t.py"),
+    ],
+)
+def test_each_command_names_the_config_that_it_refuses(desk, capsys, verb, name, words):
+    desk.file("log", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB. GPU 0")
+    is_json = name.endswith(".json")
+    desk.file(name, "{" + ",".join(['"a": 1'] * 400) + "}" if is_json else chain("{}", "{a: @}", 600))
+    status = main([*verb.split(), "--", "accelerate", "launch", *words.split()])
+    assert status == (0 if verb == "explain log" and name != "autofit.yaml" else 2)  # the log still has its answer
+    told = "line 1: a is set 400 times" if is_json else "line 65: with its aliases written out"
+    assert f"{name}, {told}" in " ".join("".join(capsys.readouterr()).split())
+
+
+def test_an_included_config_that_stands_for_too_much_is_passed_over(desk):
+    """It is read only for secrets, and nothing shows that the script opens it."""
+    desk.file("base.yaml", chain("{}", "{a: @}", 600))
+    desk.file("x.yaml", "include: base.yaml\nper_device_train_batch_size: 4\n")
+    assert desk.job("python t.py --config x.yaml").stated()["micro_batch"] == 4
+
+
+def test_aliases_and_repeats_of_a_usual_config_are_taken():
+    document = Document(Path("x.yaml"), chain("{a: 1}", "{<<: @}", 30) + "b: 1\r\nb: 2\rb: 3\n")
+    assert (document.get(("k30", "a")), document.line_of(("b",))) == (1, 34)
+    assert list(document.repeated_keys()) == [("b", 32, 33), ("b", 33, 34)]
+
+
+@pytest.mark.parametrize("consequence", [None, "ignores it"])
+def test_hundreds_of_unknown_keys_are_told_at_once(consequence):
+    document = Document(Path("x.yaml"), "seed: 1\n" + "".join(f"seed{n}: 1\n" for n in range(400)))
+    refs = {key: KeyRef(document, (key,)) for key in document.data}
+    (told,) = unknown_keys(refs, {"seed"}, "TRL", consequence)
+    assert told.message == "x.yaml, line 2: the installed TRL does not take seed0, nor 399 other keys"
+    assert told.is_fault is (consequence is None)
+
+
+def test_a_setting_is_found_without_going_through_the_others(desk, monkeypatch):
+    desk.file("x.yaml", "".join(f"part{n}: {{key-{n}: {n}}}\n" for n in range(300)))
+    script = desk.job("python t.py --config x.yaml").opened(Facts()).script
+    walks = []
+    mappings = Document.mappings
+    monkeypatch.setattr(Document, "mappings", lambda *arguments: walks.append(1) or mappings(*arguments))
+    assert [script.number(f"key_{n}") for n in range(300)] == list(range(300))
+    assert len(walks) <= 1
+    script.find("key_7").clear()
+    script.configs[0].set(("key_7",), 70)
+    assert script.get("key_7") == 70
+
+
+def test_only_the_first_of_many_faults_are_listed():
+    with pytest.raises(UsageError) as refusal:
+        refuse_faults([Diagnostic(f"fault {n}", "mend it.") for n in range(2000)])
+    assert str(refusal.value).startswith("the job has 2,000 faults\nfault 0\n")
+    assert str(refusal.value).endswith("fault 19\n  cure: mend it.\nand 1,980 more")
 
 
 KEYS = st.sampled_from(["a", "b", "c", "on", "x y"])
