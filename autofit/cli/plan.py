@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from autofit.core.plan import Plan
     from autofit.job.job import Job
+    from autofit.planning.nodes import Wanted
     from autofit.planning.plan_input import Asked
 
 OPTIONS = {
@@ -40,7 +41,15 @@ OPTIONS = {
     "--pictures": ("N", "in a sample (default: 1)"),
     "--trust-remote-code": ("", "run the model's own code, as a job with that setting does"),
 }
-_CHECK = {"--check": ("", "exit 3 unless the job plainly fits as given")}
+# `explain` takes the options above too, and not these.
+_OWN_OPTIONS = {
+    "--check": ("", "exit 3 unless the job plainly fits as given"),
+    "--nodes": ("N[,N...]", "compare these numbers of nodes by time and GPU-hours, such as 1,2,4"),
+    "--steps": ("N", "with --nodes: the job's updates (default: its max_steps)"),
+    "--samples": ("N", "with --nodes: the samples in the data, for a job that counts in epochs"),
+    "--network": ("GBIT/S", "of each node, such as 100 or 8x400 (default: 400)"),
+}
+_MOST_COUNTS = 16  # of nodes in one comparison
 _BITS = {"bf16": 16, "bfloat16": 16, "fp16": 16, "float16": 16, "half": 16, "fp32": 32, "float32": 32}
 _USUAL_RANK = 16
 
@@ -67,10 +76,36 @@ def _pixels(text: str) -> int:
     return int(sides[1]) * int(sides[2])
 
 
+def _gigabits(text: str) -> float:
+    """A capital B would be bytes, which is eight times as much, so it is refused."""
+    found = re.fullmatch(r"(?:([1-9]\d?) *[x×*] *)?(\d{1,5}(?:\.\d{1,3})?) *(?:[Gg](?:b|bit|bE)?(?:/s|ps)?)?", text)
+    if not found or not float(found[2]):
+        raise UsageError(f"--network cannot be {text!r}", "give each node's gigabits a second, such as 100 or 8x400.")
+    return int(found[1] or 1) * float(found[2])
+
+
+def _compared(own: dict[str, list[str]], gpus_per_node: int | None) -> Wanted | None:
+    from autofit.planning.nodes import Wanted
+
+    length = {name: Numbers().parse(f"--{name}", own[name][-1]) for name in ("steps", "samples") if name in own}
+    if "nodes" not in own:
+        if length:
+            raise UsageError(
+                f"--{min(length)} is only for a comparison of nodes", "add --nodes, such as --nodes 1,2,4."
+            )
+        return None
+    words = ",".join(own["nodes"]).replace(",", " ").split() or [""]
+    counts = sorted({Numbers().parse("each of --nodes", word) for word in words})
+    if len(counts) > _MOST_COUNTS:
+        raise UsageError(f"--nodes has {len(counts)} numbers", f"compare at most {_MOST_COUNTS}.")
+    return Wanted(counts=tuple(counts), gpus_per_node=gpus_per_node, **length)
+
+
 def asked(own: dict[str, list[str]]) -> Asked:
     from autofit.core.units import parse_size
     from autofit.hardware import catalog
     from autofit.planning.plan_input import Asked
+    from autofit.predict.speed import BYTES_PER_GIGABIT, USUAL_NETWORK
 
     said = {name: values[-1].strip() for name, values in own.items() if values}
 
@@ -122,6 +157,7 @@ def asked(own: dict[str, list[str]]) -> Asked:
         card=card,
         per_node=number("gpus_per_node"),
         host_bytes=parse_size(said["host_memory"]) if "host_memory" in own else None,
+        network_bytes_per_second=_gigabits(said["network"]) * BYTES_PER_GIGABIT if "network" in said else USUAL_NETWORK,
         versions=_versions(own.get("versions", [])),
     )
 
@@ -155,7 +191,7 @@ def _write_page(made: Plan, out: Path) -> None:
 
 
 def run(words: list[str]) -> int:
-    parsed = arguments.parse("plan", words, OPTIONS | _CHECK)
+    parsed = arguments.parse("plan", words, OPTIONS | _OWN_OPTIONS)
 
     from autofit.cli import options
     from autofit.core.plan import Fit
@@ -166,13 +202,14 @@ def run(words: list[str]) -> int:
 
     chosen = options.read(parsed.own)
     wanted = asked(parsed.own)
+    compared = _compared(parsed.own, wanted.per_node)
     if not parsed.command and "model" not in wanted.workload:
         raise UsageError("there is nothing to plan", "give a command as for `autofit launch`, or --model.")
     job = job_of(parsed, chosen.places, wanted.versions)
     secrets = job.secrets if job else Secrets(words, os.environ)
     try:
         with plan_input.gathered(job, wanted, chosen, os.environ) as gathered:
-            made = secrets.hide_within(plan.plan(gathered))
+            made = secrets.hide_within(plan.plan(gathered, compared))
     except UsageError as error:  # it may quote a config's value
         raise type(error)(secrets.hide(str(error)), secrets.hide(error.hint)) from None
     if "out" in parsed.own and chosen.out:  # not autofit.yaml's, which is for results

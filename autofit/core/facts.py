@@ -20,7 +20,7 @@ CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 
 
 class DeviceFacts(RankDevice):
-    """The device of the rank with the least memory, and how the ranks are placed."""
+    """The device of the rank with the least memory, and how the ranks are placed. `card` is empty if theirs differ."""
 
     nodes: int = 1
     uneven: bool = False  # the launchers start different numbers of ranks

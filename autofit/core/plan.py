@@ -45,6 +45,37 @@ class Forecast:
     host_peak_in: str = "step"
 
 
+class NodeObstacle(str, Enum):
+    """Why a number of nodes has no config."""
+
+    GLOBAL_BATCH = "global_batch"  # its GPUs cannot divide that
+    PINS = "pins"  # they can, but not with a pinned micro-batch or accumulation
+    MEMORY = "memory"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeCount:
+    """The job on one number of nodes. It has either an obstacle or the rest."""
+
+    nodes: int
+    gpus: int
+    fastest: Forecast | None = None  # that fits, with the same training
+    seconds: float | None = None
+    gpu_hours: float | None = None
+    obstacle: NodeObstacle | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeComparison:
+    """The same updates, of the same global batch, on several numbers of nodes."""
+
+    gpus_per_node: int
+    network_gigabits_per_second: float  # of each node
+    updates: int  # that the rows' times are for
+    updates_from: str | None  # None if the job's length is not known, and that is only a round number
+    rows: list[NodeCount]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     format: int = 1
@@ -70,3 +101,4 @@ class Plan:
     not_modelled: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    by_nodes: NodeComparison | None = None

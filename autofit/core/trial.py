@@ -106,6 +106,8 @@ class Speed:
     tokens_per_second: float | None
     uncertainty: float  # the standard error, as a share of the speed
     new_shapes: NewShapes | None = None  # where they matter
+    flops_per_second: float | None = None  # the model's own, on all ranks together
+    data_wait_share: float | None = None  # of the time; a sweep does not tell
 
 
 @dataclass(frozen=True, kw_only=True)

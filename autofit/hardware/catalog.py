@@ -64,6 +64,7 @@ CARDS = (
     Card("6000Ada-48GB", 48, 364, 960, 16),
     Card("A5000-24GB", 24, 111, 768, 16),
     Card("A10-24GB", 22.5, 125, 600, 16),
+    Card("A10G-24GB", 22.5, 70, 600, 16),
     Card("L4-24GB", 22.5, 121, 300, 16),
     Card("5090-32GB", 32, 209, 1792, 32, 12),
     Card("4090-24GB", 24, 165, 1008, 12),
@@ -80,7 +81,6 @@ _FORMS = ("NVL", "PCIE", "SERVER")
 # From what NVML, SLURM and people call a card to the words of the names above.
 _RESPELLINGS = (
     ("_|RTX", " "),
-    ("A10G", "A10"),
     (r"A?6000\W*ADA", "6000ADA"),
     (r"PRO\W*6000|6000\W*PRO", "PRO6000"),
     (r"\bH20\W*3E\b", "H20 141GB"),

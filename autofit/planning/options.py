@@ -105,6 +105,10 @@ class Explorer:
         best = {(option.knobs["sharding"], option.knobs["offload"]): option for option in slowest_first}
         return sorted(best.values(), key=merit, reverse=True)
 
+    def fastest(self) -> Forecast | None:
+        """That fits, with the same training."""
+        return next(iter(self._ranked(self._unharmed)), None)
+
     def options(self) -> list[Forecast]:
         if self._pins and not any(self._space.layouts(self._unharmed)):
             pinned = self._unharmed.replace(**{knob: values[0] for knob, values in self._pins.items()})

@@ -7,6 +7,7 @@ from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
 from autofit.core.plan import Forecast, Plan
 from autofit.knobs import packages_for
+from autofit.planning import nodes
 from autofit.planning.edits import edits
 from autofit.planning.options import Explorer
 from autofit.planning.plan_input import PlanInput
@@ -26,7 +27,7 @@ def _hints(inputs: PlanInput, options: list[Forecast]) -> Iterator[str]:
         yield "the experts are not quantized: transformers 4 would do that, as would Axolotl's quantize_moe_experts"
 
 
-def plan(inputs: PlanInput) -> Plan:
+def plan(inputs: PlanInput, compared: nodes.Wanted | None = None) -> Plan:
     job = inputs.job
     hardware = inputs.hardware
     predictor = inputs.predictor
@@ -53,6 +54,7 @@ def plan(inputs: PlanInput) -> Plan:
     fewest, without_offload = free.fewest_gpus()
     longest = free.longest_cutoff()
     longest_as_given = free.longest_of(problem.given)
+    by_nodes = nodes.compare(inputs, compared) if compared else None
     if predictor.model and (failure := predictor.model.failure):  # any of the traces above may have failed
         assumptions.insert(0, f"activations are as usual for its width: it cannot be traced ({failure})")
     return Plan(
@@ -77,4 +79,5 @@ def plan(inputs: PlanInput) -> Plan:
         not_modelled=[setting.name for setting in inputs.unmodelled],
         hints=list(_hints(inputs, found)),
         versions=dict(predictor.workload.versions.pairs),
+        by_nodes=by_nodes,
     )

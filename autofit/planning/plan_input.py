@@ -31,7 +31,7 @@ from autofit.knobs import KNOBS, OPTIONAL_PACKAGES, SPLIT
 from autofit.planning.assumptions import about_model
 from autofit.planning.doubts import Doubt, about_job, about_loading, about_versions, weigh
 from autofit.planning.unmodelled import Unmodelled, unmodelled
-from autofit.predict import model, releases
+from autofit.predict import model, releases, speed
 from autofit.predict.predictor import Predictor
 
 USUAL_CUTOFF = 2048
@@ -52,6 +52,7 @@ class Asked:
     card: Card | None = None
     per_node: int | None = None
     host_bytes: int | None = None
+    network_bytes_per_second: float = speed.USUAL_NETWORK
     versions: dict[str, str] = field(default_factory=dict)  # in place of the installed ones
 
 
@@ -247,7 +248,7 @@ def gathered(job: Job | None, asked: Asked, options: Options, environment: Mappi
             assumed.remove(_NO_CUTOFF)
         if shape.stored_as:
             given = given.replace(quantization=f"{shape.stored_bits}bit" if shape.is_quantized else "none")
-        predictor = Predictor(shape, workload, given, traced)
+        predictor = Predictor(shape, workload, given, traced, network_bytes_per_second=asked.network_bytes_per_second)
         predictor.predict(given, hardware)  # the first trace
         if traced.failure and not shape.has_text:  # there is no rule of thumb without tokens
             raise UsageError(f"{workload.model} cannot be traced: {traced.failure}", "measure it with autofit tune.")

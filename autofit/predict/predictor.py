@@ -82,6 +82,7 @@ class Predictor:
     given: Candidate
     model: Model | None = None
     correction: Correction = Correction()  # noqa: RUF009 (it is a tuple)
+    network_bytes_per_second: float = speed.USUAL_NETWORK  # of each node
 
     @property
     def error(self) -> float:
@@ -167,7 +168,7 @@ class Predictor:
         verdict = Fit.FITS if fullness <= 1 else Fit.DOES_NOT_FIT
         if abs(fullness - 1) <= self.error:
             verdict = Fit.NEAR_LIMIT
-        rate = speed.samples_per_second(cost, held)
+        rate = speed.samples_per_second(cost, held, self.network_bytes_per_second)
         return Forecast(
             knobs=dict(candidate),
             verdict=verdict,

@@ -12,7 +12,8 @@ MATMUL_EFFICIENCY = 0.76  # of the data sheet's rate
 TOUCHES = 2.8  # how often each tensor that is made goes to or from memory
 _HALF_SPEED_TOKENS = 300  # a micro-batch of this many runs at half that efficiency
 _LINK_EFFICIENCY = 0.6
-_NETWORK_BYTES_PER_SECOND = 50e9  # for a node
+BYTES_PER_GIGABIT = 1e9 / 8
+USUAL_NETWORK = 400 * BYTES_PER_GIGABIT  # in a second, for a node
 _PCIE_BYTES_PER_SECOND = 16e9
 _CPU_UPDATED_WEIGHTS_PER_SECOND = 4e8  # for a rank
 _EXPOSED_SHARE = 0.3  # of a transfer that runs beside the arithmetic
@@ -46,10 +47,10 @@ def _compute_seconds(cost: EngineCost, activations: Activations) -> float:
     return max(seconds, queueing) + 0.2 * queueing
 
 
-def _collective_seconds(cost: EngineCost, size_bytes: float, ranks: int) -> float:
+def _collective_seconds(cost: EngineCost, size_bytes: float, ranks: int, network: float) -> float:
     bytes_per_second = cost.hardware.card.link_gb_per_second * 1e9 * _LINK_EFFICIENCY
     if ranks > cost.hardware.per_node:
-        bytes_per_second = min(bytes_per_second, _NETWORK_BYTES_PER_SECOND)
+        bytes_per_second = min(bytes_per_second, network)
     return size_bytes * (ranks - 1) / ranks / bytes_per_second
 
 
@@ -57,17 +58,18 @@ def _overlapped(compute: float, transfer: float) -> float:
     return max(compute, transfer) + _EXPOSED_SHARE * min(compute, transfer)
 
 
-def samples_per_second(cost: EngineCost, activations: Activations) -> float:
+def samples_per_second(cost: EngineCost, activations: Activations, network: float = USUAL_NETWORK) -> float:
+    """`network` is the bytes that a node can send in a second."""
     candidate = cost.candidate
     traffic = cost.traffic()
-    transfer = _collective_seconds(cost, traffic.per_micro_batch, cost.sharded_over)
+    transfer = _collective_seconds(cost, traffic.per_micro_batch, cost.sharded_over, network)
     transfer += (traffic.with_host + 2 * activations.offloaded) / _PCIE_BYTES_PER_SECOND
     compute = _compute_seconds(cost, activations)
     # Keys and values go round in each pass, and their gradients in 32 bits.
     shared_bytes = cost.gathered_keys_bytes * cost.shape.layers * (4 + recomputed_share(cost))
-    compute += _collective_seconds(cost, shared_bytes, candidate.sequence_ranks)
+    compute += _collective_seconds(cost, shared_bytes, candidate.sequence_ranks, network)
     seconds = (candidate.accumulation - 1) * _overlapped(compute, transfer)
-    seconds += _overlapped(compute, transfer + _collective_seconds(cost, traffic.per_update, cost.ranks))
+    seconds += _overlapped(compute, transfer + _collective_seconds(cost, traffic.per_update, cost.ranks, network))
     updated = cost.shape.trained / cost.sharded_over
     moved_bytes = updated * (1 - cost.offloaded_share) * (3 * cost.master_width + 2 * cost.state_width) * 2
     if cost.temporary_width:

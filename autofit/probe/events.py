@@ -271,6 +271,8 @@ class StepTiming(Record):
     tokens: float
     retries: int  # of the allocator
     allocated_bytes: int  # at its end
+    flops: float = 0.0  # the model's own; 0 if they cannot be told
+    starved_seconds: float | None = None  # in which the device had no work for want of a batch
 
 
 class Timing(ProbeEvent, kind="timing"):

@@ -122,6 +122,7 @@ class RankDevice(Record):
 
     device: str
     world_size: int
+    card: str = ""  # as the driver names the GPU
     capacity_bytes: int | None = None
     context_bytes: int = 0
     card_bytes: int | None = None

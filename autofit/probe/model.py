@@ -13,7 +13,7 @@ from collections.abc import Iterable
 import torch
 from torch.nn import Module, Parameter
 
-from . import events
+from . import arithmetic, events
 from .knobs import attention, quantization
 from .loops.base import TrainingLoop
 from .patching import lookup
@@ -127,6 +127,8 @@ def adopt(loop: TrainingLoop, model: Module) -> None:
     if not trainable:
         return
     session.model = model
+    with contextlib.suppress(Exception):  # any object may be called `config`, and no trial may fail for want of MFU
+        session.arithmetic = arithmetic.count(model)
     saved = trainable if hasattr(model, "peft_config") else named
     session.shapes_to_save = {name: _shape(parameter) for name, parameter in saved.items()}
     if session.emit.rank != 0:

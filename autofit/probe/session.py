@@ -22,6 +22,7 @@ from .sandbox.prepared_data import PreparedData
 if TYPE_CHECKING:
     import torch
 
+    from .arithmetic import Arithmetic
     from .ending.ending import Ending
     from .loops.base import Batch, Loader, TrainingLoop
     from .measure.meters import Meter
@@ -48,6 +49,7 @@ class Session:
         self.ulysses_ranks = 1  # that are given their own, and go through each other's together
         self.loop: TrainingLoop | None = None  # the one that the job uses
         self.model: torch.nn.Module | None = None  # the model that trains, as it was before any engine wrapped it
+        self.arithmetic: Arithmetic | None = None  # that model's, if it can be told
         self.shapes_to_save: dict[str, list[int]] = {}  # by parameter
         self.schedulers: list[torch.optim.lr_scheduler.LRScheduler] = []
 

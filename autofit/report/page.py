@@ -12,6 +12,7 @@ from autofit import __version__
 from autofit.config.editor import RenderedJob
 from autofit.core.units import size
 from autofit.report import charts
+from autofit.report.nodes import NodeTable
 from autofit.report.phrases import Row, with_remarks
 from autofit.secrets.hiding import Secrets, hide_in_config
 
@@ -38,6 +39,7 @@ class Page:
     hints: list[str] = field(default_factory=list)
     error: str = ""
     changes: dict[str, list[str]] = field(default_factory=dict)  # lines of a diff, by file
+    by_nodes: NodeTable | None = None
     trials: charts.Chart | None = None
     parts: dict[str, float] = field(default_factory=dict)
     timeline: charts.Chart | None = None

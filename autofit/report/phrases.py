@@ -1,6 +1,6 @@
 """Short phrases for configs, speeds and verdicts, which all that the user reads has in common."""
 
-from autofit.core.candidate import Candidate
+from autofit.core.candidate import Candidate, Values
 from autofit.core.trial import Outcome, Speed, Verdict
 from autofit.core.units import size
 
@@ -54,8 +54,21 @@ def split(candidate: Candidate) -> str:
     return f"{candidate.micro_batch} × {candidate.accumulation}, checkpointing {candidate.checkpointing}"
 
 
+def knob_changes(knobs: Values, given: Values) -> str:
+    """As --pin takes them."""
+    return " ".join(f"{knob}={value}" for knob, value in knobs.items() if value != given[knob]) or "as given"
+
+
 def rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    return "under 0.1%" if share < 0.001 else f"{share:.{int(share < 0.1)}%}"
+
+
+def gpu_hours(hours: float) -> str:
+    return "under 0.01" if hours < 0.01 else rate(hours)
 
 
 def spread(uncertainty: float | None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from autofit.core.plan import Condition, Fit, Forecast, Plan
 from autofit.core.units import size
-from autofit.report import phrases
+from autofit.report import nodes, phrases
 
 _PARTS = {
     "weights": "weights",
@@ -28,8 +28,7 @@ _SHOWN = 5  # of the options that keep the training
 
 
 def changes(option: Forecast, plan: Plan) -> str:
-    changed = [f"{knob}={value}" for knob, value in option.knobs.items() if value != plan.as_given.knobs[knob]]
-    return " ".join(changed) or "as given"
+    return phrases.knob_changes(option.knobs, plan.as_given.knobs)
 
 
 def _host_decides(plan: Plan) -> bool:
@@ -136,6 +135,7 @@ def render(plan: Plan) -> str:
         f"\nwhere the memory goes, on each GPU at {own.peak_at}",
         *(f"  {size(amount):>10}  {name}" for name, amount in memory.items()),
         *_options(plan),
+        *(nodes.lines(plan.by_nodes, plan) if plan.by_nodes else ()),
         "",
         *(f"{label:<16}{text}" for label, text in limits(plan)),
     ]

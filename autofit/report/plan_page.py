@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from autofit.core.plan import Fit, Forecast, Plan
 from autofit.core.units import size
-from autofit.report import charts, phrases
+from autofit.report import charts, nodes, phrases
 from autofit.report import plan as in_words
 from autofit.report.page import Other, Page
 
@@ -34,6 +34,7 @@ def page(plan: Plan) -> Page:
         rows=[*in_words.doubts(plan), *in_words.limits(plan)],
         hints=["Nothing here was measured. autofit tune vets a config with real trials."],
         parts={f"{name} (predicted, as given)": amount for name, amount in in_words.parts(own).items()},
+        by_nodes=nodes.table(plan.by_nodes, plan) if plan.by_nodes else None,
     )
     if not plan.options:
         return without_options

@@ -31,6 +31,12 @@ def _figures(config: Vetted, result: Result) -> Iterator[Row]:
         samples = f"{phrases.rate(config.samples_per_second)} samples/s {phrases.spread(config.speed_uncertainty)}"
         tokens = f", {phrases.rate(config.tokens_per_second)} tokens/s" if config.tokens_per_second else ""
         yield "speed", f"{samples}{tokens} (measured)"
+    if config.mfu:
+        method = "the model's arithmetic without recomputation or padding, over the dense peak at the job's precision"
+        yield "MFU", f"{phrases.percent(config.mfu)} (from the measured speed: {method})"
+    if config.data_wait_share is not None:
+        share = phrases.percent(config.data_wait_share)
+        yield "data wait", f"{share} of the time (measured: the device was idle while the loader fetched a batch)"
     if result.as_given.verdict is not Verdict.FITS:
         yield "as given", phrases.verdict(result.as_given)
     elif config.speedup and config.speedup != 1 and changes:
@@ -44,6 +50,9 @@ def _figures(config: Vetted, result: Result) -> Iterator[Row]:
         yield "peak", f"{device}, {size(config.peak_host_bytes or 0)} on the {host} (measured)"
     if config.projected_training_seconds:
         yield "training", f"about {duration(config.projected_training_seconds)} of steps (projected from the speed)"
+    if config.projected_gpu_hours:
+        gpus = phrases.counted(result.world_size, "GPU")
+        yield "GPU-hours", f"{phrases.gpu_hours(config.projected_gpu_hours)} (projected: that time on {gpus})"
 
 
 def findings(result: Result, with_checks: bool) -> Iterator[Row]:

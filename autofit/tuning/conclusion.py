@@ -10,6 +10,7 @@ from autofit.core.problem import FixedKnob, Problem
 from autofit.core.result import CHECKS, LeftOut, Proposal, Result, Status, Vetted
 from autofit.core.trial import Outcome, Trial, Verdict, outcomes_of
 from autofit.core.units import MiB
+from autofit.hardware import peaks
 from autofit.knobs import KNOBS
 from autofit.report import notes, reasons
 from autofit.search import freed_knobs
@@ -166,6 +167,7 @@ def _with_config(target: V, answer: Answer, problem: Problem, trials: Sequence[T
     if not updates and confirmed.loop:
         updates = confirmed.loop.stop
     training_seconds = updates * problem.global_batch / speed.samples_per_second if speed and updates else None
+    gpu_hours = training_seconds * problem.topology.ranks / 3600 if training_seconds and problem.on_cuda else None
     unchecked = dict(confirmed.unchecked)
     if not answer.gradients_agree:
         unchecked["gradients"] = notes.why_no_gradients(answer, problem, trials)
@@ -183,6 +185,9 @@ def _with_config(target: V, answer: Answer, problem: Problem, trials: Sequence[T
         speed_uncertainty=speed.uncertainty if speed else None,
         speedup=answer.speedup,
         projected_training_seconds=training_seconds,
+        projected_gpu_hours=gpu_hours,
+        mfu=_mfu(confirmed),
+        data_wait_share=outcome.speed.data_wait_share if outcome.speed else None,
         peak_device_bytes=outcome.memory.device_bytes,
         peak_host_bytes=outcome.memory.host_bytes,
         device_capacity_bytes=outcome.memory.capacity_bytes,
@@ -194,6 +199,20 @@ def _with_config(target: V, answer: Answer, problem: Problem, trials: Sequence[T
         notes=list(notes.of_config(answer, problem, trials, speed, updates)),
         confirmed_in_trial=confirmed.number,
     )
+
+
+def _mfu(confirmed: Trial) -> float | None:
+    speed = confirmed.outcomes[0].speed
+    device = confirmed.facts.device
+    training = confirmed.facts.training
+    # With fp8, some products have one peak and some another.
+    if not (speed and speed.flops_per_second and device and training) or confirmed.facts.mixed_precision == "fp8":
+        return None
+    teraflops = peaks.teraflops(device.card, training.compute_dtype, training.has_tf32)
+    if teraflops is None:
+        return None
+    share = speed.flops_per_second / (teraflops * 1e12 * device.world_size)
+    return share if share <= 1 else None  # the job does not compute what was counted, or not at that precision
 
 
 def _cache_cap(confirmed: Trial, problem: Problem) -> float | None:

@@ -40,6 +40,28 @@ def needs_mask(batch: Batch) -> bool:
     return bool((has_begun_anew & (batch["labels"][:, 1:] >= 0)).any())
 
 
+def sample_lengths(batch: Batch) -> list[int] | None:
+    """The tokens of each sample, without padding, also where a row packs several. None if it is not plain text."""
+    tokens = sample_sizes.token_tensors(batch)
+    named = batch if isinstance(batch, Mapping) else {}
+    if len(tokens) != 1 or tokens[0].dim() != 2 or any(map(sample_sizes.is_media_key, named)):
+        return None
+    rows, width = tokens[0].shape
+    mask = named.get("attention_mask")
+    positions = named.get("position_ids")
+    has_mask = isinstance(mask, torch.Tensor) and mask.shape == (rows, width)
+    has_own_positions = isinstance(positions, torch.Tensor) and positions.shape == (rows, width)
+    if not (has_mask or has_own_positions):
+        return [width] * rows if mask is None else None
+    numbers = mask.long().cpu() if has_mask else torch.ones(rows, width, dtype=torch.long)
+    begins = torch.ones(rows, width, dtype=torch.bool)
+    begins[:, 1:] = numbers.diff() != 0  # some collators number the samples of a pack in the mask
+    if has_own_positions:
+        begins[:, 1:] |= positions.cpu().diff() <= 0
+    samples = begins.flatten().cumsum(0)[numbers.flatten() != 0]
+    return [int(length) for length in samples.unique_consecutive(return_counts=True)[1].tolist()]
+
+
 def pad_last_token(batch: Batch) -> None:
     mask = batch.get("attention_mask")
     if isinstance(mask, torch.Tensor) and mask.dim() == 2 and bool(mask.all()):

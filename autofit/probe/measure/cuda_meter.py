@@ -31,6 +31,7 @@ class CudaMeter(Meter):
         self._limit_bytes = session.config.memory_limit_bytes
         properties = torch.cuda.get_device_properties(self.device)
         self._uuid = f"GPU-{getattr(properties, 'uuid', None) or _ask_driver_for_uuid(index)}"
+        self._card = properties.name
         self._shares_host_memory = bool(properties.is_integrated)
         self._is_native = torch.cuda.get_allocator_backend() == "native"
         # Asked once, since the allocator has read its variable by now. cudaMallocAsync caps tensors, and not its pool.
@@ -173,6 +174,7 @@ class CudaMeter(Meter):
         return events.Device(
             device="cuda",
             world_size=world_size,
+            card=self._card,
             capacity_bytes=capacity,
             context_bytes=context,
             card_bytes=self._total_bytes,

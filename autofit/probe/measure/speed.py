@@ -7,10 +7,11 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from .. import events, ranks
 from ..loops.base import Batch
-from . import close_calls, data_wait, memory, new_shapes, sample_sizes, typical_updates
+from . import batch_form, close_calls, data_wait, memory, new_shapes, sample_sizes, typical_updates
 from .feed import Feed
 from .fillers import Window
 from .stepper import Setting, Stepper, Steps
@@ -33,7 +34,9 @@ class TimedStep:
         self._meter = stepper.session.meter
         self._window = Window(stepper)
         self._tokens: list[int] = []
+        self._flops: list[float] = []
         self._fetch_seconds = [0.0]
+        self._fetch_marks: list[tuple[Any, Any]] = []
 
     def run(self, batches: Iterator[Batch]) -> Steps:
         stepper = self._stepper
@@ -55,11 +58,21 @@ class TimedStep:
         self._fetch_seconds.append(0.0)
 
     def _fetch(self, batches: Iterator[Batch]) -> Batch:
+        before = self._meter.mark()
         start = time.perf_counter()
         batch = next(batches)
         self._fetch_seconds[-1] += time.perf_counter() - start
+        self._fetch_marks.append((before, self._meter.mark()))
         self._tokens.append(sample_sizes.real_tokens(batch))
+        arithmetic = self._stepper.session.arithmetic
+        self._flops.append(arithmetic.of_samples(batch_form.sample_lengths(batch) or ()) if arithmetic else 0.0)
         return batch
+
+    def _starved_seconds(self) -> float | None:
+        """By the device's clock: a fetch costs nothing while a GPU still has work in its queue."""
+        if not isinstance(self._stepper.feed, Feed):  # the script makes its batches where the probe cannot see it
+            return None
+        return sum(self._meter.seconds(*marks) for marks in self._fetch_marks)
 
     def waiting_seconds(self) -> float:
         return sum(self._fetch_seconds)
@@ -78,6 +91,7 @@ class TimedStep:
         if not self._window.has_fillers:
             batch_seconds += self.waiting_seconds() / self._count
         real_tokens = list(itertools.compress(self._tokens, itertools.cycle(self._window.is_real)))
+        real_flops = list(itertools.compress(self._flops, itertools.cycle(self._window.is_real)))
         return events.StepTiming(
             seconds=seconds,
             batch_seconds=batch_seconds,
@@ -85,6 +99,8 @@ class TimedStep:
             tokens=statistics.fmean(real_tokens) * self._count,
             retries=self._retries_after - self._retries_before,
             allocated_bytes=self._allocated_bytes,
+            flops=statistics.fmean(real_flops) * self._count if all(real_flops) else 0.0,
+            starved_seconds=self._starved_seconds(),
         )
 
 

@@ -69,6 +69,8 @@ def at_mean_load(timings: dict[int, StepTiming], loads: Loads) -> list[StepTimin
             seconds=scaled(position, lambda step: step.seconds),
             batch_seconds=scaled(position, lambda step: step.batch_seconds),
             tokens=scaled(position, lambda step: step.tokens),
+            flops=scaled(position, lambda step: step.flops),
+            starved_seconds=timing.starved_seconds and scaled(position, lambda step: step.starved_seconds or 0),
         )
         for position, timing in timings.items()
     ]

@@ -37,6 +37,14 @@ def _as(kind: type[R], event: R | None) -> R | None:
     return event and kind(**{field.name: vars(event)[field.name] for field in dataclasses.fields(kind)})
 
 
+def _data_wait_share(steps: Sequence[Sequence[events.StepTiming]]) -> float | None:
+    """In each update, the rank that waits longest holds up the others."""
+    if any(rank.starved_seconds is None for step in steps for rank in step):
+        return None
+    starved = sum(max(rank.starved_seconds or 0.0 for rank in step) for step in steps)
+    return starved / sum(max(rank.seconds for rank in step) for step in steps)
+
+
 class TrialEvents:
     """What the probe and the launches have reported, from all nodes."""
 
@@ -211,6 +219,7 @@ class TrialEvents:
         contexts = [device.context_bytes for device in devices] + [m.context_bytes for m in self.all(events.Memory)]
         return dataclasses.replace(
             build(core.DeviceFacts, vars(tightest)),
+            card=tightest.card if all(one.card == tightest.card for one in devices) else "",
             context_bytes=max(contexts),
             nodes=len({node.name for node in self.nodes}) or 1,
             uneven=len(set(Counter(device.task for device in devices).values())) > 1,
@@ -307,11 +316,15 @@ class TrialEvents:
         # Under Ulysses each rank fetches batches of its own, and in a ring all fetch the same.
         topology = Topology(ranks=self.world_size, sequence_ranks=Candidate(self.knobs()).number("sequence_split", 1))
         samples_per_second = topology.global_batch(micro_batch * batches) / typical
-        tokens = sum(rank.tokens for step in steps for rank in step)
-        tokens_per_sample = tokens / (micro_batch * sum(rank.batches for step in steps for rank in step))
+        every = [rank for step in steps for rank in step]
+        samples = micro_batch * sum(rank.batches for rank in every)
+        tokens_per_sample = sum(rank.tokens for rank in every) / samples
+        flops_per_sample = sum(rank.flops for rank in every) / samples if all(rank.flops for rank in every) else 0.0
         return Speed(
             samples_per_second=samples_per_second,
             tokens_per_second=samples_per_second * tokens_per_sample or None,
             uncertainty=statistics.stdev(seconds) / typical / math.sqrt(len(seconds)) if len(seconds) > 1 else 0.0,
             new_shapes=_as(NewShapes, self.last(events.NewShapes)),
+            flops_per_second=samples_per_second * flops_per_sample or None,
+            data_wait_share=None if accumulation else _data_wait_share(steps),
         )
