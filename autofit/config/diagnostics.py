@@ -62,8 +62,8 @@ def unknown_keys(
     unknown = [name for name in refs if name not in known]
     if len(unknown) > _MOST_COMPARED:
         message = f"{where(refs[unknown[0]])}: the installed {library} does not take {unknown[0][:80]}"
-        hint = f"check that this is a config for {library}."
-        yield Diagnostic(f"{message}, nor {len(unknown) - 1:,} other keys", hint, is_fault=consequence is None)
+        cure = f"check that this is a config for {library}."
+        yield Diagnostic(f"{message}, nor {len(unknown) - 1:,} other keys", cure, is_fault=consequence is None)
         return
     for name in unknown:
         hint = None

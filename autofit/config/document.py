@@ -97,7 +97,7 @@ class Document:
     def paths_named(self, name: str, skipping: re.Pattern[str]) -> list[Keys]:
         """Of the keys that have this canonical name, outermost first."""
         if skipping not in self._paths:
-            self._paths[skipping] = by_name = {}
+            by_name = self._paths.setdefault(skipping, {})
             for keys, mapping in self.mappings(skipping):
                 for key in (key for key in mapping if isinstance(key, str)):
                     by_name.setdefault(canonical(key), []).append((*keys, key))

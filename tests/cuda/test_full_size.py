@@ -24,6 +24,15 @@ def test_llama_3b_reports_the_peak_that_nvml_shows(project_on, full_size_model, 
     assert (result["as_given"]["verdict"], result["global_batch"]) == ("device_oom", 8 * count)
     assert ("save" in result["checked"], result["changes_training"]) == (True, [])
 
+    # Llama-3.2-3B's tied embeddings count once, as its head. A causal token meets half of the 2,048 on average.
+    flops_per_token = 6 * 3.2126e9 + 3 * 4 * 3072 * 28 * 1024
+    if project.cards.emulated:
+        assert result["mfu"] == pytest.approx(result["tokens_per_second"] * flops_per_token / count / 312e12, rel=0.005)
+    assert result["projected_gpu_hours"] == pytest.approx(2 * 8 * count / result["samples_per_second"] * count / 3600)
+    shown = project.autofit("show result").out
+    assert f"(projected: that time on {count} GPU" in shown
+    assert all(words in page for page in (shown, project.read("result/report.html")) for words in ("MFU", "data wait"))
+
     with project.cards.watch() as peaks:
         project.run(["result/run.sh"])
     assert steps_trained(project) == 2

@@ -82,6 +82,9 @@ def test_a_vetted_result(project, browser):
     assert {"load", "step", "eval", "save"} == set(page.locator("rect.phase title").all_text_contents())
     assert len(page.get_attribute(".curve", "points").split()) > 100
     assert page.locator(".yes").count() == len(result["checked"])
+    # A CPU has no peak to be held against, and no GPU-hours.
+    assert (result["mfu"], result["projected_gpu_hours"], 0 < result["data_wait_share"] < 1) == (None, None, True)
+    assert {"MFU", "GPU-hours", "data wait"} & set(page.locator("th").all_inner_texts()) == {"data wait"}
 
 
 def test_a_proposal(project, browser):
@@ -110,8 +113,11 @@ def test_a_failed_job(project, browser):
 
 def test_a_plan(project, browser):
     project.write("<b>/config.json", json.dumps({**SHAPES["mistral-7b"], "torch_dtype": "bfloat16"}))
-    plan = project.autofit("plan --model <b> --gpus 4x48GiB --mixed-precision bf16").result
+    plan = project.autofit("plan --model <b> --gpus 4x48GiB --mixed-precision bf16 --nodes 1,3").result
     page = opened(browser, project.path / "result/report.html", "plan")
     assert page.inner_text("h1").startswith("Predicted: it does not fit")
     assert page.locator("circle").count() == len(plan["options"]) + 1
     assert page.inner_text("header p").startswith("<b> ")
+    one, three = (row.locator("td").all_inner_texts() for row in page.locator("#nodes tbody tr").all())
+    assert one[:2] == ["1", "4"] and float(one[3]) == pytest.approx(plan["by_nodes"]["rows"][0]["gpu_hours"], rel=0.01)
+    assert three[-1].startswith("12 GPUs cannot divide the global batch of 4")

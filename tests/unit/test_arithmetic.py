@@ -1,4 +1,4 @@
-"""What MFU is made of: a model's operations, held against torch's own counter, and a GPU's peak."""
+"""What MFU is made of: a model's operations, held against torch's own counter, a GPU's peak, and the timed steps."""
 
 import peft
 import pytest
@@ -7,8 +7,9 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from autofit.hardware import peaks
-from autofit.probe import arithmetic
+from autofit.probe import arithmetic, events
 from autofit.probe.measure.batch_form import sample_lengths
+from autofit.run.trial.events import TrialEvents
 
 LENGTH = 24
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": 160}
@@ -131,3 +132,20 @@ def test_a_batchs_samples_are_measured_without_padding_and_apart_from_their_pack
 )
 def test_only_a_whole_gpu_of_the_catalog_has_a_peak(name, dtype, has_tf32, teraflops):
     assert peaks.teraflops(name, dtype, has_tf32) == teraflops
+
+
+def timed(*ranks):
+    """The speed of a confirmation, from each rank's updates as (seconds, starved seconds)."""
+    seen = TrialEvents()
+    usual = {"batch_seconds": 0.0, "batches": 2, "tokens": 80, "retries": 0, "allocated_bytes": 0, "flops": 1e9}
+    for rank, updates in enumerate(ranks):
+        steps = [events.StepTiming(seconds=seconds, starved_seconds=starved, **usual) for seconds, starved in updates]
+        device = events.Device(device="cuda", world_size=len(ranks), rank=rank, pid=rank)
+        seen.add([device, events.Timing(setting=0, micro_batch=4, steps=steps, rank=rank)])
+    return seen.speed(0, None)
+
+
+def test_the_ranks_add_up_their_operations_and_all_wait_for_the_one_that_has_no_batch():
+    speed = timed([(2.0, 1.0), (2.0, 0.0)], [(2.0, 0.25), (2.0, 0.5)])
+    assert (speed.flops_per_second, speed.data_wait_share) == (1e9, 1.5 / 4)
+    assert timed([(2.0, None)]).data_wait_share is None

@@ -1,5 +1,6 @@
 """The predictor and the plan. The tracer runs for real, on configs of real sizes."""
 
+import contextlib
 import dataclasses
 import json
 import random
@@ -8,20 +9,25 @@ import sys
 
 import pytest
 
+import autofit
 from autofit.cli.main import main
 from autofit.core.candidate import Candidate
 from autofit.core.errors import UsageError
 from autofit.core.facts import DataFacts, DeviceFacts, Facts, ModelFacts, TrainerFacts
+from autofit.core.options import Options
+from autofit.core.plan import NodeObstacle
 from autofit.core.problem import Problem
 from autofit.core.units import GiB
 from autofit.core.versions import Versions
 from autofit.core.workload import Workload
 from autofit.engines.cost import Hardware
 from autofit.hardware import catalog
+from autofit.planning import length, nodes, plan_input
 from autofit.predict import model
 from autofit.predict.activations import attention_kind
 from autofit.predict.predictor import Predictor
 from autofit.predict.prior import Prior
+from autofit.report.plan import render
 from benchmarks.reference_plans import prepare
 from tests.emulator.models import SHAPES
 
@@ -233,6 +239,99 @@ def test_a_description_needs_no_command(mistral, capsys):
     assert not plan["as_given"]["fits"] and plan["as_given"]["breakdown"]["weights"] < 5 * GiB
     assert plan["options"][0]["knobs"]["checkpointing"] != "off" and not plan["options"][0]["changes_training"]
     assert 0 < plan["longest_cutoff_as_given"] < plan["longest_cutoff"]
+
+
+def test_numbers_of_nodes_are_compared_at_the_same_global_batch(mistral):
+    pins = {"micro_batch": 2, "accumulation": 4, "checkpointing": "on", "attention": "sdpa", "fused_loss": "off"}
+    plan = autofit.plan(
+        model=mistral.workload.model, gpus="2x24GiB", pin=pins, host_memory="40GiB", nodes=[8, 1, 3, 4], network=100
+    )
+    compared = plan.by_nodes
+    assert (compared.gpus_per_node, compared.updates, compared.updates_from) == (2, 1000, None)
+    assert [(row.nodes, row.gpus, row.obstacle) for row in compared.rows] == [
+        (1, 2, NodeObstacle.MEMORY),
+        (3, 6, NodeObstacle.GLOBAL_BATCH),
+        (4, 8, None),
+        (8, 16, None),
+    ]
+    for row in compared.rows[2:]:
+        assert row.fastest.fits and not row.fastest.changes_training
+        assert Candidate(row.fastest.knobs).samples_per_rank * row.gpus == plan.global_batch == 16
+        assert row.seconds == pytest.approx(1000 * 16 / row.fastest.samples_per_second)
+        assert row.gpu_hours == pytest.approx(row.seconds * row.gpus / 3600)
+    text = render(plan)
+    assert "predicted on nodes of 2 × 24GiB, for each 1,000 updates of 16 samples" in text
+    assert "6 GPUs cannot divide the global batch of 16 (--global-batch 12 or 18 would do)" in text
+    assert "the job's length is not known" in text and "sends and receives 100 Gbit/s" in text
+
+
+def test_a_slow_network_adds_the_time_of_the_gradients_between_nodes_and_nothing_within_one(mistral):
+    def seconds(gpus, bytes_per_second):
+        predictor = dataclasses.replace(mistral, network_bytes_per_second=bytes_per_second)
+        return gpus / predicted(predictor, gpus).samples_per_second
+
+    assert seconds(8, 1e9) == seconds(8, 2e9)
+    ring_bytes = 2 * 15 / 16 * 2 * 7_241_732_096
+    assert seconds(16, 1e9) - seconds(16, 2e9) == pytest.approx(ring_bytes / 1e9 - ring_bytes / 2e9)
+
+
+@pytest.fixture
+def inputs_of(mistral, desk, monkeypatch):
+    """For a Trainer script with these settings, on 2 GPUs. All share the one tracer, which takes seconds to start."""
+    monkeypatch.setattr(model, "opened", lambda *_: contextlib.nullcontext(mistral.model))
+    desk.file(
+        "t.py", "from transformers import Trainer, TrainingArguments\nTrainer(model, TrainingArguments(**config))"
+    )
+
+    def gather(settings, **pins):
+        split = "per_device_train_batch_size: 2\ngradient_accumulation_steps: 4\n"
+        desk.file("x.yaml", f"model_name_or_path: mistral\nmax_length: 128\n{split}{settings}")
+        job = desk.job("torchrun --nproc_per_node 2 t.py --config x.yaml")
+        asked = plan_input.Asked(card=catalog.named("B200"))
+        with plan_input.gathered(job, asked, Options(pins=pins), {}) as inputs:
+            return inputs
+
+    return gather
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "samples", "updates"),
+    [
+        ("max_steps: 300\nnum_train_epochs: 2", None, 1000, 300),
+        ("max_steps: 300", 50, None, 50),
+        ("max_steps: -1\nnum_train_epochs: 2.5", None, 1000, 158),  # 63 in an epoch
+        ("", None, 1000, 189),
+        ("num_train_epochs: 2", None, None, None),
+    ],
+)
+def test_the_jobs_length_is_from_its_steps_or_its_epochs(inputs_of, settings, steps, samples, updates):
+    found = length.of_job(inputs_of(settings), steps, samples)
+    assert (found and found.updates) == updates
+
+
+def test_a_number_of_nodes_has_its_lines_to_change_and_keeps_to_the_pins(inputs_of):
+    inputs = inputs_of("max_steps: 300", micro_batch=(2,), sharding=("none",))
+    compared = nodes.compare(inputs, nodes.Wanted(counts=(2, 8)))
+    two, eight = compared.rows
+    assert "x.yaml: gradient_accumulation_steps: 2" in two.fastest.edits
+    assert two.seconds == pytest.approx(300 * 16 / two.fastest.samples_per_second)
+    assert eight.obstacle is NodeObstacle.PINS
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        ("--nodes 0", "each of --nodes cannot be '0'"),
+        ("--nodes 1-4", "each of --nodes cannot be '1-4'"),
+        ("--nodes ,", "each of --nodes cannot be ''"),
+        ("--steps 100", "--steps is only for a comparison of nodes"),
+        ("--nodes 2 --network 25GB/s", "--network cannot be '25GB/s'"),
+        ("--nodes 2 --network 0", "--network cannot be '0'"),
+    ],
+)
+def test_a_comparison_that_makes_no_sense_is_refused(capsys, words, told):
+    assert main(["plan", "--model", "any", *words.split()]) == 2
+    assert told in capsys.readouterr().err
 
 
 def test_a_model_that_cannot_be_read_is_named(mistral, tmp_path):

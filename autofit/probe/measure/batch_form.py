@@ -47,8 +47,8 @@ def sample_lengths(batch: Batch) -> list[int] | None:
     if len(tokens) != 1 or tokens[0].dim() != 2 or any(map(sample_sizes.is_media_key, named)):
         return None
     rows, width = tokens[0].shape
-    mask = named.get("attention_mask")
-    positions = named.get("position_ids")
+    mask: torch.Tensor = named.get("attention_mask")
+    positions: torch.Tensor = named.get("position_ids")
     has_mask = isinstance(mask, torch.Tensor) and mask.shape == (rows, width)
     has_own_positions = isinstance(positions, torch.Tensor) and positions.shape == (rows, width)
     if not (has_mask or has_own_positions):

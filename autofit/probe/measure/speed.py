@@ -177,6 +177,16 @@ def _steps_to_time(stepper: Stepper, fewest: int = 1) -> int:
     return int(max(min(count, most, spare), 1))
 
 
+def _in_whole_rounds(stepper: Stepper, count: int, block: Block, usual_seconds: float) -> int:
+    """Workers that cannot keep up deliver one batch each at the same moment, and fewer steps would miss the wait."""
+    workers = stepper.feed.loader.base.num_workers if isinstance(stepper.feed, Feed) else 0
+    in_round = max(math.ceil(workers / sum(Window(stepper).is_real)), 1)
+    # The first update has waited for as long as a worker takes to make its batch.
+    is_behind = block.steps[0].waiting_seconds() > in_round * usual_seconds
+    (steps,) = ranks.largest(stepper.session, in_round if is_behind else 1)
+    return int(math.ceil(count / steps) * steps)
+
+
 def measure(stepper: Stepper, setting: Setting) -> Steps:
     """Times one block of the setting's updates, and reports them."""
     session = stepper.session
@@ -201,6 +211,7 @@ def measure(stepper: Stepper, setting: Setting) -> Steps:
     if setting.expected_seconds > 2 * usual_seconds + PLANNING_SECONDS:
         setting.expected_seconds = usual_seconds
         count = max(count, _steps_to_time(stepper))
+    count = _in_whole_rounds(stepper, count, block, usual_seconds)
     # The batches come round again, so those that had a new shape can now be timed.
     yield from block.run(int(min(count - len(block.steady()), stepper.updates_left - 2)))
     steps = block.timings(loads)
