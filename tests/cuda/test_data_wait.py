@@ -10,7 +10,8 @@ import sys, time, torch
 workers, seconds, logs_loss = int(sys.argv[1]), float(sys.argv[2]), sys.argv[3] == "True"
 
 def collate(rows):
-    if model[0].weight.grad is not None or torch.utils.data.get_worker_info():  # not while the data is scanned
+    # Not while the probe scans the data, which would only make the test slow.
+    if torch.utils.data.get_worker_info() if workers else model[0].weight.grad is not None:
         time.sleep(seconds)
     return torch.tensor(rows)
 
@@ -38,6 +39,6 @@ def test_the_wait_is_the_time_that_the_gpu_is_idle(project_on, workers, seconds,
     project = project_on(1, speedup=1)
     project.write("waits.py", JOB)
     result = project.autofit(f"tune {pins()} -- python waits.py {workers} {seconds} {logs_loss}").result
-    assert result["data_wait_share"] == pytest.approx(share, abs=0.06)
+    assert result["data_wait_share"] == pytest.approx(share, abs=0.04)
     assert result["samples_per_second"] == pytest.approx(4 / 0.5 * (1 - share), rel=0.15)
     assert result["mfu"] is None  # it is no transformer

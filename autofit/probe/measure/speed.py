@@ -111,7 +111,7 @@ class Block:
         self.steps: list[TimedStep] = []
         self._stepper = stepper
         self._batches = batches
-        self._warm_up = warm_up
+        self._warm_up = set(range(warm_up))  # positions
 
     def run(self, count: int) -> Steps:
         if count < 1:
@@ -126,8 +126,19 @@ class Block:
         for step, has_saved in zip(self.steps, saved, strict=True):
             step.has_saved = bool(has_saved)
 
+    def top_up(self, count: int) -> Steps:
+        """Runs on until so many steps are steady."""
+        stepper = self._stepper
+        missing = count - len(self.steady())
+        # Reading the clock has emptied the GPU's queue, so the next fetch has no work to hide behind.
+        fetches_in_line = isinstance(stepper.feed, Feed) and not stepper.feed.loader.base.num_workers
+        if missing > 0 and self._warm_up and fetches_in_line and stepper.session.meter.device.type == "cuda":
+            self._warm_up.add(len(self.steps))
+            missing += 1
+        yield from self.run(int(min(missing, stepper.updates_left - 2)))
+
     def _after_warm_up(self) -> dict[int, TimedStep]:
-        return dict(enumerate(self.steps[self._warm_up :], self._warm_up))
+        return {position: step for position, step in enumerate(self.steps) if position not in self._warm_up}
 
     def steady(self) -> dict[int, TimedStep]:
         """By their position in the block."""
@@ -213,7 +224,7 @@ def measure(stepper: Stepper, setting: Setting) -> Steps:
         count = max(count, _steps_to_time(stepper))
     count = _in_whole_rounds(stepper, count, block, usual_seconds)
     # The batches come round again, so those that had a new shape can now be timed.
-    yield from block.run(int(min(count - len(block.steady()), stepper.updates_left - 2)))
+    yield from block.top_up(count)
     steps = block.timings(loads)
     session.emit(events.Timing(setting=setting.index, micro_batch=size, steps=steps, cap=setting.training_cap))
     count = setting.accumulation or stepper.window
