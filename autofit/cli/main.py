@@ -70,9 +70,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             signal.signal(number, _stop)
     goes_on = _GOES_ON if command in _TUNINGS else ""
     try:
-        return _run(command, words[1:])
+        status = _run(command, words[1:])
+        sys.stdout.flush()
+        return status
     except UsageError as error:
         return _end(error, error.exit, words)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail too
+        return 128 + signal.SIGPIPE
     except OSError as error:
         if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT):  # these name no file
             raise

@@ -29,7 +29,7 @@ def run(words: list[str]) -> int:
     from autofit.store.archive import is_edited
     from autofit.store.folder import RUNS, ResultFolder, as_json
 
-    folder = ResultFolder.at(parsed.folder or options.read({}).out or _last_used(RUNS))
+    folder = ResultFolder.at(parsed.folder or options.read({}).out or (RUNS if parsed.diff else _last_used(RUNS)))
     if not folder.result_file.exists() and (paths := relatives.results_in(folder.path)):
         if not parsed.diff:
             rows = [row for path in paths for row in listing.rows(ResultFolder(path))]

@@ -81,7 +81,8 @@ class Task:
             raise OutOfScopeError(f"it is not clear which launcher {name} starts; put autofit directly before it")
         if wrappers.enters_container(self._command):
             say("starting autofit inside the container, where it must be installed and see the result folder")
-        srun = {_SRUN_VARIABLE: json.dumps(wrappers.lasting_srun_options(self._command))} if name == "srun" else {}
+        told = wrappers.lasting_srun_options(self._command) if name == "srun" else self._srun
+        srun = {} if told is None else {_SRUN_VARIABLE: json.dumps(told)}
         become(command, {**os.environ, **srun})
 
     def _spread(self, job: Job) -> int:

@@ -1,7 +1,7 @@
 """An editable copy of a job's command, environment and files, and what it becomes when it is written."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class RenderedJob:
     originals: dict[str, str] = field(default_factory=dict)  # the text that each file was made from
     sources: dict[str, Path] = field(default_factory=dict)  # where that text is, as the job names it
     inputs: tuple[Path, ...] = ()  # every config that the job names
+    private: tuple[str, ...] = ()  # the files that hold a secret
     access: dict[str, Access] = field(default_factory=dict)  # to each file; the owner's alone if it is not listed
     variables: tuple[str, ...] = ()  # that the script takes its settings from
 
@@ -45,6 +46,7 @@ class JobEditor:
     installed: Installed
     texts: dict[Path, str]  # shared between editors: a file that the user edits during the search is not read again
     folder: Path | None  # None while only reading
+    beside: Sequence[str] = ()  # what the script looks for in its config's folder, though no setting names it
 
     def __post_init__(self) -> None:
         self.diagnostics: list[Diagnostic] = []
@@ -98,7 +100,7 @@ class JobEditor:
             return
         name = next((name for name, known in self._names.items() if known is document), None)
         if name is None:
-            name, links = _placement(document)
+            name, links = _placement(document, self.beside)
             while name in self._names or any(self._links.get(link, to) != to for link, to in links.items()):
                 name = f"other/{name}"
                 links = {f"other/{link}": to for link, to in links.items()}
@@ -164,13 +166,13 @@ def mentioned_paths(value: object) -> set[str]:
     return found | {f"{text}.yaml" for text in found} | {str(key) for group in groups for key in group}
 
 
-def _placement(document: Document) -> tuple[str, dict[str, Path]]:
+def _placement(document: Document, beside: Sequence[str]) -> tuple[str, dict[str, Path]]:
     """The copy's name, and links beside it for a script that takes relative paths from its config's folder."""
     if not document.original:
         return document.path.name, {}
     home = Path(os.path.abspath(document.path)).parent
     outputs = {setting.value for setting in in_files([document]) if setting.is_output}  # there only after a training
-    relative = [Path(os.path.normpath(text)) for text in mentioned_paths(document.data) - outputs]
+    relative = [Path(os.path.normpath(text)) for text in {*mentioned_paths(document.data), *beside} - outputs]
     relative = [path for path in relative if not path.is_absolute() and os.path.exists(home / path)]
     depth = min(max((path.parts.count("..") for path in relative), default=0), len(home.parts) - 1)
     top = home.parents[depth - 1] if depth else home

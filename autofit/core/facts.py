@@ -72,6 +72,7 @@ class Facts(Record):
     training: TrainingFacts | None = None
     sources: tuple[str, ...] = ()  # the project's own modules that it imports
     output_follows_config: bool = False  # it takes a relative output path from its config's folder
+    beside_config: tuple[str, ...] = ()  # what it reads in its config's folder, though no setting names it
     saved_files: tuple[str, ...] = ()  # a few that it wrote and that look like checkpoints
     has_ended: bool = False  # the script ran to its last line
     open_connections: str = ""  # those that could still reach a server while it did
@@ -103,6 +104,7 @@ class Facts(Record):
             own_optimizer=self.own_optimizer or later.own_optimizer,
             training=self.training or (later.training and _of_the_script(later.training)),
             sources=tuple(sorted({*self.sources, *later.sources})),
+            beside_config=tuple(sorted({*self.beside_config, *later.beside_config})),
             saved_files=self.saved_files or later.saved_files,
             output_follows_config=self.output_follows_config or later.output_follows_config,
         )

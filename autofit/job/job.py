@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -105,6 +106,7 @@ class Job:
             installed=self._installed,
             texts=self._texts,
             folder=folder,
+            beside=facts.beside_config,
         )
         launcher = self._parts.launcher(editor)
         framework = self._framework(editor, self.code.and_also(facts.sources), facts, self.mapped)
@@ -204,4 +206,6 @@ class Job:
         else:
             placement = Placement(rendezvous=rendezvous if self.may_move_nodes else None, port=port)
         opened.launcher.apply(placement)
-        return opened.editor.finish()
+        rendered = opened.editor.finish()
+        private = tuple(name for name, text in rendered.files.items() if self.secrets.hide(text) != text)
+        return replace(rendered, private=private)

@@ -146,6 +146,7 @@ class Aftermath:
         context.folder.write_result(result)
         context.archive.tidy(result)
         write_out.report(context, result, rendered)
+        context.archive.keep(result)
         if not way.reason:
             record.result = replace(going_on, recoveries=told)
             record.failures += [failure] if failure else []

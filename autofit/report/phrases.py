@@ -20,6 +20,7 @@ _VERDICTS = {
     Verdict.OUTSIDE_FAULT: "failed for a cause outside the config",
     Verdict.CUT_SHORT: "cut short",
 }
+ADOPTED = "the job's own settings have taken on the tuned "  # begins a note
 PHASES = {"load": "while loading", "eval": "in evaluation", "save": "while saving"}
 _IN_SPLIT = ("micro_batch", "accumulation", "checkpointing")
 

@@ -22,7 +22,9 @@ def _figures(config: Vetted, result: Result) -> Iterator[Row]:
     assert result.as_given
     given = result.as_given.candidate
     changes = [f"{knob} {given[knob]} → {value}" for knob, value in config.candidate.changes_from(given).items()]
-    yield "changed", ", ".join(changes) or "nothing: no config was clearly faster than the job as given"
+    is_adopted = any(note.startswith(phrases.ADOPTED) for note in config.notes)
+    why_none = "the job has the tuned values" if is_adopted else "no config was clearly faster than the job as given"
+    yield "changed", ", ".join(changes) or f"nothing: {why_none}"
     ranks = phrases.counted(result.world_size, f"{result.device} rank")
     nodes = f" of {result.nodes} nodes" if result.nodes > 1 else ""
     yield "global batch", f"{result.global_batch} on {ranks}{nodes}"

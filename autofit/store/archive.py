@@ -31,7 +31,8 @@ def is_worth_keeping(result: Result | None) -> bool:
     return result is not None and result.status is Status.VETTED and not is_edited(result)
 
 
-def _question(result: Result) -> str:
+def question(result: Result) -> str:
+    """The same for results of one job, hardware and options."""
     return digest([fingerprint.identity(result.fingerprint), result.steering])
 
 
@@ -94,12 +95,16 @@ class Archive:
         return read_text(self._results / f"{name_of(result)}.html")
 
     def keep(self, result: Result | None) -> None:
-        """Sets the folder's vetted result aside with its report, since the job may be run again as it was then."""
-        if result and is_worth_keeping(result):
+        """Copies the folder's vetted result and its report, so that neither a later one nor a git merge loses them."""
+        if result is None or not is_worth_keeping(result):
+            return
+        path = self._results / f"{name_of(result)}.json"
+        kept = read_json(path, result_from)
+        if kept is None or (kept.tuned_at, kept.knobs) != (result.tuned_at, result.knobs) or is_edited(kept):
             self._results.mkdir(exist_ok=True)
-            write_whole(self._results / f"{name_of(result)}.json", as_stored(result))
             if report := read_text(self._folder.report):
-                write_whole(self._results / f"{name_of(result)}.html", report)
+                write_whole(path.with_suffix(".html"), report)
+            write_whole(path, as_stored(result))
 
     def drop(self, parts: dict[str, str]) -> None:
         """Removes the results with this fingerprint, once a training has shown them wrong."""
@@ -108,14 +113,14 @@ class Archive:
                 _remove(path)
 
     def tidy(self, latest: Result) -> None:
-        """Once `latest` is in result.json, removes its twin, the oldest versions, and records that no result needs."""
+        """Once `latest` is in result.json, removes its oldest versions, and the records that no result needs."""
         versions = 1
         needed = {latest.reads}
         stored = self._stored()
         for path, result in stored.items():
-            is_version = _question(result) == _question(latest) and name_of(result) != name_of(latest)
+            is_version = question(result) == question(latest) and name_of(result) != name_of(latest)
             versions += is_version
-            if name_of(result) == name_of(latest) or (is_version and versions > _MOST_VERSIONS):
+            if is_version and versions > _MOST_VERSIONS:
                 _remove(path)
             else:
                 needed.add(result.reads)

@@ -68,7 +68,8 @@ def _inputs(job: Job) -> Parts:
     outputs = (home / setting.value for setting in job.settings if setting.is_output for home in homes)
     skipped = {*(Path(os.path.normpath(path)) for path in outputs), *job.files}
     parts: Parts = {}
-    for text in {text for setting in job.settings if setting.is_input for text in mentioned_paths(setting.value)}:
+    texts = {text for setting in job.settings if setting.is_input for text in mentioned_paths(setting.value)}
+    for text in sorted(texts):
         for path in (Path(os.path.normpath(home / os.path.expanduser(text))) for home in homes):
             if path not in skipped and os.path.isfile(path):
                 parts.setdefault(CONTENTS + portable(text), contents.without_date(contents.of_file(path)))

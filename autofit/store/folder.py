@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from autofit.config.access import Access
 from autofit.config.editor import RenderedJob
 from autofit.core.candidate import Values
 from autofit.core.errors import CannotWriteError, UsageError
@@ -25,6 +24,10 @@ from autofit.core.result import FORMAT, Result
 from autofit.core.serial import build, check
 from autofit.core.trial import Trial
 from autofit.core.units import MiB, size
+from autofit.report.progress import say
+from autofit.store import config_copies
+from autofit.store.config_copies import is_on_disk as is_on_disk
+from autofit.store.config_copies import put_on_disk as put_on_disk
 
 T = TypeVar("T")
 
@@ -226,6 +229,9 @@ class ResultFolder:
                 raise UsageError(f"{self.result_file} has format {data['format']}", "upgrade autofit to read it.")
             return result_from(data)
         except _UNREADABLE as error:
+            if "\n=======" in read_text(self.result_file):
+                hint = f"take either side, as with `git checkout --ours {self}`; earlier/ has the results of both."
+                raise UsageError(f"{self.result_file} has a merge conflict", hint) from None
             raise UsageError(f"{self.result_file} is damaged: {_cause(error)}", hint) from None
 
     def read_result_if_whole(self) -> Result | None:
@@ -325,9 +331,20 @@ class ResultFolder:
                 continue
             with open(self.use_marker(home), "a") as marker:
                 if try_lock(marker.fileno(), fcntl.LOCK_EX):
+                    self._set_aside_if_edited(home)
                     put_on_disk(rendered)
                     return rendered
         raise AssertionError
+
+    def _set_aside_if_edited(self, config: Path) -> None:
+        """The scripts have the hash of each copy, unless an earlier release wrote them."""
+        scripts = "".join(map(read_text, (self.run_script, self.proposal_script, self.local_script)))
+        if "has_hash" not in scripts or not self.is_run_from(config):
+            return
+        if any(found not in scripts for found in config_copies.hashes_in(config)):
+            names = (self.path / f"config-edited-{number}" for number in itertools.count(1))
+            aside = config.rename(next(name for name in names if not name.exists()))
+            say(f"warning: {config.name}/ was not as autofit wrote it, and is now {self}/{aside.name}")
 
     def is_run_from(self, config: Path) -> bool:
         """Whether run.sh or proposal.sh names a file in it."""
@@ -337,7 +354,8 @@ class ResultFolder:
         """When an original has been made more private, so are the copies that earlier launches left."""
         patterns = ("config*", "unvetted/config*", "trials/*/config*", "trainings/*/*")
         for home in (home for pattern in patterns for home in self.path.glob(pattern)):
-            for name, access in rendered.access.items():
+            private = {config_copies.private_name(name): access for name, access in rendered.access.items()}
+            for name, access in (rendered.access | private).items():
                 with contextlib.suppress(OSError):
                     status = (home / name).lstat()
                     mode = stat.S_IMODE(status.st_mode)
@@ -365,60 +383,3 @@ def try_lock(fd: int, kind: int) -> bool:
     except OSError:
         pass  # some cluster file systems have no locks
     return True
-
-
-def is_on_disk(rendered: RenderedJob) -> bool:
-    assert rendered.folder
-    home = rendered.folder
-    with contextlib.suppress(OSError):
-        same_files = all(_is_written(rendered, name, home / name) for name in rendered.files)
-        links = {home / name: target for name, target in rendered.links.items()}
-        same_links = all(Path(os.readlink(link)) == _target(link, target) for link, target in links.items())
-        return home.is_dir() and same_files and same_links and _config_files(home) == set(rendered.files)
-    return False
-
-
-def _is_written(rendered: RenderedJob, name: str, path: Path) -> bool:
-    status = path.stat()
-    wanted_mode = rendered.access.get(name, Access()).mode_in(status.st_gid)
-    return stat.S_IMODE(status.st_mode) == wanted_mode and path.read_bytes() == rendered.files[name].encode()
-
-
-def _target(link: Path, to: Path) -> Path:
-    """Relative within the project, which a colleague may have elsewhere."""
-    home = Path(os.path.realpath(link.parent))
-    project = Path.cwd()
-    return Path(os.path.relpath(to, home)) if home.is_relative_to(project) and to.is_relative_to(project) else to
-
-
-def _config_files(home: Path) -> set[str]:
-    paths = (Path(folder, name) for folder, _, names in os.walk(home) for name in names)
-    return {str(path.relative_to(home)) for path in paths if not path.is_symlink()}
-
-
-def put_on_disk(rendered: RenderedJob) -> None:
-    assert rendered.folder
-    fresh = rendered.folder.with_name(f".{rendered.folder.name}.partial")
-    shutil.rmtree(fresh, ignore_errors=True)
-    try:
-        _fill(fresh, rendered)
-    except OSError as error:  # a full disk names no file
-        shutil.rmtree(fresh, ignore_errors=True)
-        raise OSError(error.errno, error.strerror, str(rendered.folder)) from None
-    shutil.rmtree(rendered.folder, ignore_errors=True)
-    fresh.rename(rendered.folder)
-
-
-def _fill(fresh: Path, rendered: RenderedJob) -> None:
-    assert rendered.folder
-    fresh.mkdir(parents=True)
-    for name, text in rendered.files.items():
-        (fresh / name).parent.mkdir(parents=True, exist_ok=True)
-        # Private from the start: whoever opened it while it was not could still read it afterwards.
-        with open(os.open(fresh / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            rendered.access.get(name, Access()).give_to(file.fileno())
-            file.write(text.encode())
-    for name, to in sorted(rendered.links.items()):
-        if not os.path.lexists(fresh / name):
-            (fresh / name).parent.mkdir(parents=True, exist_ok=True)
-            (fresh / name).symlink_to(_target(rendered.folder / name, to))

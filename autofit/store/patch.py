@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from autofit.config.document import Document
 from autofit.config.reading import read_text
 from autofit.core.edits import CommandEdit, Edits, FileEdit, KeyEdit
 from autofit.core.errors import UsageError
+from autofit.store.config_copies import sha256
 from autofit.store.contents import digest
 
 _AGAIN = "run `autofit tune` with the job as it is now, and then this command again."
@@ -23,9 +24,12 @@ class Patch:
     remarks: list[str]  # what the diff cannot do
 
 
-def top_of(folder: Path) -> Path:
-    """The root of its git repository, or else the folder itself."""
-    return next((path for path in (folder, *folder.parents) if os.path.lexists(path / ".git")), folder)
+def project_path(path: Path) -> str | None:
+    """From the working folder. None for a file that is neither in that nor in its git repository."""
+    here = Path.cwd()
+    top = next((folder for folder in (here, *here.parents) if os.path.lexists(folder / ".git")), here)
+    real = Path(os.path.realpath(path))
+    return os.path.relpath(real) if real.is_relative_to(top) else None
 
 
 def edited(document: Document, keys: Sequence[KeyEdit]) -> str:
@@ -49,12 +53,21 @@ def make(edits: Edits, result_folder: Path) -> Patch:
     if not all(path.is_relative_to(base) for path in changed):
         base = Path(os.path.commonpath([home, *changed]))
     diff = "".join(line for path, texts in changed.items() for line in _lines(str(path.relative_to(base)), *texts))
-    remarks = list(_not_in_files(edits))
+    remarks = [*_warnings(edits, home, changed), *_not_in_files(edits)]
     if base != Path.cwd():
         remarks.insert(0, f"Apply this in {base}")
     if not changed:
         remarks.insert(0, "No file needs a change.")
     return Patch(diff=diff, remarks=remarks)
+
+
+def _warnings(edits: Edits, home: Path, changed: Mapping[Path, tuple[str | None, str]]) -> Iterator[str]:
+    for file in edits.files:
+        before, after = changed.get(Path(os.path.normpath(home / file.path)), (None, ""))
+        if before is not None and sha256(before) != file.sha256:
+            yield f"{file.path} has changed since. `autofit tune --no-tune` tells whether these values still hold."
+        if file.new_text is not None and (names := re.findall(r"\$\{\w+\}", after)):
+            yield f"{file.path} has {', '.join(dict.fromkeys(names))}. Where that stands for a secret, put it in."
 
 
 def _texts(file: FileEdit, path: Path) -> tuple[str | None, str]:

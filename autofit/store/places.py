@@ -35,7 +35,7 @@ class Places:
         self.are_same = not (self._has_moved or self._user_moves or self._config_moves)
 
     def of(self, path: str) -> list[str]:
-        """All that the job may read in its place. None, where another user has yet to download or make it."""
+        """All that the job may read in its place. None, where another user has yet to download it."""
         if self.are_same:
             return [path]
         found = [path, *self._beside_config(path)]
@@ -44,8 +44,10 @@ class Places:
         for old, new in self._user_moves.items():
             if within(path, old):
                 own = os.path.join(new, os.path.relpath(path, old))
-                if old == self._hub or os.path.relpath(path, old).startswith("."):  # a library's cache or settings
+                if old == self._hub:
                     return [own] if os.path.exists(own) else []
+                if os.path.relpath(path, old).startswith("."):  # nobody names another user's ~/.cache
+                    return [own]
                 found.append(own)
                 break
         if self._has_moved:  # the path may have been relative, such as ../data, and moved with the project

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from autofit.config.editor import RenderedJob
 from autofit.config.setting_roles import is_carried
+from autofit.core.paths import portable
 from autofit.hardware import slurm
 from autofit.launchers.base import MARK, reference
 from autofit.report.phrases import counted
@@ -32,12 +33,10 @@ fi
 export MASTER_ADDR="${MASTER_ADDR:?set it to the address of the first node}\""""
 _SAY = """\
 say() { [ "${SLURM_PROCID:-0}" != 0 ] || printf '%s: %s\\n' "${0##*/}" "$1" >&2; }"""
-_WARN_IF_CHANGED = """\
-warn_if_changed() {
+_HAS_HASH = """\
+has_hash() {
   sum=$(sha256sum 2>/dev/null <"$1") || return 0
-  case $2 in *"${sum%% *}"*) return 0 ;; esac
-  say "warning: $1 has changed, but this script runs a copy that was made before. To take the change in, run the \\
-job with autofit launch, or with autofit tune and then this script."
+  case $2 in *"${sum%% *}"*) ;; *) return 1 ;; esac
 }"""
 _READ_LOCAL = """\
 # shellcheck source=/dev/null
@@ -126,6 +125,10 @@ def _own_gpus(original: Mapping[str, str]) -> list[str]:
     return [f'[ -n "${{CUDA_VISIBLE_DEVICES+set}}" ] || export CUDA_VISIBLE_DEVICES={shlex.quote(listed)}']
 
 
+def _before_python_path(entries: str) -> str:
+    return f'export PYTHONPATH={entries}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+
+
 def local_lines(rendered: RenderedJob, original: Mapping[str, str], checks: Sequence[str]) -> str:
     """local.sh: what run.sh knows only where autofit has run, and so what must not be committed."""
     program = rendered.command[0]
@@ -142,19 +145,11 @@ def local_lines(rendered: RenderedJob, original: Mapping[str, str], checks: Sequ
         """  *) say "note: this is $program, and the job was vetted with $vetted" ;;""",
         "esac",
     ]
+    python_path = rendered.environment.get("PYTHONPATH", "")
+    if any(os.path.isabs(portable(entry)) for entry in python_path.split(os.pathsep)):
+        lines.append(_before_python_path(quote(_from_here(python_path), Secrets([], {}))))
     gpus = _own_gpus(original) if original.get("CUDA_VISIBLE_DEVICES") else []
     return "\n".join([*lines, *gpus, *checks, ""])
-
-
-def warning_of_change(path: str, *sha256: str) -> str:
-    """A line that warns unless the file has one of these hashes."""
-    return shlex.join(["warn_if_changed", path, " ".join(dict.fromkeys(filter(None, sha256)))])
-
-
-def refusal_without(path: str) -> str:
-    """For a file that git ignores."""
-    message = f"{path} holds a secret, so it was not committed; `autofit tune --no-tune` with the job writes it"
-    return f"[ -e {shlex.quote(path)} ] || {{ say {shlex.quote(message)}; exit 2; }}"
 
 
 def render(
@@ -189,6 +184,10 @@ def render(
     if tasks:
         lines += _container(original, spell)
     lines += [f"unset {name}" for name in sorted(original) if name not in rendered.environment and name.isidentifier()]
+    if checks is not None:  # the entries outside the project are in local.sh
+        entries = exported.pop("PYTHONPATH", "").split(os.pathsep)
+        if own := [entry for entry in entries if entry and not os.path.isabs(portable(entry))]:
+            lines.append(_before_python_path(spell(os.pathsep.join(own))))
     lines += [f"export {name}={spell(value)}" for name, value in exported.items()]
     if checks is None or not original.get("CUDA_VISIBLE_DEVICES"):
         lines += _own_gpus(original)
@@ -196,6 +195,6 @@ def render(
     if checks is None:
         lines += [f"program={shlex.quote(program)}", f'[ -x "$program" ] || program={name}  # on another machine']
     else:
-        lines += [_SAY, *([_WARN_IF_CHANGED] if rendered.sources else []), *checks]
-        lines += [f"program=$(command -v {name}) || program={name}", _READ_LOCAL]
+        lines += [_SAY, _HAS_HASH] if rendered.files else [_SAY]
+        lines += [f"program=$(command -v {name}) || program={name}", _READ_LOCAL, *checks]
     return "\n".join([*lines, " ".join(['exec "$program"', *map(spell, words), '"$@"']), ""])

@@ -9,10 +9,10 @@ from autofit.core.errors import OutOfScopeError, UsageError
 from autofit.core.result import Result
 from autofit.core.trial import Outcome, Verdict
 from autofit.job.job import Job
+from autofit.report.phrases import ADOPTED
 from autofit.store import file_names, fingerprint
 from autofit.tuning.context import Context
 
-_NOTE = "the job's own settings have taken on the tuned "
 _UNTRIED = "it has only some of the tuned values, and was not tried so"
 
 
@@ -68,6 +68,6 @@ def rebased(context: Context, stored: Result) -> Result | None:
         speedup=None,
         changes_training=still_changed,
         costs=[costs[knob] for knob in still_changed if knob in costs],
-        notes=[*stored.notes, _NOTE + ", ".join(taken)],
+        notes=[*stored.notes, ADOPTED + ", ".join(taken)],
         facts=replace(stored.facts, knobs={knob: taken.get(knob, own) for knob, own in stored.facts.knobs.items()}),
     )

@@ -1,7 +1,6 @@
 """Works out a result's `Edits`: how the tuned job differs from the user's, in the user's own paths."""
 
 import difflib
-import hashlib
 import itertools
 import json
 import os
@@ -16,20 +15,12 @@ from autofit.core.edits import CommandEdit, Edits, FileEdit, KeyEdit
 from autofit.core.paths import portable
 from autofit.core.result import Result
 from autofit.store import patch
+from autofit.store.config_copies import sha256
 from autofit.store.contents import digest
 from autofit.store.folder import ResultFolder, read_text
+from autofit.store.patch import project_path
 from autofit.tuning import adoption
 from autofit.tuning.context import Context
-
-
-def sha256(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def project_path(path: Path) -> str | None:
-    """From the working folder. None for a file that is neither in that nor in its repository."""
-    real = Path(os.path.realpath(path))
-    return os.path.relpath(real) if real.is_relative_to(patch.top_of(Path.cwd())) else None
 
 
 def are_current(edits: Edits, rendered: RenderedJob) -> bool:

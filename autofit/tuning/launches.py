@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from autofit.config.editor import RenderedJob
 from autofit.core.problem import Problem
 from autofit.core.recovery import LateFailure, Resume
 from autofit.core.result import Result
@@ -52,6 +53,7 @@ class Launches:
         self.reads = Reads()  # of those trials
         self.late_failures: tuple[LateFailure, ...] = ()
         self._shrinks_check = True
+        self._beside_config: set[str] = set()
 
     def _has_time(self) -> bool:
         return not (self._budget.deadline and time.time() > self._budget.deadline)
@@ -162,6 +164,8 @@ class Launches:
         context = self._context
         launched = request.launched
         port = free_port()
+        self._beside_config.update(problem.facts.beside_config)
+        problem = replace(problem, facts=replace(problem.facts, beside_config=tuple(sorted(self._beside_config))))
         rendered = context.job.write(launched, problem, context.folder.trial_folder(number) / "config", port)
         put_on_disk(rendered)
         if request.purpose is Purpose.CONFIRM:
@@ -231,13 +235,19 @@ class Launches:
             write_whole(context.folder.model_config(number), model_config.text)
         if not gpus.wait_until_free(gpus_before):
             progress.say("warning: more GPU memory is in use than before this trial; another process may have taken it")
-        return observation, self.sandboxing.review(config, observation)
+        interference = self.sandboxing.review(config, observation)
+        if missed := _missed_beside_config(launch.job, seen) - self._beside_config:
+            self._beside_config |= missed
+            reason = f"the script looked for {', '.join(sorted(missed))} beside the copy of its config"
+            interference = interference or Interference(reason, retry=True)
+        return observation, interference
 
     def _keep(self, trial: Trial) -> None:
         context = self._context
         own = fingerprint.identity(context.fingerprint(trial.facts.sources))
         trial = replace(
             trial,
+            facts=replace(trial.facts, beside_config=tuple(sorted(self._beside_config))),
             fingerprint=self.trials[0].fingerprint if self.trials else own,
             reads=self.reads.name,
             variant=self._variant(),
@@ -249,6 +259,19 @@ class Launches:
         context.folder.write_trial(trial)
         self.trials.append(trial)
         progress.finished(trial)
+
+
+def _missed_beside_config(job: RenderedJob, seen: TrialEvents) -> set[str]:
+    """What the original's folder has and the copy's lacks. Without it, the script may well train something else."""
+    if job.folder is None:
+        return set()
+    looked_for = [Path(read.name) for read in seen.all(events.Read) if read.name.startswith(f"{job.folder}{os.sep}")]
+    missed = set()
+    for name, source in job.sources.items():
+        home = (job.folder / name).parent
+        inner = (path.relative_to(home) for path in looked_for if path.is_relative_to(home) and not path.exists())
+        missed |= {str(path) for path in inner if (source.parent / path).is_file()}
+    return missed
 
 
 def _broke_in_check(observation: Observation) -> bool:

@@ -121,7 +121,8 @@ class _Reconfirmation:
         trainer = self._facts.trainer
         if trainer and seen.trainer:
             trainer = replace(trainer, max_steps=seen.trainer.max_steps, num_train_epochs=seen.trainer.num_train_epochs)
-        return replace(self._facts, trainer=trainer, data=seen.data, device=seen.device, sources=seen.sources)
+        facts = replace(self._facts, trainer=trainer, data=seen.data, device=seen.device, sources=seen.sources)
+        return replace(facts, beside_config=seen.beside_config)
 
     def _check_same_training(self, confirmed: Trial, problem: Problem) -> Answer:
         if self._loop_holds(confirmed):

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
 
 from autofit.core.result import Proposal, Result, Status, Vetted
 from autofit.engines import can_resume
@@ -10,7 +12,7 @@ from autofit.hardware import slurm
 from autofit.knobs import deals_otherwise
 from autofit.knobs.padding import rebalances
 from autofit.report.progress import say
-from autofit.store import archive, contents, fingerprint
+from autofit.store import archive, contents, fingerprint, older_digests
 from autofit.store.archive import Archive
 from autofit.store.folder import ResultFolder, read_json, result_from
 from autofit.store.reads import Change, Kind, Reads
@@ -18,7 +20,7 @@ from autofit.tuning import adoption
 from autofit.tuning.context import Context
 
 _TUNED_IN = "it was vetted for the same job in "
-_UNRECORDED = Change(Kind.CODE, "unknown, since there is no record of what its trials read")
+_UNRECORDED = Change(Kind.CODE, "perhaps what its trials read, of which there is no record")
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def best_match(context: Context, latest: Result | None, tell: Callable[[str], No
         except _Unsuited as reason:
             if str(reason) and (stored.result is latest or stored.folder.path == unvetted):
                 tell(str(reason))
-            refuted = refuted or (is_own and _refutes(context, stored))
+            refuted = refuted or _refutes(context, stored)
             continue
         if refuted:
             return None
@@ -84,32 +86,40 @@ def holds(match: Match | None) -> bool:
 def _refutes(context: Context, stored: Stored) -> bool:
     """A --retune has found that nothing fits this very job, so its older results do not hold."""
     result = stored.result
-    if result.status is not Status.NOTHING_FITS or result.facts is None:
+    if result.status is not Status.NOTHING_FITS or result.steering != context.options.steering():
         return False
-    reads = Archive(stored.folder).read_reads(result.reads)
-    is_same = result.steering == context.options.steering() and not job_changes(context, result)
-    return is_same and reads is not None and not context.changes_in(reads)
+    reads = None if job_changes(context, result) else Archive(stored.folder).read_reads(result.reads)
+    return reads is not None and not context.changes_in(reads)
 
 
 def stored_results(context: Context, latest: Result | None) -> Iterator[Stored]:
-    """This folder's, and then those of its relatives. Of each, the newest come first."""
+    """This folder's and its relatives', newest first, since the last word on a job counts wherever it was stored.
+
+    Those of relatives that may be for another job come last. There may be hundreds, so each is opened when it is due.
+    """
     own = context.folder
-    if unvetted := own.unvetted.read_result_if_whole():
-        yield Stored(unvetted, own.unvetted)
-    if latest:
-        yield Stored(latest, own)
-    yield from (Stored(result, own) for result in context.archive.results())
-    # There may be hundreds, so each is opened whole only when its turn comes.
-    script = context.fingerprint(())[fingerprint.SCRIPT]
-    others = []
-    for folder in context.relatives():
-        for path in (folder.result_file, *Archive(folder).result_files()):
-            head = read_json(path, lambda one: (one["fingerprint"][fingerprint.SCRIPT], str(one.get("tuned_at", ""))))
-            if head and head[0] == script:
-                others.append((head[1], path, folder))
-    for _, path, folder in sorted(others, key=lambda other: other[0], reverse=True):
-        if result := read_json(path, result_from):
+    queue: list[tuple[bool, str, ResultFolder, Result | Path]] = []
+    for folder, results in ((own.unvetted, [own.unvetted.read_result_if_whole()]), (own, [latest])):
+        queue += [(True, result.tuned_at, folder, result) for result in results if result]
+    twin = latest and not archive.is_edited(latest) and archive.name_of(latest)
+    queue += [(True, one.tuned_at, own, one) for one in context.archive.results() if archive.name_of(one) != twin]
+    for relative in context.relatives():
+        files = [(relative.unvetted, relative.unvetted.result_file), (relative, relative.result_file)]
+        for folder, path in [*files, *((relative, path) for path in Archive(relative).result_files())]:
+            if rank := read_json(path, lambda stored: _rank(context, stored)):
+                queue.append((*rank, folder, path))
+    for _, _, folder, entry in sorted(queue, key=lambda one: one[:2], reverse=True):
+        if result := read_json(entry, result_from) if isinstance(entry, Path) else entry:
             yield Stored(result, folder)
+
+
+def _rank(context: Context, stored: dict[str, Any]) -> tuple[bool, str] | None:
+    """Whether a relative's result is for the very same job, and its date. None if it is for another script."""
+    parts = stored["fingerprint"]
+    if parts[fingerprint.SCRIPT] != context.fingerprint(())[fingerprint.SCRIPT]:
+        return None
+    today = context.fingerprint(tuple(stored["facts"]["sources"]))
+    return fingerprint.identity(parts) == fingerprint.identity(today), str(stored.get("tuned_at", ""))
 
 
 def job_changes(context: Context, result: Result, adopted: fingerprint.Parts | None = None) -> list[Change]:
@@ -119,7 +129,7 @@ def job_changes(context: Context, result: Result, adopted: fingerprint.Parts | N
 
 
 def _match(context: Context, source: Stored, is_own: bool) -> Match:
-    stored = source.result
+    stored = older_digests.updated(source.result, context.job)
     if stored.facts is None or stored.as_given is None:
         raise _Unsuited
     if archive.is_edited(stored):
@@ -224,7 +234,7 @@ def for_today(context: Context, match: Match) -> Result:
     if match.source.folder.path not in (context.folder.path, context.folder.unvetted.path):
         notes = [note for note in result.notes if not note.startswith(_TUNED_IN)]
         result = replace(result, notes=[*notes, f"{_TUNED_IN}{match.source.folder}"])
-    return replace(result, fingerprint=today)
+    return result if result.fingerprint == today else replace(result, fingerprint=today)
 
 
 def _start_name(context: Context) -> str | None:

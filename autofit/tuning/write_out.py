@@ -6,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from autofit.config.editor import RenderedJob
-from autofit.core.paths import portable
 from autofit.core.recovery import Resume
 from autofit.core.result import Result, Status
 from autofit.core.units import MiB
 from autofit.report.progress import say
-from autofit.store import archive, fingerprint, git_ignore, listing, run_script
+from autofit.store import archive, fingerprint, git_ignore, listing, run_script, script_checks
 from autofit.store.archive import Archive
 from autofit.store.folder import ResultFolder, as_stored, read_text, update, write_whole
 from autofit.tuning import adoption, edits
@@ -22,20 +21,20 @@ _ROOM_BYTES = 2 * MiB  # so that config/ is not replaced where run.sh and result
 
 
 def destination(context: Context, found: Result, latest: Result | None) -> ResultFolder:
-    """Only a vetted result replaces a vetted one."""
-    keeps_latest = found.status is not Status.VETTED and archive.is_worth_keeping(latest)
-    return context.folder.unvetted if keeps_latest else context.folder
+    """Only a vetted result replaces a vetted one, or the finding that nothing fits the very same job."""
+    if found.status is Status.VETTED or latest is None or not archive.is_worth_keeping(latest):
+        return context.folder
+    refutes = found.status is Status.NOTHING_FITS and archive.question(found) == archive.question(latest)
+    return context.folder if refutes else context.folder.unvetted
 
 
 def publish(context: Context, found: Result, latest: Result | None, match: Match | None) -> Result:
     """`latest` is in result.json now, and `match` is what `found` reuses. A file that is right is left alone."""
     folder = destination(context, found, latest)
-    is_same_search = latest is not None and archive.name_of(latest) == archive.name_of(found)
     if found != latest:
         context.folder.check_room(_ROOM_BYTES)
         folder.path.mkdir(exist_ok=True)
-        if folder is context.folder and not is_same_search:
-            context.archive.keep(latest)
+        context.archive.keep(latest)  # an earlier release's is not among them yet
         if reads := match.reads if match else context.archive.read_reads(found.reads):
             Archive(folder).keep_reads(reads)
     script = read_text(folder.run_script)
@@ -48,8 +47,9 @@ def publish(context: Context, found: Result, latest: Result | None, match: Match
     if not is_unchanged:
         folder.write_result(result)
     if not (is_unchanged and folder.report.exists()):
-        _restore_or_write_report(context, result, rendered, folder, match.source if match else None, is_same_search)
+        _restore_or_write_report(context, result, rendered, folder, match.source if match else None)
     if not is_unchanged:
+        Archive(folder).keep(result)
         Archive(folder).tidy(result)
         _drop_answered(context, result, was_stored=match is not None and match.source.result.status is Status.VETTED)
     return result
@@ -106,20 +106,9 @@ def config_and_script(context: Context, result: Result, folder: ResultFolder) ->
 
 
 def _write_scripts(context: Context, result: Result, rendered: RenderedJob, folder: ResultFolder) -> None:
-    assert rendered.folder and result.edits
     job = context.job
-    private = [rendered.folder / name for name, text in rendered.files.items() if context.secrets.hide(text) != text]
-    git_ignore.write(folder, rendered.folder, private)
-    checks = [run_script.refusal_without(os.path.relpath(path)) for path in private]
-    patched = {file.path: file.edited_sha256 for file in result.edits.files}
-    local_checks = []
-    for name, source in rendered.sources.items():
-        own = edits.project_path(source)
-        sha256 = edits.sha256(rendered.originals[name])
-        if own:
-            checks.append(run_script.warning_of_change(portable(os.path.abspath(source)), sha256, patched.get(own, "")))
-        else:
-            local_checks.append(run_script.warning_of_change(os.path.abspath(source), sha256))
+    git_ignore.write(folder, rendered.folder)
+    checks, local_checks = script_checks.of(result, rendered)
     update(folder.local_script, run_script.local_lines(rendered, job.environment, local_checks))
     path = folder.run_script
     hardware = " ".join(listing.hardware(result).split())
@@ -141,15 +130,12 @@ def _restore_or_write_report(
     rendered: RenderedJob | None,
     folder: ResultFolder,
     source: Stored | None,
-    is_same_search: bool,
 ) -> None:
     """After `autofit clean`, or in another checkout, a new page would lack the charts."""
-    if source and not source.folder.trial_numbers(1, source.result.reads):
-        if is_same_search and folder.report.exists():
-            return
-        if page := context.archive.report_of(result):
-            write_whole(folder.report, page)
-            return
+    kept = context.archive.report_of(result)
+    if kept and source and not source.folder.trial_numbers(1, source.result.reads):
+        update(folder.report, kept)
+        return
     is_elsewhere = source and source.folder.path != context.folder.unvetted.path
     report(context, result, rendered, folder, source if is_elsewhere else None)
 

@@ -42,7 +42,7 @@ def test_a_team_tunes_once_for_each_kind_of_gpu(project_on, cards, tmp_path):
     second = colleague(tmp_path / "home", tmp_path / "clone", first.cards.env)
     (folder,) = second.path.glob("autofit-runs/*")
     tracked = git("ls-files", cwd=folder).split()
-    assert [name for name in tracked if not name.startswith("reads/")] == [
+    assert [name for name in tracked if not name.startswith(("reads/", "earlier/"))] == [
         *(".gitignore", "config/job.yaml", "report.html", "result.json", "run.sh")
     ]
     assert "reusing" in autofit(second, f"tune --no-tune {options} {JOB}").err

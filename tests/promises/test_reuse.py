@@ -194,7 +194,26 @@ def test_a_result_without_a_record_of_what_was_read_is_confirmed_and_not_searche
     launches, stored = len(copy.trials()), json.loads(copy.read("result/result.json"))
     first_keys = json.loads((ROOT / "tests/unit/stored/result.json").read_text())
     copy.write("result/result.json", json.dumps({key: stored[key] for key in first_keys}))
-    shutil.rmtree(copy.path / "result/reads")
+    for name in ("reads", "earlier", "cache"):
+        shutil.rmtree(copy.path / "result" / name)
     result = copy.autofit(f"{TUNE} {JOB}").result
     assert [trial["request"]["purpose"] for trial in copy.trials()[launches:]] == ["confirm", "split_check"]
     assert (result["knobs"], "gradients" in result["checked"]) == (stored["knobs"], True)
+
+
+def test_a_file_that_the_script_looks_for_beside_its_config_is_beside_the_copy_too(tmp_path):
+    project = Project(tmp_path / "project", cpu_environment())
+    beside = """
+import os
+parser.add_argument("--config")
+path = os.path.join(os.path.dirname(parser.parse_known_args()[0].config), "tokens.txt")
+args.tokens = int(open(path).read()) if os.path.exists(path) else 16
+print("tokens:", args.tokens)
+"""
+    project.write("beside.py", project.read("habits.py").replace("habits = ", beside + "habits = "))
+    project.write("settings/job.yaml", "seed: 1\n")
+    project.write("settings/tokens.txt", "32")
+    pins = "--pin micro_batch=4 --pin checkpointing=off"
+    result = project.autofit(f"tune {pins} -- python beside.py --config settings/job.yaml --max_steps 2").result
+    assert "tokens: 32" in project.read(f"result/trials/{result['confirmed_in_trial']}/log.txt")
+    assert "tokens: 32" in project.run(["result/run.sh"]).out

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from autofit.cli.main import main
-from autofit.core.errors import NotTunedError
+from autofit.core.errors import NotTunedError, UsageError
 from autofit.core.options import Options
 from autofit.core.result import Status
-from autofit.store import contents, relatives
+from autofit.store import contents, places, relatives
 from autofit.store.reads import Reads, sizes_in, stamp_of
 from autofit.tuning import reuse
 from autofit.tuning.context import Context
@@ -45,7 +45,7 @@ def test_every_kind_of_hardware_keeps_its_result_and_report(desk):
         assert reused(desk, memory_limit_bytes=size * GiB).samples_per_second == 100 + size
         assert folder.read_result().samples_per_second == 100 + size
         assert f"{100 + size} samples/s" in folder.report.read_text()
-    assert len(list(folder.path.glob("earlier/*.json"))) == 11
+    assert len(list(folder.path.glob("earlier/*.json"))) == 12
     assert len(list(folder.path.glob("reads/*.json"))) == 12
 
 
@@ -73,9 +73,75 @@ def test_a_tuning_that_vets_nothing_leaves_the_vetted_files_as_they_are(desk, st
 
 
 def test_a_result_is_not_used_once_nothing_was_found_to_fit_the_same_job(desk):
-    store(desk)
+    folder = store(desk, tuned_at="2026-01-01T00:00:00+00:00")
+    for name in ("y", "z"):
+        desk.file(f"{name}.yaml", CONFIG)
+    reused(desk, "python t.py --config y.yaml")
     store(desk, status=Status.NOTHING_FITS)
-    assert "is not vetted (nothing allowed fits)" in why_not(desk)
+    for name in ("x", "y", "z"):
+        assert "is not vetted (nothing allowed fits)" in why_not(desk, f"python t.py --config {name}.yaml")
+    assert not folder.run_script.exists()
+    assert len(list(folder.path.glob("earlier/*.json"))) == 1
+
+
+def test_a_copy_follows_a_newer_result_for_the_same_job(desk):
+    store(desk, tuned_at="2026-01-01T00:00:00+00:00")
+    desk.file("y.yaml", CONFIG)
+    assert reused(desk, "python t.py --config y.yaml").knobs["micro_batch"] == 2
+    store(desk, knobs={"micro_batch": 1, "accumulation": 8})
+    assert reused(desk, "python t.py --config y.yaml").knobs["micro_batch"] == 1
+
+
+def test_a_reuse_changes_no_tracked_file_whatever_the_hash_seed_and_the_python_path(desk):
+    desk.file("x.yaml", CONFIG + "".join(f"data_{name}: {name}.txt\n" for name in "abc"))
+    for name in "abc":
+        desk.file(f"{name}.txt", name)
+    store(desk)
+    for line in ("init -q", "add .", "commit -qm result"):
+        git(line)
+    for seed in "12":
+        env = {**desk.env, "PYTHONHASHSEED": seed, "PYTHONPATH": f"/library/{seed}"}
+        command = [sys.executable, "-m", "autofit", "tune", "--no-tune", "--", sys.executable, *JOB.split()[1:]]
+        subprocess.run(command, env=env, check=True)
+        assert git("status -s") == ""
+
+
+def test_a_git_merge_keeps_the_results_of_both_sides(desk):
+    for line in ("init -q -b first", "add .", "commit -qm job", "branch second"):
+        git(line)
+    for size, branch in enumerate(("first", "second"), 1):
+        git(f"checkout -q {branch}")
+        git("clean -qfdx")
+        folder = store(desk, options={"memory_limit_bytes": size * GiB}, samples_per_second=size)
+        git("add .")
+        git("commit -qm result")
+    with pytest.raises(subprocess.CalledProcessError):
+        git("merge first")
+    with pytest.raises(UsageError, match="has a merge conflict") as refusal:
+        reused(desk)
+    git(refusal.value.hint.split("`")[1].removeprefix("git "))
+    assert [reused(desk, memory_limit_bytes=size * GiB).samples_per_second for size in (1, 2)] == [1, 2]
+    assert not list(folder.path.glob("config-*"))
+
+
+def test_an_edited_copy_is_told_by_run_sh_and_never_overwritten(desk):
+    folder = store(desk).path
+    desk.file(folder / "config/x.yaml", "learning_rate: 7\n")
+    assert "config/x.yaml is not as autofit wrote it" in run_sh(folder).stderr
+    reused(desk)
+    assert (folder / "config-edited-1/x.yaml").read_text() == "learning_rate: 7\n"
+    assert run_sh(folder).stderr == ""
+
+
+def test_digests_with_the_configs_name_in_them_still_hold(desk):
+    desk.file("x.yaml", CONFIG + "max_steps: 5\n")
+    folder = store(desk, tuned_at="")
+    stored = json.loads(folder.result_file.read_text())
+    folder.result_file.write_text(json.dumps(stored | {"schedule": contents.digest([("x.yaml: max_steps", 5)])}))
+    desk.file("x.yaml", CONFIG + "max_steps: 6\n")
+    assert why_not(desk).endswith("the loop's length or warm-up")
+    desk.file("x.yaml", CONFIG + "max_steps: 5\n")
+    assert reused(desk).knobs["micro_batch"] == 2
 
 
 def test_an_allowance_for_part_of_a_proposal_is_told(desk):
@@ -161,8 +227,6 @@ def changes(desk, reads, line=JOB):
 
 
 def reads_of(desk, *paths, **fields):
-    from autofit.store import places
-
     stamps = {str(path): stamp_of(str(path), hashed=True) for path in paths}
     own = {"python": os.path.dirname(sys.executable), "own_folders": places.own_folders(desk.env), **fields}
     return Reads(files=stamps, **own)
@@ -187,6 +251,16 @@ def test_another_users_hub_cache_counts_once_it_has_the_model(desk):
     assert changes(desk, reads) == []
     desk.file(f"other/{ref}", "revision 2")
     assert len(changes(desk, reads)) == 1
+
+
+def test_a_file_in_the_tuners_home_must_be_in_the_readers(desk):
+    desk.env["HOME"] = str(desk.path / "tuner")
+    desk.file("tuner/.data/length", "16")
+    reads = reads_of(desk, desk.path / "tuner/.data/length")
+    desk.env["HOME"] = str(desk.path / "reader")
+    assert len(changes(desk, reads)) == 1
+    desk.file("reader/.data/length", "16")
+    assert changes(desk, reads) == []
 
 
 def test_a_large_file_counts_by_its_date_only_where_it_was(desk, monkeypatch):
@@ -264,12 +338,21 @@ def test_run_sh_warns_when_its_config_has_changed(desk, name, capfd):
 
 def test_a_config_with_a_secret_is_not_committed_and_run_sh_says_how_to_get_it(desk):
     secret = "hf_" + "aB3dE6gH9" * 4
-    desk.file("x.yaml", CONFIG + f"hub_token: {secret}\n")
     folder = store(desk)
     git("init -q")
+    for text in (CONFIG, CONFIG + f"hub_token: {secret}\n"):  # git tracks the copy's path before it has the secret
+        desk.file("x.yaml", text)
+        reused(desk)
+        git("add autofit-runs")
+        git("commit -qm result")
+    assert secret in (folder.path / "config/x.yaml").read_text()
+    assert secret not in git("log -p")
+    stale = folder.local_script.read_text()
+    store(desk, knobs={"micro_batch": 1, "accumulation": 8})
     git("add autofit-runs")
-    git("commit -qm result")
-    assert secret not in git("show")
+    git("commit -qm another")
+    folder.local_script.write_text(stale)  # as a colleague has it after `git pull`
+    assert run_sh(folder.path).returncode == 2
     git("clean -qfdx autofit-runs")
     ran = run_sh(folder.path)
     assert (ran.returncode, "holds a secret" in ran.stderr) == (2, True)

@@ -123,7 +123,7 @@ def test_the_patch_is_for_the_file_as_it_is_today(desk, capfd):
     desk.file("x.yaml", CONFIG)
     store(desk)
     desk.file("x.yaml", "# new\n" + CONFIG.replace("1e-4", "5e-5"))
-    apply(capfd)
+    assert "x.yaml has changed since" in apply(capfd)
     assert Path("x.yaml").read_text() == "# new\n" + TUNED.replace("1e-4", "5e-5")
     desk.file("x.yaml", CONFIG.replace("size: 8", "size: 16"))
     assert "x.yaml has had another per_device_train_batch_size" in shown(capfd, expect=2).err
@@ -140,6 +140,7 @@ def test_a_config_above_the_working_folder_is_patched_and_one_outside_the_projec
     )
     assert f"# Apply this in {desk.path}/repo\n" in shown(capfd, inside).out
     assert "by `--config t-x.yaml`" in apply(capfd, outside)
+    assert "holds 2 results" in shown(capfd, expect=2).err
     monkeypatch.chdir("..")
     apply(capfd, inside.path)
     assert [Path(path).read_text() for path in ("configs/x.yaml", "src/t-x.yaml", "../shared/x.yaml")] == [

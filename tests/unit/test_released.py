@@ -151,6 +151,5 @@ def test_a_tuning_confirms_the_stored_winner_and_keeps_the_stored_trials(commit,
     assert project.trials()[: len(trials)] == trials
     assert [trial["request"]["purpose"] for trial in project.trials()[len(trials) :]] == ["confirm", "split_check"]
     assert "--batch_size 2 --grad_accum 16" in project.read("result/run.sh")
-    (kept,) = project.path.glob("result/earlier/*.json")
-    assert lost(stored, read(kept)) == []
+    assert [] in [lost(stored, read(kept)) for kept in project.path.glob("result/earlier/*.json")]
     assert "reusing" in project.autofit(f"tune {line}").err
