@@ -15,7 +15,7 @@ ENGINES := dev,test-loops,transformers,deepspeed,bitsandbytes
 CUDA_HEADERS := "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"
 
 .PHONY: demo test test-cuda test-slurm test-package test-slow test-frameworks test-frameworks-quick soak gpu-check lint clean
-.PHONY: test-promises-and-package soak-kills soak-epochs test-loops test-loops-quick
+.PHONY: test-frameworks-slurm test-promises-and-package soak-kills soak-epochs test-loops test-loops-quick
 .PHONY: test-recovery test-recovery-quick test-loops-and-recovery soak-recoveries bench-recovery
 .PHONY: self-test test-promises outside environments bench bench-overheads bench-plan bench-search bench-levers
 
@@ -65,6 +65,9 @@ test-frameworks: $(STACKS)
 
 test-frameworks-quick: $(STACKS)
 	$(IN_CUDA) pytest tests/frameworks -n 2 -m "not slow"
+
+test-frameworks-slurm: $(STACKS)
+	$(IN_CUDA) pytest tests/frameworks/test_slurm.py
 
 # ONLY=WORDS picks cases, as pytest's -k does.
 outside: .venv-outside/stack

@@ -3,31 +3,64 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gres=gpu:8
-#SBATCH --cpus-per-task=32
-#SBATCH --mem=256G
+#SBATCH --cpus-per-task=64
+#SBATCH --mem=480G
 #SBATCH --time=08:00:00
 #SBATCH --open-mode=append
 #
 # IMAGE=train.sif sbatch apptainer.sbatch train.py --config x.yaml
 #
-# Several nodes in a container. autofit must be installed in the image, and this folder must be shared by the nodes.
+# In a container, by Apptainer. bash and autofit must be in the image, and this folder must be shared by the nodes.
 set -e
 options=() # autofit's own, such as (--allow cutoff)
+
 image=${IMAGE:?name the container image}
+inputs=()  # folders outside this one that the job reads, such as (/data/corpus /models)
+outputs=() # and those that it writes to, which are made if they are missing
+container_options=()
+
+# Load modules and activate the job's environment here, unless that is done before sbatch.
 
 gpus=${SLURM_GPUS_ON_NODE:-$(nvidia-smi -L | wc -l)}
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first" | grep -oP 'NodeAddr=\K\S+')
 port=$((20000 + SLURM_JOB_ID % 10000))
-export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # since SLURM 22.05, srun does not inherit it
+
+# srun does not inherit --cpus-per-task since SLURM 22.05, and does inherit --export=NONE.
+[[ -z $SLURM_CPUS_PER_TASK ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+export SLURM_EXPORT_ENV=ALL
 
 # SLURM's commands are not in the container, so autofit is told when the allocation ends.
-SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
+SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o '%A %e' | sed -n "s/^$SLURM_JOB_ID //p")
 export SLURM_JOB_END_TIME
 
-# Each task's own shell must put in its rank, hence the single quotes.
-# shellcheck disable=SC2016
-exec srun --kill-on-bad-exit bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' bash \
-  apptainer exec --nv --bind "$PWD" "$image" autofit launch --recover 3 "${options[@]}" -- \
-  torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" \
-  --master_addr "$address" --master_port "$port" "$@"
+# The container sees those folders, this one and the caches, each under its own path and that of a link's target.
+export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
+caches='_CACHE(_DIR|_HOME|_PATH|_LOCATION)?$|^(HF|TORCH|TRITON)_HOME$|^(TORCH_EXTENSIONS_|WANDB_|TMP)DIR$'
+for name in $(compgen -e); do
+  if [[ $name =~ $caches && ${!name} == /* ]]; then outputs+=("${!name}"); fi
+done
+srun mkdir -p -- "${outputs[@]}" # some may be on each node's own disk
+binds=
+for path in "$PWD" "${inputs[@]}" "${outputs[@]}"; do
+  [[ -e $path ]] || continue # it may be a path within the image
+  for bound in "$(realpath -- "$path")" "$path"; do
+    if [[ $bound == *[,:\"\\]* ]]; then
+      echo "cannot bind $bound: its name has a comma, colon, quote or backslash; use another folder" >&2
+      exit 2
+    fi
+    [[ ,$binds, == *",$bound:$bound,"* ]] || binds+=${binds:+,}$bound:$bound
+  done
+done
+
+container=(apptainer exec --nv --bind "$binds" --pwd "$PWD" "${container_options[@]}" "$image")
+
+task() {
+  export PET_NODE_RANK="$SLURM_NODEID"
+  exec autofit launch --recover 3 "${options[@]}" -- torchrun \
+    --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" --master_addr "$address" --master_port "$port" "$@"
+}
+
+# Each task has a shell of its own, which knows its rank. It gets the function and its variables as text.
+shared=$(declare -p options gpus address port && declare -f task)
+exec srun --kill-on-bad-exit "${container[@]}" bash -ec "$shared; task \"\$@\"" bash "$@"

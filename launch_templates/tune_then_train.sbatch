@@ -3,8 +3,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gres=gpu:8
-#SBATCH --cpus-per-task=32
-#SBATCH --mem=256G
+#SBATCH --cpus-per-task=64
+#SBATCH --mem=480G
 #SBATCH --time=01:00:00
 #SBATCH --open-mode=append
 #
@@ -16,16 +16,21 @@ set -e
 options=() # autofit's own, such as (--allow cutoff)
 training_time=2-00:00:00
 
+# Load modules and activate the job's environment here, unless that is done before sbatch.
+
 gpus=${SLURM_GPUS_ON_NODE:-$(nvidia-smi -L | wc -l)}
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first" | grep -oP 'NodeAddr=\K\S+')
 port=$((20000 + SLURM_JOB_ID % 10000))
-export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # since SLURM 22.05, srun does not inherit it
+
+# srun does not inherit --cpus-per-task since SLURM 22.05, and does inherit --export=NONE.
+[[ -z $SLURM_CPUS_PER_TASK ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+export SLURM_EXPORT_ENV=ALL
 
 verb=launch
 if [[ -z $TUNED_BY ]]; then
   verb=tune
-  end=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
+  end=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o '%A %e' | sed -n "s/^$SLURM_JOB_ID //p")
   options=(--time-budget "$((end - $(date +%s) - 30))s" "${options[@]}") # all of this job's time
 fi
 if [[ -z $TUNED_BY$SLURM_RESTART_COUNT ]]; then # a requeued job has queued it already
@@ -34,9 +39,12 @@ if [[ -z $TUNED_BY$SLURM_RESTART_COUNT ]]; then # a requeued job has queued it a
     ${SLURM_ARRAY_TASK_ID:+"--array=$SLURM_ARRAY_TASK_ID"} "$0" "$@"
 fi
 
-# Each task's own shell must put in its rank, hence the single quotes.
-# shellcheck disable=SC2016
-exec srun --kill-on-bad-exit bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' bash \
-  autofit "$verb" --recover 3 "${options[@]}" -- \
-  torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" \
-  --master_addr "$address" --master_port "$port" "$@"
+task() {
+  export PET_NODE_RANK="$SLURM_NODEID"
+  exec autofit "$verb" --recover 3 "${options[@]}" -- torchrun \
+    --nnodes "$SLURM_NNODES" --nproc_per_node "$gpus" --master_addr "$address" --master_port "$port" "$@"
+}
+
+# Each task has a shell of its own, which knows its rank. It gets the function and its variables as text.
+shared=$(declare -p options gpus address port verb && declare -f task)
+exec srun --kill-on-bad-exit bash -ec "$shared; task \"\$@\"" bash "$@"

@@ -1,104 +1,104 @@
 """`autofit sbatch`."""
 
 import argparse
+import contextlib
 import os
-import re
 import sys
+from collections.abc import Iterator
 
-from autofit.cli import arguments
+from autofit.cli import arguments, options, sbatch_arguments
 from autofit.cluster import templates
+from autofit.cluster.batch import directives
+from autofit.cluster.batch.directives import Option
+from autofit.cluster.batch.script import Container, Request, Script, Setup
 from autofit.core.errors import Exit, UsageError
-from autofit.secrets.hiding import Secrets
-
-_TIME = (r"(\d+-)?\d+(:\d\d){0,2}", "SLURM's form, such as 08:00:00 or 2-00:00:00")
-_COUNT = (r"[1-9]\d{0,5}", "a whole number")
-_TEXT = (r"(?s).+", "text")
-# The form of each value, in a pattern and in words.
-_DIRECTIVES = {
-    "nodes": _COUNT,
-    "gpus-per-node": (r"([\w.-]+:)?[1-9]\d{0,3}", "a count, or a type and a count such as a100:8"),
-    "cpus-per-task": _COUNT,
-    "mem": (r"\d+[KMGTkmgt]?", "each node's memory, such as 256G"),
-    "time": _TIME,
-    **dict.fromkeys(("job-name", "partition", "account", "qos", "constraint", "array", "output"), _TEXT),
-}
-_VARIABLES = {"training-time": _TIME, "image": _TEXT}
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="autofit sbatch",
-        usage="%(prog)s [OPTIONS] [autofit launch's options] [SCRIPT [ARGS]]",
-        description="Prints a SLURM script, for `> job.sbatch` or `| sbatch`. SCRIPT can also go to sbatch later.",
-        allow_abbrev=False,
-    )
-    choices = ", ".join(templates.names())
-    parser.add_argument("--template", metavar="NAME", help=f"{choices} (default: one_node, or accelerate on several)")
-    for name, (_, form) in (_DIRECTIVES | _VARIABLES).items():
-        parser.add_argument(f"--{name}", dest=name, metavar="VALUE", help=form)
-    return parser
-
-
-def _split(words: list[str]) -> tuple[list[str], list[str]]:
-    """This command's own options, which may stand among `launch`'s, and the rest."""
-    own: list[str] = []
-    rest: list[str] = []
-    while taken := arguments.first_option(words):
-        flag, equals, value = "=".join(taken).partition("=")
-        name = flag.lstrip("-").replace("_", "-")
-        if name not in (*_DIRECTIVES, *_VARIABLES, "template", "h", "help"):
-            rest += taken
-        elif equals and name not in ("h", "help"):
-            own.append(f"--{name}={value}")
-        else:
-            own += taken
-        words = words[len(taken) :]
-    return own, rest + words
 
 
 def run(words: list[str]) -> int:
-    own, rest = _split(words)
-    given = {name: value for name, value in vars(_parser().parse_args(own)).items() if value is not None}
-    is_one_node = given.get("nodes", "1") == "1"
-    usual = "one_node" if is_one_node else "accelerate"
-    name = given.pop("template", usual).lower().replace("-", "_").removesuffix(".sbatch")
-    for key, value in given.items():
-        pattern, form = (_DIRECTIVES | _VARIABLES)[key]
-        if not re.fullmatch(pattern, value, re.A):
-            raise UsageError(f"--{key} cannot be {value!r}", f"give {form}.")
-    if name == "one_node" and not is_one_node:
-        raise UsageError("the template one_node is for one node", "pick accelerate, torchrun or deepspeed.")
-    variables = {key.replace("-", "_"): given.pop(key) for key in _VARIABLES if key in given}
-    if "gpus-per-node" in given:
-        given["gpus-per-node"] = f"gpu:{given['gpus-per-node']}"
-    directives = {key.replace("gpus-per-node", "gres"): value for key, value in given.items()}
-    options, job = _job(name, rest)
-    quoted = [*variables.values(), *options, *job]
-    secrets = Secrets(quoted, os.environ)
-    script = templates.fill(name, directives, variables, options, job, secrets)
-    sys.stdout.buffer.write(script.encode(errors="surrogateescape"))
-    # The script would say so too, but only after the wait in the queue.
-    if unset := [variable for variable in secrets.needed_by(quoted) if variable not in os.environ]:
-        print(f"autofit: the script holds no secret; export {', '.join(unset)} before you submit it", file=sys.stderr)
+    split = sbatch_arguments.split(words)
+    own = sbatch_arguments.parser().parse_args(split.own)
+    for name, values in vars(own).items():
+        if isinstance(values, list) and "" in values:
+            raise UsageError(f"--{name.replace('_', '-')} is empty", "give it a value, or leave it out.")
+    with _in_working_folder(split.sbatch):
+        script = Script(_request(own, split))
+        text = script.text()
+    sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
+    for note in script.notes:
+        print(f"autofit: {note}", file=sys.stderr)
     return Exit.DONE
 
 
-def _job(template: str, words: list[str]) -> tuple[list[str], list[str]]:
-    """autofit's options, and what follows the template's launcher."""
-    if not words:
-        return [], []
-    from autofit.cli import options
+@contextlib.contextmanager
+def _in_working_folder(sbatch_options: list[Option]) -> Iterator[None]:
+    """The job's relative paths start at --chdir. That is made absolute, since a script may submit itself from there."""
+    here = os.getcwd()
+    folder = dict(sbatch_options).get("chdir")
+    if folder:
+        sbatch_options.append(Option("chdir", os.path.abspath(folder)))
+    with contextlib.suppress(OSError):  # it may be only on the nodes
+        os.chdir(folder or here)
+    try:
+        yield
+    finally:
+        os.chdir(here)
 
-    parsed = arguments.parse("sbatch", words)
-    options.read(parsed.own)  # a slip would otherwise show only after the wait in the queue
-    first = parsed.command[2] if parsed.implied else ""
-    if re.match(r"-[A-Za-ln-pr-z]|--(gres|gpus|ntasks|mem-|exclusive|mail-|dependency|reservation|error|wrap)", first):
-        hint = "see `autofit sbatch --help`; give the others to sbatch itself."
-        raise UsageError(f"there is no option {first}", hint)
-    if first.startswith("-") and template not in ("one_node", "accelerate"):
-        raise UsageError(f"the template {template} takes no launcher's option such as {first}", "add it to the script.")
-    if parsed.implied:
-        return parsed.own_words, parsed.command[2:]
-    if template != "one_node":
-        raise UsageError(f"the template {template} has its launcher already", "give only the script and its arguments.")
-    return parsed.own_words, ["--", *parsed.command]
+
+def _request(own: argparse.Namespace, split: sbatch_arguments.Words) -> Request:
+    template = own.template
+    if template is not None:
+        template = template.lower().replace("-", "_").removesuffix(".sbatch")
+        templates.check_name(template)
+    training_time = _last(own.training_time)
+    if training_time:
+        directives.check_form("training-time", training_time, directives.TIME)
+        if template != "tune_then_train":
+            raise UsageError(
+                "there is no use for --training-time without a second job", "add --template tune_then_train."
+            )
+    # With an option of its own, `parse` does without a job.
+    parsed = arguments.parse("sbatch", split.launch, {"--template": ("NAME", "")})
+    read = options.read(parsed.own)  # a slip would otherwise show only after the wait in the queue
+    venv = _last(own.activate)
+    return Request(
+        template=template,
+        sbatch_options=split.sbatch,
+        options=parsed.own_words,
+        job=parsed.command[2:] if parsed.implied else parsed.command,
+        is_command=not parsed.implied,
+        written_folders=[folder for folder in (read.out, read.scratch) if folder],
+        setup=Setup(
+            modules=[name for listed in own.module_load for name in listed.replace(",", " ").split()],
+            sources=list(map(_as_path, own.source)),
+            conda=_last(own.conda),
+            venv=venv and os.path.expanduser(venv).removesuffix("/bin/activate"),
+        ),
+        container=_container(own, template),
+        training_time=training_time,
+    )
+
+
+def _container(own: argparse.Namespace, template: str | None) -> Container | None:
+    if own.container_image and (own.image or template == "apptainer"):
+        raise UsageError("--container-image is for Pyxis, and the other for Apptainer", "give one of them.")
+    image = _last(own.image + own.container_image)
+    if template not in templates.CONTAINERS:
+        if not image:
+            if own.bind or own.container_option:
+                raise UsageError("there is no container", "name its image with --image or --container-image.")
+            return None
+        template = "pyxis" if own.container_image else "apptainer"
+    if image and template == "pyxis" and (os.path.isfile(image) or image.endswith(".sqsh")):
+        image = _as_path(image)
+    binds = [path for listed in own.bind for path in listed.split(",") if path]
+    return Container(template=template, image=image, binds=binds, options=own.container_option)
+
+
+def _as_path(name: str) -> str:
+    """`source` would look a bare name up in PATH, and Pyxis in a registry."""
+    path = os.path.expanduser(name)
+    return path if path.startswith(("/", "./", "../")) else f"./{path}"
+
+
+def _last(values: list[str]) -> str | None:
+    return values[-1] if values else None

@@ -6,5 +6,5 @@ and then send `messages` over a `channel` that only holders of that file's key c
 one job. For each launch, a follower renders the leader's config from its own command.
 
 A command that would start the tasks itself is made to start autofit in each: `wrappers` for srun and its like, and
-`spread` for a DeepSpeed hostfile. `templates` fills in sbatch scripts.
+`spread` for a DeepSpeed hostfile. `templates` fills in sbatch scripts, with what `batch/` has worked out.
 """

@@ -51,6 +51,21 @@ def lasting_srun_options(command: list[str]) -> list[str]:
     return [re.sub(r",(MASTER_ADDR|MASTER_PORT|NODE_RANK)=[^,]*", "", word) for word in kept]  # in --export
 
 
+def take_out_srun(command: list[str]) -> tuple[list[list[str]] | None, list[str]]:
+    """Each option of the srun among the wrappers, or None if there is none, and the command without that srun."""
+    end = (find_launcher(command) or (1, None))[0] if is_wrapped(command) else 0
+    for index, word in enumerate(command[:end]):
+        if os.path.basename(word) == "srun":
+            options = list(_srun_options(command[index:]))
+            return options, [*command[:index], *command[index + 1 + sum(map(len, options)) :]]
+    return None, command
+
+
+def changes_environment(wrappers: list[str]) -> bool:
+    """Whether what they start may have other libraries than this process."""
+    return any(os.path.basename(word) in (*_SHELLS, *_CONTAINERS, *_ENVIRONMENTS) for word in wrappers)
+
+
 def enters_container(command: list[str]) -> bool:
     return any(_CONTAINER_WORD.search(f"{word} ") for word in command)
 
@@ -58,7 +73,7 @@ def enters_container(command: list[str]) -> bool:
 def with_autofit(command: list[str], own: list[str]) -> list[str] | None:
     """`own` is autofit's verb and options. None if no launcher, or no one launcher, can be told."""
     program = ["autofit"] if enters_container(command) else [sys.executable, "-m", "autofit"]
-    position = _find_launcher(command)
+    position = find_launcher(command)
     if position is None:
         return None
     index, offset = position
@@ -76,11 +91,11 @@ def with_autofit(command: list[str], own: list[str]) -> list[str] | None:
 
 def inner(command: list[str]) -> list[str]:
     """The launcher's own command, where no shell has to run to tell it. Otherwise the command as it is."""
-    position = _find_launcher(command)
+    position = find_launcher(command)
     return command[position[0] :] if position and position[1] is None else command
 
 
-def _find_launcher(words: list[str]) -> tuple[int, int | None] | None:
+def find_launcher(words: list[str]) -> tuple[int, int | None] | None:
     """The launcher's word, or the word that is a shell's script and the launcher's offset in it."""
     first = 1 + sum(map(len, _srun_options(words)))
     doubtful = None

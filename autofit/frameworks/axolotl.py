@@ -28,12 +28,14 @@ from autofit.knobs import SPLIT, fused_optimizer
 from autofit.knobs.attention import IMPLEMENTATIONS
 from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
 from autofit.knobs.spelling import SWITCH, Spelling
+from autofit.launchers import accelerate, torchrun
 from autofit.launchers.accelerate import Accelerate
 from autofit.launchers.base import Command, Launcher
 from autofit.launchers.python import Python
 from autofit.launchers.torchrun import Torchrun
 
 _LAUNCHERS: dict[str, type[Launcher]] = {"accelerate": Accelerate, "torchrun": Torchrun, "python": Python}
+_NODE_OPTIONS = {"accelerate": accelerate.NODE_OPTIONS, "torchrun": torchrun.NODE_OPTIONS}
 _SCHEMA = "axolotl/utils/schemas/*.py"
 _LIGER = "axolotl.integrations.liger.LigerPlugin"
 _FUSED = "liger_fused_linear_cross_entropy"
@@ -54,13 +56,13 @@ class _Command(FrameworkCommand):
     def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
         end = words.index("--") if "--" in words else len(words)
         own = Argv(words[1:end])
-        if words[:1] != ["train"] or own.find("--cloud", "--sweep"):
-            raise OutOfScopeError("of Axolotl's commands, only train can be tuned, and without --cloud or --sweep")
+        if words[:1] != ["train"] or own.find("--cloud"):
+            raise OutOfScopeError("of Axolotl's commands, only train can be tuned, and without --cloud")
         name = own.get("--launcher") or "accelerate"
         if name not in _LAUNCHERS:
             raise UsageError(f"Axolotl has no launcher {name!r}", choices_hint(name, _LAUNCHERS))
         # It hands the launcher whatever it does not know, also from before the "--".
-        options = own.take_out(_LAUNCHERS[name].launcher_only) + words[end + 1 :]
+        options = own.take_out((*_LAUNCHERS[name].launcher_only, *_NODE_OPTIONS.get(name, ()))) + words[end + 1 :]
         return cls(_LAUNCHERS[name], program, options, "train", own.words)
 
     def join(self, options: list[str], arguments: list[str]) -> list[str]:
@@ -250,6 +252,8 @@ class Axolotl(Framework):
         return "fire.Fire(do_cli)" in code.text and bool(re.search(r"^from axolotl\b", code.text, re.M))
 
     def out_of_scope(self) -> str | None:
+        if self.script.editor.arguments.find("--sweep"):
+            return "with --sweep it trains several configs in turn, which cannot be vetted as one"
         if (method := self.script.get("rl")) in ("grpo", "gdpo", "ebft"):
             return f"{method.upper()} generates while it trains, which cannot be vetted"
         for name in _PARALLEL:

@@ -23,7 +23,8 @@ from autofit.frameworks.own_script import TRAINER_SOURCES
 from autofit.knobs import KNOBS
 from autofit.knobs.optimizer import EIGHT_BIT_DEFAULT
 from autofit.knobs.spelling import SWITCH, Spelling
-from autofit.launchers.base import Command, Launcher, Placement, Rendezvous
+from autofit.launchers import allocation
+from autofit.launchers.base import Command, Launcher, NodeSettings, Placement, Rendezvous, Shape
 from autofit.launchers.torchrun import node_count
 
 _REFERENCE = re.compile(r"\$\{(oc\.env:)?([^${}]+)\}")
@@ -75,6 +76,17 @@ class _ByVariables(Launcher):
             self.editor.export(MASTER_ADDR=rendezvous.address, MASTER_PORT=rendezvous.port, RDZV_ID=rendezvous.run_id)
         if placement.port:
             self.environment["MASTER_PORT"] = str(placement.port)
+
+    def stated_shape(self) -> Shape:
+        nodes, per_node = (whole_number(self.environment.get(name)) or None for name in ("NNODES", "NPROC_PER_NODE"))
+        return Shape(nodes=nodes, gpus_per_node=per_node)
+
+    def node_settings(self, shape: Shape) -> NodeSettings:
+        if shape.nodes == 1 and self.stated_shape() == Shape():
+            return NodeSettings()  # it takes every GPU by itself
+        elastic = dict.fromkeys(sorted(self.environment.keys() & {"MIN_NNODES", "MAX_NNODES"}), allocation.NODES)
+        # Unless it is forced, it starts no torchrun on a node with one GPU, whatever NNODES says.
+        return NodeSettings(variables={"FORCE_TORCHRUN": "1", **allocation.NODE_VARIABLES, **elastic})
 
 
 class _Command(FrameworkCommand):

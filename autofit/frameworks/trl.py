@@ -24,20 +24,23 @@ from autofit.frameworks.describing import Describer
 from autofit.frameworks.own_script import TRAINER_SOURCES, OwnScript
 from autofit.knobs import KNOBS
 from autofit.knobs.spelling import Spelling
+from autofit.launchers import allocation
 from autofit.launchers.accelerate import Accelerate, default_config
-from autofit.launchers.base import Command, Placement
+from autofit.launchers.base import Command, NodeSettings, Placement, Shape
 from autofit.launchers.torchrun import Torchrun
 
 _GENERATING = re.compile(r"\b(GRPO|RLOO|PPO|OnlineDPO|GKD|NashMD|XPO|Distillation)Trainer\(")
 _SFT = "trl/trainer/sft_trainer.py"
 _TRAINERS = ("sft", "dpo", "kto", "reward")
+_GENERATING_COMMANDS = ("grpo", "rloo", "distillation")
 _TORCHRUN_OPTIONS = (*Torchrun.launcher_only, "node_rank", "master_addr", "master_port", "max_restarts", "local_addr")
 _ACCELERATE_OPTIONS = (
     *Accelerate.launcher_only,
     *("accelerate_config", "config_file", "main_process_ip", "mixed_precision", "dynamo_backend", "use_deepspeed"),
     *("deepspeed_config_file", "zero_stage", "zero3_init_flag", "zero3_save_16bit_model", "offload_param_device"),
     *("offload_optimizer_device", "fsdp_version", "fsdp_sharding_strategy", "fsdp_reshard_after_forward"),
-    *("fsdp_offload_params", "fsdp_auto_wrap_policy", "fsdp_state_dict_type"),
+    *("fsdp_offload_params", "fsdp_auto_wrap_policy", "fsdp_state_dict_type", "same_network"),
+    *("deepspeed_multinode_launcher", "deepspeed_hostfile", "deepspeed_inclusion_filter", "deepspeed_exclusion_filter"),
 )
 
 
@@ -95,6 +98,13 @@ class _Torchrun(Torchrun):
         else:
             self.environment["PET_MASTER_PORT"] = str(port)
 
+    def node_settings(self, shape: Shape) -> NodeSettings:
+        if shape.nodes == 1 and not self.options.words:
+            return NodeSettings()
+        settings = super().node_settings(shape)
+        # A flag, since a node_rank in its config would beat the variable.
+        return replace(settings, options=(*settings.options, "--node_rank", allocation.NODE_RANK), variables={})
+
 
 class _Command(FrameworkCommand):
     """`trl sft` and its siblings. What their parser does not know goes to torchrun, or else to `accelerate launch`."""
@@ -105,7 +115,7 @@ class _Command(FrameworkCommand):
     @classmethod
     def read(cls, program: list[str], words: list[str], installed: Installed) -> Command:
         target = "".join(words[:1])
-        if target not in _TRAINERS:
+        if target not in (*_TRAINERS, *_GENERATING_COMMANDS):
             raise OutOfScopeError(f"trl {target} generates or does not train; {', '.join(_TRAINERS)} can be tuned")
         arguments = Argv(words[1:], (*Torchrun.valueless, *Accelerate.valueless))
         options = arguments.take_out((*_TORCHRUN_OPTIONS, *_ACCELERATE_OPTIONS))
@@ -113,7 +123,10 @@ class _Command(FrameworkCommand):
         path = Path(arguments.get("--config") or "")
         if os.path.isfile(path) and (config := parse(path, read_text(path))[0]):
             used |= set(config.data)
-        has_torchrun = "torch.distributed.run" in installed.source("trl/cli/commands/training.py")
+        if installed.files("trl/__init__.py"):
+            has_torchrun = "torch.distributed.run" in installed.source("trl/cli/commands/training.py")
+        else:  # it runs elsewhere, as in a container. Old and new releases alike take accelerate's options
+            has_torchrun = not used.isdisjoint(_TORCHRUN_OPTIONS)
         by_default = used.isdisjoint(_TORCHRUN_OPTIONS) and os.path.isfile(default_config(installed.environment))
         launcher = _Accelerate if not has_torchrun or used & set(_ACCELERATE_OPTIONS) or by_default else _Torchrun
         return cls(launcher, program, options, target, arguments.words)
@@ -172,6 +185,8 @@ class Trl(OwnScript):
         return "TrlParser" in code.text
 
     def out_of_scope(self) -> str | None:
+        if not self.code.sources and self.script.editor.target in _GENERATING_COMMANDS:
+            return f"trl {self.script.editor.target} generates while it trains; {', '.join(_TRAINERS)} can be tuned"
         generating = _GENERATING.search(self.code.text)
         if generating and not re.search(r"\b(SFT|DPO|KTO|Reward)Trainer\(", self.code.text):
             return f"{generating[1]}Trainer generates while it trains, which cannot be vetted"

@@ -4,17 +4,27 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
+from autofit.config.argv import canonical
 from autofit.config.diagnostics import Diagnostic, unknown_keys, unknown_value
 from autofit.config.document import Document
 from autofit.config.editor import JobEditor
 from autofit.config.refs import NOWHERE, FlagRef, KeyRef, SettingRef, where, whole_number
 from autofit.core.errors import OutOfScopeError, UsageError
-from autofit.launchers import hostfile
-from autofit.launchers.base import Launcher, Placement, Rendezvous
+from autofit.launchers import allocation, hostfile
+from autofit.launchers.base import Launcher, NodeSettings, Placement, Rendezvous, Shape
 
 _TYPE_BY_FLAG = {"--cpu": "NO", "--use_deepspeed": "DEEPSPEED", "--use_fsdp": "FSDP", "--multi_gpu": "MULTI_GPU"}
 _ALONE = ("NO", "FALSE")  # YAML reads a bare NO as false
 _RENDEZVOUS = ("machine_rank", "main_process_ip", "main_process_port")
+NODE_OPTIONS = (
+    *("num_machines", "num_processes", *_RENDEZVOUS, "rdzv_backend", "gpu_ids", hostfile.ACCELERATE_KEY),
+    *("deepspeed_multinode_launcher", "deepspeed_inclusion_filter", "deepspeed_exclusion_filter"),
+)
+_OTHER_OPTIONS = re.compile(
+    r"config_file|mixed_precision|num_cpu_threads_per_process|tee|log_dir|role|rdzv_conf|max_restarts|monitor_interval|"
+    r"vm|env|main_training_function|gradient_(accumulation_steps|clipping)|zero_stage|"
+    r"(dynamo|deepspeed|offload|zero3|fsdp|megatron_lm|fp8|aws|mpirun|parallelism_config)_\w+"
+)
 _SCHEMA = "accelerate/commands/config/config_args.py"
 
 
@@ -56,8 +66,6 @@ class Accelerate(Launcher):
         elif os.path.isfile(default) and not self.options.find("--cpu"):
             self.config = editor.read(default)
             editor.attach(self.config, self.config_flag)  # so that run.sh does not depend on a file in someone's home
-        if self.distributed_type() == "MEGATRON_LM" or self.options.find("--use_megatron_lm"):
-            raise OutOfScopeError("Megatron is not only data-parallel, which cannot be vetted")
         if self.config and self.config not in editor.unreadable and "distributed_type" not in self.config.data:
             message = f"{self.config.path} has no distributed_type, so it is not one of accelerate's configs"
             editor.diagnostics.append(Diagnostic(message, "the script's own config goes after the script's name."))
@@ -65,6 +73,11 @@ class Accelerate(Launcher):
         if count.get() is not None and not whole_number(count.get()) and self.distributed_type() not in _ALONE:
             message = f"{where(count)}: num_processes is {count.get()!r}"
             editor.diagnostics.append(Diagnostic(message, "set it to the number of GPUs to train on."))
+
+    @classmethod
+    def has_option(cls, flag: str) -> bool:
+        name = canonical(flag)
+        return name in (*NODE_OPTIONS, *map(canonical, cls.valueless)) or bool(_OTHER_OPTIONS.fullmatch(name))
 
     def key(self, *keys: str) -> SettingRef:
         """A key of its YAML, if it has one."""
@@ -86,6 +99,8 @@ class Accelerate(Launcher):
         return str(self.key("distributed_type").get()).upper() if self.config else None
 
     def review(self) -> Iterator[Diagnostic]:
+        if self.distributed_type() == "MEGATRON_LM" or self.options.find("--use_megatron_lm"):
+            raise OutOfScopeError("Megatron is not only data-parallel, which cannot be vetted")
         installed = self.editor.installed
         kind = self.key("distributed_type")
         if self.config and kind.present() and (known := installed.fields(_SCHEMA)):
@@ -167,3 +182,32 @@ class Accelerate(Launcher):
                     way = FlagRef(self.options, "--deepspeed_multinode_launcher")
                 way.set("standard")
             self._runner_option(hostfile.ACCELERATE_KEY).clear()
+
+    def stated_shape(self) -> Shape:
+        ranks = whole_number(self._value("num_processes"))
+        per_node = max(ranks // self._machines(), 1) if ranks else None
+        return Shape(nodes=whole_number(self._value("num_machines")) or None, gpus_per_node=per_node)
+
+    def node_settings(self, shape: Shape) -> NodeSettings:
+        is_one_node = shape.nodes == 1
+        if is_one_node and not self.config and not self.options.find(*NODE_OPTIONS, "multi_gpu"):
+            return NodeSettings()  # it takes every GPU by itself
+        is_unread = self.config in self.editor.unreadable
+        kind = self.distributed_type()
+        replaced: tuple[str, ...] = NODE_OPTIONS
+        options = []
+        # Without a config it turns on --multi_gpu only if it sees several GPUs, and would train on each node alone.
+        trains_alone = kind in _ALONE or (kind is None and shape.gpus_per_node == 1)
+        if is_one_node and shape.gpus_per_node == 1:
+            replaced += ("multi_gpu",)  # which it refuses for one process
+        elif trains_alone and not is_unread and not self.options.find("--cpu"):
+            options.append("--multi_gpu")
+        if self.key("gpu_ids").get() not in (None, "all"):
+            options += ["--gpu_ids", "all"]
+        if not is_one_node and (kind == "DEEPSPEED" or is_unread):  # any other needs ssh or a hostfile
+            options += ["--deepspeed_multinode_launcher", "standard"]
+        options += ["--num_machines", allocation.NODES, "--num_processes", allocation.GPUS]
+        options += ["--machine_rank", allocation.NODE_RANK]
+        if not is_one_node:
+            options += ["--main_process_ip", allocation.ADDRESS, "--main_process_port", allocation.PORT]
+        return NodeSettings(replaced=replaced, options=tuple(options))

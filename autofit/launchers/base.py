@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from autofit.config.argv import canonical
 from autofit.config.diagnostics import Diagnostic
@@ -67,6 +67,23 @@ class Placement:
     port: int | None = None  # of its own, for one trial on one node
 
 
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """How many nodes and GPUs a job has. What is None is not known."""
+
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSettings:
+    """What makes a command train on every GPU of an allocation. Its values are references from `allocation`."""
+
+    replaced: tuple[str, ...] = ()  # the user's options that give way
+    options: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
 class Program:
     """What a command line can begin with: a launcher, or a framework's own command."""
 
@@ -90,6 +107,7 @@ class Launcher(Program, ABC):
     valueless: tuple[str, ...] = ()  # every other option takes one value
     launcher_only: tuple[str, ...] = ()  # options that a script hardly ever has too
     node_specific: tuple[str, ...] = ()  # options that, on several nodes, differ between allocations of one shape
+    starts_ranks = True  # otherwise it is one rank, and a batch script starts it once for each GPU
 
     def __init__(self, editor: JobEditor) -> None:
         self.editor = editor
@@ -122,6 +140,14 @@ class Launcher(Program, ABC):
 
     @abstractmethod
     def apply(self, placement: Placement) -> None: ...
+
+    def stated_shape(self) -> Shape:
+        """What its options, files and variables ask for."""
+        return Shape()
+
+    def node_settings(self, shape: Shape) -> NodeSettings | None:
+        """For `autofit sbatch`, which starts it on each node. None if it is not known how it is told of the others."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,16 @@ from collections.abc import Iterator
 
 from autofit.config.diagnostics import Diagnostic
 from autofit.config.refs import FlagRef, whole_number
-from autofit.core.errors import OutOfScopeError
-from autofit.launchers import hostfile
-from autofit.launchers.base import Launcher, Placement, Rendezvous
+from autofit.core.errors import OutOfScopeError, UsageError
+from autofit.launchers import allocation, hostfile
+from autofit.launchers.base import Launcher, NodeSettings, Placement, Rendezvous, Shape
 
 _GPU_COUNT = ("--num_gpus", "--num_accelerators")
 _CHOOSERS = (*_GPU_COUNT, "--num_nodes", "--include", "--exclude", "-i", "-e")
+_NODE_OPTIONS = (
+    *(*_CHOOSERS, "--hostfile", "-H", "--no_ssh", "--node_rank", "--master_addr", "--master_port"),
+    *("--launcher", "--launcher_args", "--ssh_port", "--force_multi"),
+)
 
 
 class DeepSpeed(Launcher):
@@ -97,3 +101,20 @@ class DeepSpeed(Launcher):
         if any(gpus[-1] + 1 != len(gpus) for gpus in gpus_by_node):
             included = (f"{node}:{','.join(map(str, gpus))}" for node, gpus in nodes.items())
             self.options.set("--include", "@".join(included))
+
+    def stated_shape(self) -> Shape:
+        if by_host := self._gpus_by_host():
+            return Shape(nodes=len(by_host), gpus_per_node=min(map(len, by_host.values())) or None)
+        return Shape(nodes=whole_number(self.options.get("--num_nodes")) or None, gpus_per_node=self.world_size(None))
+
+    def node_settings(self, shape: Shape) -> NodeSettings:
+        if shape.nodes == 1:  # it takes every GPU by itself
+            return NodeSettings(replaced=_NODE_OPTIONS)
+        if self._lacks_no_ssh():
+            message = f"{self.editor.installed.named('deepspeed')} lacks --no_ssh, by which srun starts it on each node"
+            raise UsageError(message, 'pip install "deepspeed>=0.14.5", or start the job with torchrun.')
+        options = ["--hostfile", allocation.HOSTFILE, "--no_ssh", "--node_rank", allocation.NODE_RANK]
+        if (self.options.get("--launcher") or "pdsh").lower() != "pdsh":  # see _leave_out_ssh
+            options.append("--no_local_rank")
+        options += ["--master_addr", allocation.ADDRESS, "--master_port", allocation.PORT]
+        return NodeSettings(replaced=_NODE_OPTIONS, options=tuple(options))

@@ -2,13 +2,15 @@
 
 from autofit.config.refs import whole_number
 from autofit.hardware import slurm
-from autofit.launchers.base import Launcher, Placement, Rendezvous, is_python, python_options_end
+from autofit.launchers import allocation
+from autofit.launchers.base import Launcher, NodeSettings, Placement, Rendezvous, Shape, is_python, python_options_end
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
 
 
 class Python(Launcher):
     valueless = ("-m",)
+    starts_ranks = False
 
     @classmethod
     def name_length(cls, words: list[str]) -> int:
@@ -44,3 +46,6 @@ class Python(Launcher):
             self.editor.export(MASTER_ADDR=rendezvous.address, MASTER_PORT=rendezvous.port)
         if placement.port and "MASTER_PORT" in self.environment:
             self.environment["MASTER_PORT"] = str(placement.port)
+
+    def node_settings(self, shape: Shape) -> NodeSettings:
+        return NodeSettings(variables=allocation.RANK_VARIABLES)

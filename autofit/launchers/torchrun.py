@@ -4,7 +4,14 @@ import re
 
 from autofit.config.refs import whole_number
 from autofit.core.errors import OutOfScopeError, UsageError
-from autofit.launchers.base import Launcher, Placement, Rendezvous
+from autofit.launchers import allocation
+from autofit.launchers.base import Launcher, NodeSettings, Placement, Rendezvous, Shape
+
+_RENDEZVOUS = ("rdzv_backend", "rdzv_id", "rdzv_endpoint")
+NODE_OPTIONS = (
+    *("nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port"),
+    *(*_RENDEZVOUS, "standalone", "local_addr"),
+)
 
 
 def node_count(stated: str) -> int:
@@ -88,3 +95,21 @@ class Torchrun(Launcher):
             self.options.set("--rdzv_endpoint", f"127.0.0.1:{port}")
         else:
             self.options.set("--master_port", str(port))
+
+    def stated_shape(self) -> Shape:
+        most = (self._value("nnodes") or "").rpartition(":")[2]
+        per_node = whole_number(self._value("nproc_per_node"))
+        return Shape(nodes=whole_number(most) or None, gpus_per_node=per_node or None)
+
+    def node_settings(self, shape: Shape) -> NodeSettings:
+        options = ("--nnodes", allocation.NODES, "--nproc_per_node", allocation.GPUS_PER_NODE)
+        meeting: tuple[str, ...]
+        if any(map(self._value, _RENDEZVOUS)):  # an endpoint beats --master_addr, and may be in a variable or a file
+            endpoint = f"{allocation.ADDRESS}:{allocation.PORT}"
+            meeting = ("--rdzv_backend", "static", "--rdzv_id", allocation.JOB_ID, "--rdzv_endpoint", endpoint)
+        elif shape.nodes == 1:
+            meeting = ()
+        else:
+            meeting = ("--master_addr", allocation.ADDRESS, "--master_port", allocation.PORT)
+        variables = {"PET_NODE_RANK": allocation.NODE_RANK} if meeting else {}
+        return NodeSettings(replaced=NODE_OPTIONS, options=options + meeting, variables=variables)

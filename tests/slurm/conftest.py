@@ -43,9 +43,9 @@ class OnCluster(LateProject):
         self.write("job.sbatch", script)
         return self.sbatch("job.sbatch")
 
-    def finish(self, job, state="COMPLETED", status=0, cwd=None):
+    def finish(self, job, state="COMPLETED", status=0, cwd=None, seconds=300):
         """Gives its output."""
-        ended = self.cluster.wait(job)
+        ended = self.cluster.wait(job, seconds)
         output = "".join(path.read_text() for path in sorted((cwd or self.path).glob(f"slurm-{job}*.out")))
         assert (ended[0], status and ended[1]) == (state, status), output[-6000:]
         return output
