@@ -17,11 +17,13 @@ options=() # autofit's own, such as (--allow cutoff)
 image=${IMAGE:?name the container image}
 inputs=()  # folders outside this one that the job reads, such as (/data/corpus /models)
 outputs=() # and those that it writes to, which are made if they are missing
+mounts=    # any that get another path inside, such as /data/corpus:/corpus:ro,/models:/m
 container_options=()
 
 # Load modules and activate the job's environment here, unless that is done before sbatch.
 
 gpus=${SLURM_GPUS_ON_NODE:-$(nvidia-smi -L | wc -l)}
+
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first" | grep -oP 'NodeAddr=\K\S+')
 port=$((20000 + SLURM_JOB_ID % 10000))
@@ -41,7 +43,7 @@ for name in $(compgen -e); do
   if [[ $name =~ $caches && ${!name} == /* ]]; then outputs+=("${!name}"); fi
 done
 srun mkdir -p -- "${outputs[@]}" # some may be on each node's own disk
-binds=
+binds=$mounts
 for path in "$PWD" "${inputs[@]}" "${outputs[@]}"; do
   [[ -e $path ]] || continue # it may be a path within the image
   for bound in "$(realpath -- "$path")" "$path"; do

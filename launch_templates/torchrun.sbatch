@@ -17,6 +17,7 @@ options=() # autofit's own, such as (--allow cutoff)
 # Load modules and activate the job's environment here, unless that is done before sbatch.
 
 gpus=${SLURM_GPUS_ON_NODE:-$(nvidia-smi -L | wc -l)}
+
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first" | grep -oP 'NodeAddr=\K\S+')
 port=$((20000 + SLURM_JOB_ID % 10000))

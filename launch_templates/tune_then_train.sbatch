@@ -19,6 +19,7 @@ training_time=2-00:00:00
 # Load modules and activate the job's environment here, unless that is done before sbatch.
 
 gpus=${SLURM_GPUS_ON_NODE:-$(nvidia-smi -L | wc -l)}
+
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$first" | grep -oP 'NodeAddr=\K\S+')
 port=$((20000 + SLURM_JOB_ID % 10000))
@@ -36,7 +37,7 @@ fi
 if [[ -z $TUNED_BY$SLURM_RESTART_COUNT ]]; then # a requeued job has queued it already
   TUNED_BY=$SLURM_JOB_ID sbatch --dependency="afterok:$SLURM_JOB_ID" --kill-on-invalid-dep=yes --time="$training_time" \
     --nodes="$SLURM_NNODES" --partition="$SLURM_JOB_PARTITION" ${SLURM_JOB_ACCOUNT:+"--account=$SLURM_JOB_ACCOUNT"} \
-    ${SLURM_ARRAY_TASK_ID:+"--array=$SLURM_ARRAY_TASK_ID"} "$0" "$@"
+    ${SLURM_ARRAY_TASK_ID:+"--array=$SLURM_ARRAY_TASK_ID"} --export=ALL "$0" "$@"
 fi
 
 task() {

@@ -82,15 +82,15 @@ def _container(own: argparse.Namespace, template: str | None) -> Container | Non
     if own.container_image and (own.image or template == "apptainer"):
         raise UsageError("--container-image is for Pyxis, and the other for Apptainer", "give one of them.")
     image = _last(own.image + own.container_image)
+    binds = [path for listed in own.bind + own.container_mounts for path in listed.split(",") if path]
     if template not in templates.CONTAINERS:
         if not image:
-            if own.bind or own.container_option:
+            if binds or own.container_option:
                 raise UsageError("there is no container", "name its image with --image or --container-image.")
             return None
         template = "pyxis" if own.container_image else "apptainer"
     if image and template == "pyxis" and (os.path.isfile(image) or image.endswith(".sqsh")):
         image = _as_path(image)
-    binds = [path for listed in own.bind for path in listed.split(",") if path]
     return Container(template=template, image=image, binds=binds, options=own.container_option)
 
 

@@ -7,9 +7,11 @@ import re
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from autofit import frameworks
 from autofit.cli import arguments
-from autofit.cluster import templates
+from autofit.cluster import templates, wrappers
 from autofit.cluster.batch import directives, resources
+from autofit.config.argv import Argv
 from autofit.core.errors import UsageError
 from autofit.launchers.accelerate import Accelerate
 
@@ -21,7 +23,8 @@ _OWN = {
     "--activate": ("DIR", "activate this virtual environment, likewise"),
     "--image": ("IMAGE", "run in this container, by Apptainer"),
     "--container-image": ("IMAGE", "run in this container, by Pyxis"),
-    "--bind": ("DIR[,DIR...]", "give the container these too, beside the folders that the job names; repeatable"),
+    "--bind": ("DIR[:INSIDE][,...]", "give the container these too, beside the folders that the job names; repeatable"),
+    "--container-mounts": ("DIR[:INSIDE][,...]", "the same"),
     "--container-option": ("OPTION", "for Apptainer or Pyxis, as in --container-option=--rocm; repeatable"),
 }
 _MOST_USED = {
@@ -81,10 +84,18 @@ def _is_accelerates(words: list[str]) -> bool:
 def _refuse(flag: str) -> NoReturn:
     """It would go to accelerate, and might take the script's name for its value."""
     known = [*_OWN, "--template", *(f"--{name}" for name in directives.NAMES)]
-    if meant := [name for name in known if name.startswith(flag)] or difflib.get_close_matches(flag, known, 1, 0.8):
-        raise UsageError(f"there is no option {flag}", f"did you mean {' or '.join(meant)}?")
     hint = "a launcher's option goes after its name in `-- COMMAND`, and one of your site's goes to sbatch itself."
+    if re.match(r"--(no-)?container-", flag):
+        hint = f"give Pyxis's options as in --container-option={flag}."
+    if meant := [name for name in known if name.startswith(flag)] or difflib.get_close_matches(flag, known, 1, 0.8):
+        hint = f"did you mean {' or '.join(meant)}? If not, {hint}"
     raise UsageError(f"there is no option {flag}", hint)
+
+
+def _lacks_dashes(options: list[str], job: list[str]) -> bool:
+    """Whether a command stands in the script's place, where accelerate would take it for a Python file."""
+    is_no_file = Argv(options, Accelerate.valueless).find("-m", "--module", "--no_python")
+    return bool(job) and not is_no_file and (frameworks.begins_command(job) or wrappers.is_wrapped(job))
 
 
 def split(words: list[str]) -> Words:
@@ -109,6 +120,8 @@ def split(words: list[str]) -> Words:
                 _refuse(typed)
             found.sbatch += options
         words = words[length:]
+    if _lacks_dashes(found.launch, words):
+        words = ["--", *words]
     if words[:1] == ["--"] and "--quiet" in found.launch:  # there is no accelerate to take it
         found.launch.remove("--quiet")
         found.sbatch.append(directives.Option("quiet", None))

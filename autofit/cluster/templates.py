@@ -125,8 +125,10 @@ def _add_paragraphs(template: _Template, additions: Additions) -> None:
     """Those that the template lacks for this job."""
     launch = _TASK if template.find(_TASK) else "exec autofit"
     words = " ".join([*(additions.command or ()), *additions.exports.values()])
-    if MARK in words:
+    if allocation.GPUS in words or allocation.GPUS_PER_NODE in words:
         template.borrow("torchrun", "gpus=", before=launch)
+    if allocation.ADDRESS in words:
+        template.borrow("torchrun", "address=", before=launch)
     if allocation.HOSTFILE in words:
         template.borrow("deepspeed", "hostfile=", before=launch)
         template.replace("shared=", " port", " port hostfile")

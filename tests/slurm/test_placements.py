@@ -31,7 +31,7 @@ def assert_holds_anywhere(project, job):
     result = result_of(project)
     files = [project.path / "result/run.sh", *(project.path / "result/config").iterdir()]
     lasting = json.dumps([result[key] for key in ("command", "env", "fingerprint")])
-    lasting += "".join(path.read_text() for path in files)
+    lasting += "".join(path.read_text() for path in files if not path.is_symlink())  # links lead to the user's own
     assert not re.findall("|".join([*NODES, job, str(20000 + int(job) % 10000), r"127\.0\.0\.1"]), lasting)
 
 

@@ -24,17 +24,33 @@ _MOST_CONFIGS = 64
 _MOST_ENTRIES = 1000  # of a folder, which are checked for links
 
 
-def can_be_bound(path: str) -> bool:
-    return not _SEPARATORS.search(path)
-
-
 class Binds:
     """`inputs` are bound if they exist when the job starts. `outputs` are made."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Sequence[str]) -> None:
+        """`given` are the user's, each FOLDER or FOLDER:INSIDE[:FLAGS]."""
+        if found := _SEPARATORS.search(os.getcwd()):
+            raise UsageError(f"{os.getcwd()} cannot be bound, because of its {found[0]}", "work in another folder.")
         self.inputs: list[str] = []
         self.outputs: list[str] = []
+        self.mounts: list[str] = []  # that get another path inside
+        self._seen = [os.getcwd()]  # in the container, with no further bind
         self._configs: set[Path] = set()
+        for bind in given:
+            if not (found := re.fullmatch(r'([^:"\\]+)(:(/[^:]*)(:[\w+-]+)?)?', bind)):
+                raise UsageError(f"--bind cannot be {bind!r}", "give a folder, or two as in /data/corpus:/corpus:ro.")
+            folder = os.path.abspath(os.path.expanduser(found[1]))
+            if found[2]:
+                self.mounts.append(folder + found[2])
+                self._seen.append(found[3])
+            else:
+                self.inputs.append(folder)
+
+    def unwritable(self) -> Iterator[str]:
+        """The outputs that cannot be made here, such as those that are meant as paths within the image."""
+        for folder in map(Path, self.outputs):
+            if not os.access(next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK):
+                yield str(folder)
 
     def add_command(self, words: Sequence[str]) -> None:
         for before, word in itertools.pairwise(["", *words]):
@@ -78,9 +94,9 @@ class Binds:
         for named in (path, Path(os.path.realpath(path))):
             is_whole = os.path.isdir(named) or (kept is self.inputs and not os.path.exists(named))
             folder = named if is_whole or _OF_THE_SYSTEM.fullmatch(str(named.parent)) else named.parent
-            while not can_be_bound(str(folder)):
+            while _SEPARATORS.search(str(folder)):
                 folder = folder.parent
-            is_seen = any(folder.is_relative_to(other) for other in (os.getcwd(), *kept))
+            is_seen = any(folder.is_relative_to(other) for other in (*self._seen, *kept))
             if not is_seen and not _OF_THE_SYSTEM.fullmatch(str(folder)):
                 kept[:] = [*(other for other in kept if not Path(other).is_relative_to(folder)), str(folder)]
 

@@ -10,6 +10,7 @@ from autofit import frameworks
 from autofit.cluster import wrappers
 from autofit.cluster.batch import shell_string
 from autofit.config.argv import Argv
+from autofit.config.diagnostics import Diagnostic
 from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed, locate
 from autofit.core.errors import OutOfScopeError
@@ -52,11 +53,12 @@ class UserCommand:
             before.append(words[self._index][: self._offset])
         # srun within a shell's text cannot be taken out, since what stands beside it must run only once.
         self.starts_tasks = is_wrapped and any(re.search(r"\bsrun\s", word) for word in (before or words))
-        # Without the programs, whose paths are those within a container.
-        self.arguments = words[1:] if self._offset is not None else [*before[1:], *own[1:]]
+        # Without the launcher's program, whose path may be one within an image.
+        self.arguments = [*before[1:], *own[1:]]
         assigned = {name: value for word in before for name, value in _ASSIGNMENT.findall(word)}
         self._parts: Command | None = None
         self._launcher: Launcher | None = None
+        self.faults: list[Diagnostic] = []  # in the launcher's files, which may still be mended before the job starts
         with contextlib.suppress(OutOfScopeError):  # `launch` starts it as given
             self._open(own, {**environment, **assigned}, runs_here and not wrappers.changes_environment(before))
         self.starts_ranks = self._launcher is None or self._launcher.starts_ranks
@@ -78,6 +80,8 @@ class UserCommand:
         )
         self._launcher = parts.launcher(editor)
         self._parts = parts
+        if self._offset is None:  # a shell may change the folder, and fill in the names
+            self.faults = editor.diagnostics
 
     def node_settings(self, shape: Shape) -> NodeSettings | None:
         """None if it is not known how the command is told of its nodes."""

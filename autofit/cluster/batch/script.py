@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autofit.cluster import templates, wrappers
 from autofit.cluster.batch import directives, resources
-from autofit.cluster.batch.binds import Binds, can_be_bound
+from autofit.cluster.batch.binds import Binds
 from autofit.cluster.batch.command import TaskCommand, UserCommand
 from autofit.cluster.batch.resources import Resources
 from autofit.cluster.templates import Additions
@@ -76,6 +76,7 @@ class Script:
             self._srun, words, of_the_job = _without_srun(self._whole_command())
             sbatch_options = [*of_the_job, *sbatch_options]
             self._command = self._read(words)
+            self.notes += (f"warning: {fault.message}; {fault.hint}" for fault in self._command.faults)
         self._resources = self._count(directives.collect(sbatch_options))
         self._template = self._pick_template()
 
@@ -114,6 +115,10 @@ class Script:
             raise UsageError("the template one_node is for one node", "leave --template out.")
         usual_gpus = stated.gpus_per_node or (8 if is_for_several or nodes != 1 else 4)
         found = resources.complete(given, nodes, usual_gpus, starts_ranks)
+        if "gpus" in given and "nodes" not in given and found.gpus_per_node > 8:
+            self.notes.append(
+                f"the script asks for {found.gpus_per_node} GPUs on one node; give --nodes to divide them"
+            )
         if stated.gpus_per_node and nodes and command and not command.starts_tasks:
             own = (stated.nodes or 1) * stated.gpus_per_node
             if own != nodes * found.gpus_per_node:
@@ -136,6 +141,8 @@ class Script:
                 )
             return "one_node"
         if named == "tune_then_train":
+            if "wait" in self._resources.directives:
+                raise UsageError("with --wait the first job would wait for the second", "give it to sbatch itself.")
             return named
         if container:
             return container
@@ -173,18 +180,18 @@ class Script:
         return replace(task, words=task.words[2:]) if task.words else replace(task, job=task.job[2:])
 
     def _binds(self, container: Container) -> Binds:
-        binds = Binds()
-        for path in container.binds:
-            if not can_be_bound(path):
-                hint = "name a folder, which gets the same path inside. Give any other mount by --container-option."
-                raise UsageError(f"--bind cannot be {path!r}", hint)
-        binds.inputs += (os.path.abspath(os.path.expanduser(path)) for path in container.binds)
-        for folder in self._request.written_folders:
-            binds.add(Setting("out", str(folder)))
+        binds = Binds(container.binds)
+        for path in self._request.written_folders:
+            binds.add(Setting("out", str(path)))
+        binds.add(Setting("environment", self._request.setup.venv))  # unless it is only in the image
         if self._command:
             binds.add_command(self._command.arguments)
             binds.add(Setting("dataset_dir", "data"))  # LLaMA-Factory's default
             binds.add_config(Path(default_config(os.environ)))
+        for folder in binds.unwritable():
+            self.notes.append(
+                f"the job writes to {folder}, which you cannot; add --bind FOLDER:{folder} if it is the image's"
+            )
         return binds
 
     def text(self) -> str:
@@ -196,8 +203,9 @@ class Script:
             variables["training_time"] = request.training_time
         if container := request.container:
             binds = self._binds(container)
-            listed = {"inputs": binds.inputs, "outputs": binds.outputs, "container_options": container.options}
-            variables |= {name: value for name, value in {"image": container.image, **listed}.items() if value}
+            variables |= {"image": container.image or "", "container_options": container.options}
+            variables |= {"inputs": binds.inputs, "outputs": binds.outputs, "mounts": ",".join(binds.mounts)}
+            variables = {name: value for name, value in variables.items() if value}
         if "exclusive" in asked and self._template != "one_node":  # the job has more GPUs than its steps get
             variables["gpus"] = str(self._resources.gpus_per_node)
         srun = self._srun or []
@@ -220,6 +228,7 @@ class Script:
         # The script would say so too, but only after the wait in the queue.
         if unset := [variable for variable in secrets.needed_by(texts) if variable not in os.environ]:
             self.notes.append(f"the script holds no secret; export {', '.join(unset)} before you submit it")
+        self.notes = secrets.hide_within(self.notes)
         return templates.fill(self._template, asked, variables, request.options, job, secrets, additions)
 
     def _setup(self, is_inside: bool) -> list[list[str]]:
