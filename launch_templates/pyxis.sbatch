@@ -56,8 +56,9 @@ for path in "$PWD" "${inputs[@]}" "${outputs[@]}"; do
 done
 
 container=(--container-image="$image" --container-mounts="$binds" --container-workdir="$PWD" "${container_options[@]}")
-# Nothing in the container tells how it was entered, and run.sh must enter it too. autofit reads this list as JSON.
-step=(--nodes="$SLURM_NNODES" --ntasks="$SLURM_NTASKS" --kill-on-bad-exit "${container[@]}")
+
+# run.sh must start its tasks in the same way, which a task cannot see. autofit reads this list as JSON.
+step=(--nodes="$SLURM_NNODES" --ntasks="$SLURM_NTASKS" --cpu-bind=none --kill-on-bad-exit "${container[@]}")
 step=("${step[@]//\\/\\\\}")
 printf -v listed '"%s",' "${step[@]//\"/\\\"}"
 export AUTOFIT_SRUN_OPTIONS="[${listed%,}]"

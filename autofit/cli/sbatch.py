@@ -10,7 +10,8 @@ from autofit.cli import arguments, options, sbatch_arguments
 from autofit.cluster import templates
 from autofit.cluster.batch import directives
 from autofit.cluster.batch.directives import Option
-from autofit.cluster.batch.script import Container, Request, Script, Setup
+from autofit.cluster.batch.request import Container, Request, Setup
+from autofit.cluster.batch.script import Script
 from autofit.core.errors import Exit, UsageError
 
 

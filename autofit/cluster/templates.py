@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autofit.cluster import wrappers
 from autofit.core.errors import UsageError, choices_hint
 from autofit.launchers import allocation
 from autofit.launchers.base import MARK
@@ -22,6 +23,7 @@ _SETUP = "# Load modules"
 _END_TIME = "SLURM_JOB_END_TIME="
 _TASK = "task() {"
 _SRUN = "exec srun --kill-on-bad-exit "
+_CONTAINER = '"${container[@]}"'
 # These are shell functions, which a batch script does not always inherit.
 _DEFINITIONS = {
     "module": ["# shellcheck source=/dev/null", "type module &>/dev/null || source /etc/profile || true"],
@@ -138,7 +140,13 @@ def _add_paragraphs(template: _Template, additions: Additions) -> None:
         template.borrow(additions.container, "image=", before=_SETUP)
         for start in ("binds=", "container="):
             template.borrow(additions.container, start, before=launch)
-        template.replace(_SRUN, _SRUN, f'{_SRUN}"${{container[@]}}" ')
+        template.replace(_SRUN, _SRUN, f"{_SRUN}{_CONTAINER} ")
+    lasting = template.quote(wrappers.lasting_srun_options(["srun", *additions.srun]))
+    if additions.container == "pyxis":
+        lasting = f"{lasting} {_CONTAINER}".strip()
+    if lasting:
+        template.borrow("pyxis", "step=", before=launch)
+        template.replace("step=", _CONTAINER, lasting)
     if additions.srun:
         template.replace(_SRUN, _SRUN, f"{_SRUN}{template.quote(additions.srun)} ")
     if allocation.HOSTFILE in words:

@@ -29,7 +29,7 @@ def test_shellcheck_has_nothing_to_say_of_a_template_or_of_what_is_made_from_it(
     [
         f"t.py {shlex.join(TEXTS)}",
         "--module-load cuda --source site.sh --conda a --activate /opt/venv -- deepspeed t.py",
-        "-- python t.py",
+        "-- srun --label python t.py",
         "-- axolotl train x.yaml",
         "-- bash -c 'cd $HOME && torchrun t.py'",
     ],

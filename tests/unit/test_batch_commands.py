@@ -27,7 +27,7 @@ print(json.dumps([[os.path.basename(sys.argv[0]), *sys.argv[1:]], dict(os.enviro
 STAND_INS = {
     "scontrol": 'if [ "$2" = node ]; then echo NodeAddr=127.0.0.9; else seq -f "n%g" "$SLURM_NNODES"; fi',
     "squeue": "echo $SLURM_JOB_ID 4000000000",
-    "srun": """while [ "${1#-}" != "$1" ]; do echo "$1" >>srun-options; shift; done
+    "srun": """while [ "${1#-}" != "$1" ]; do printf "%s " "$1" >>srun-options; shift; done
 each=$((SLURM_NTASKS / SLURM_NNODES))
 for task in $(seq 0 $((SLURM_NTASKS - 1))); do
   SLURM_PROCID=$task SLURM_NODEID=$((task / each)) SLURM_LOCALID=$((task % each)) "$@" || exit
@@ -156,6 +156,8 @@ def test_an_unknown_command_starts_on_each_node_with_the_usual_variables_and_a_n
     desk.file("train.sh", 'torchrun --nnodes "$NNODES" --node_rank "$NODE_RANK" t.py')
     assert [words[2:5:2] for words, _ in tasks("-N2 -- bash train.sh")] == [["2", "0"], ["2", "1"]]
     assert "must read NNODES, NODE_RANK" in tasks.notes
+    desk.file("rank.sh", "python t.py")
+    assert [env["RANK"] for _, env in tasks("-N2 -n4 -- bash rank.sh")] == ["0", "1", "2", "3"]
 
 
 def test_an_srun_within_a_shells_text_is_not_started_on_each_node(tasks):
@@ -165,9 +167,18 @@ def test_an_srun_within_a_shells_text_is_not_started_on_each_node(tasks):
 
 
 def test_the_users_srun_gives_its_resources_to_the_job_and_the_rest_to_the_step(desk, tasks):
-    assert len(tasks("-p big -- srun -N 3 -p small --gres=gpu:2 --label --mpi=pmix torchrun t.py")) == 3
+    started = tasks("-p big -- srun -N 3 -p small --gres=gpu:2 --label --output=log '--comment=\"\\' torchrun t.py")
+    comment = '--comment="\\'
+    assert len(started) == 3
     assert {"#SBATCH --partition=big", "#SBATCH --gres=gpu:2"} <= set(tasks.script.splitlines())
-    assert (desk.path / "srun-options").read_text().split() == ["--kill-on-bad-exit", "--label", "--mpi=pmix"]
+    assert (desk.path / "srun-options").read_text().split() == [
+        "--kill-on-bad-exit",
+        "--label",
+        "--output=log",
+        comment,
+    ]
+    for_run_sh = json.loads(started[0][1]["AUTOFIT_SRUN_OPTIONS"])
+    assert for_run_sh == ["--nodes=3", "--ntasks=3", "--cpu-bind=none", "--kill-on-bad-exit", "--label", comment]
 
 
 @pytest.mark.parametrize(

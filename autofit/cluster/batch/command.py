@@ -15,7 +15,6 @@ from autofit.config.editor import JobEditor
 from autofit.config.installed import Installed, locate
 from autofit.core.errors import OutOfScopeError
 from autofit.frameworks.base import FrameworkCommand
-from autofit.launchers import allocation
 from autofit.launchers.base import Command, Launcher, NodeSettings, Shape
 
 _ASSIGNMENT = re.compile(r"""(?:^|[\s;&(])([A-Za-z_]\w*)=["']?([^\s;&|"']*)""")
@@ -61,7 +60,7 @@ class UserCommand:
         self.faults: list[Diagnostic] = []  # in the launcher's files, which may still be mended before the job starts
         with contextlib.suppress(OutOfScopeError):  # `launch` starts it as given
             self._open(own, {**environment, **assigned}, runs_here and not wrappers.changes_environment(before))
-        self.starts_ranks = self._launcher is None or self._launcher.starts_ranks
+        self.starts_ranks = self._launcher.starts_ranks if self._launcher else None
         self.stated_shape = self._launcher.stated_shape() if self._launcher else Shape()
 
     def _open(self, own: list[str], environment: dict[str, str], runs_here: bool) -> None:
@@ -87,9 +86,8 @@ class UserCommand:
         """None if it is not known how the command is told of its nodes."""
         return self._launcher.node_settings(shape) if self._launcher else None
 
-    def as_given(self, is_on_several_nodes: bool = False) -> TaskCommand:
-        variables = allocation.NODE_VARIABLES if is_on_several_nodes else {}
-        return TaskCommand(words=[], job=self.words, variables=variables)
+    def as_given(self) -> TaskCommand:
+        return TaskCommand(words=[], job=self.words)
 
     def with_settings(self, settings: NodeSettings) -> TaskCommand:
         parts = self._parts

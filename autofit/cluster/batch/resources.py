@@ -75,6 +75,12 @@ def _gpus_per_task(given: Directives) -> int | None:
     return int(in_tres[2]) if in_tres else _number(given, "gpus-per-task")
 
 
+def has_several_tasks_per_node(given: Directives) -> bool:
+    if "ntasks" in given and "nodes" in given:
+        return given["ntasks"] != given["nodes"]
+    return "ntasks-per-gpu" in given or (_number(given, "ntasks-per-node") or 1) > 1
+
+
 def count_nodes(given: Directives, usual: int, starts_ranks: bool) -> int | None:
     """`usual` counts where the options leave it open. None if SLURM picks the number."""
     if stated := given.get("nodes"):

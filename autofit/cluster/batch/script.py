@@ -1,13 +1,14 @@
 """From a request to a script: the resources, the template that suits them, and what goes into it."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from autofit.cluster import templates, wrappers
 from autofit.cluster.batch import directives, resources
 from autofit.cluster.batch.binds import Binds
 from autofit.cluster.batch.command import TaskCommand, UserCommand
+from autofit.cluster.batch.request import Container, Request
 from autofit.cluster.batch.resources import Resources
 from autofit.cluster.templates import Additions
 from autofit.config.setting_roles import Setting
@@ -26,41 +27,6 @@ _OF_THE_JOB = (
     *("ntasks", "ntasks-per-node", "gres", "gpus", "gpus-per-node", "gpus-per-task"),
     *("cpus-per-task", "cpus-per-gpu", "mem", "mem-per-cpu", "mem-per-gpu"),
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """How the job's environment comes about."""
-
-    modules: list[str] = field(default_factory=list)
-    sources: list[str] = field(default_factory=list)
-    conda: str | None = None
-    venv: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Container:
-    """The image that the job runs in."""
-
-    template: str  # one of templates.CONTAINERS
-    image: str | None  # None: the script reads $IMAGE
-    binds: list[str]
-    options: list[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What the user asked `autofit sbatch` for."""
-
-    template: str | None
-    sbatch_options: list[directives.Option]
-    options: list[str]  # `launch`'s
-    job: list[str]  # empty if it goes to sbatch later
-    is_command: bool  # otherwise `job` is what follows the template's launcher
-    written_folders: list[Path]  # by autofit: the result's and the scratch
-    setup: Setup
-    container: Container | None
-    training_time: str | None
 
 
 class Script:
@@ -107,6 +73,8 @@ class Script:
         command = self._command
         stated = command.stated_shape if command else Shape()
         starts_ranks = command.starts_ranks if command else True
+        if starts_ranks is None or (command and command.starts_tasks):  # only the options tell
+            starts_ranks = not resources.has_several_tasks_per_node(given)
         is_for_several = self._request.template not in (None, "one_node")
         is_for_one = self._request.template == "one_node"
         usual_nodes = 1 if is_for_one else stated.nodes or (2 if is_for_several else 1)
@@ -168,16 +136,24 @@ class Script:
         elif settings:
             task = command.with_settings(settings)
         else:
-            task = command.as_given(is_on_several_nodes=not is_one_node)
-            if not is_one_node:
-                self.notes.append(
-                    f"it is not clear how {command.words[0]} is told of its nodes. It starts once on each, and must "
-                    f"read {', '.join(allocation.NODE_VARIABLES)}"
-                )
+            task = self._unknown(command)
         if self._request.is_command or command.words[:2] != _ACCELERATE:
             return replace(task, words=["--", *task.words])
         # Left implied, so that `launch` takes the accelerate of its own environment.
         return replace(task, words=task.words[2:]) if task.words else replace(task, job=task.job[2:])
+
+    def _unknown(self, command: UserCommand) -> TaskCommand:
+        if self._resources.tasks_per_node > 1:
+            variables = allocation.RANK_VARIABLES
+        elif self._resources.nodes != 1:
+            variables = allocation.NODE_VARIABLES
+        else:
+            return command.as_given()
+        self.notes.append(
+            f"it is not clear how {command.words[0]} finds the job's other tasks. "
+            f"It starts once in each, and must read {', '.join(variables)}"
+        )
+        return replace(command.as_given(), variables=variables)
 
     def _binds(self, container: Container) -> Binds:
         binds = Binds(container.binds)
@@ -209,12 +185,13 @@ class Script:
         if "exclusive" in asked and self._template != "one_node":  # the job has more GPUs than its steps get
             variables["gpus"] = str(self._resources.gpus_per_node)
         srun = self._srun or []
-        if self._resources.tasks_per_node > 1 and "gpu-bind" not in asked:
+        if self._template != "one_node" and self._resources.tasks_per_node > 1 and "gpu-bind" not in asked:
             srun = ["--gpu-bind=none", *srun]  # a rank picks its GPU by LOCAL_RANK, and NCCL must see the others
+        activation = request.setup.activation()
         additions = Additions(
             dropped=[name for name in resources.DECIDED if name not in asked],
-            setup=self._setup(is_inside=False),
-            setup_inside=self._setup(is_inside=True),
+            setup=request.setup.of_the_host() + ([] if container else activation),
+            setup_inside=activation if container else [],
             container=container.template if container else None,
             tells_end=self._enters_container,
             srun=srun,
@@ -230,18 +207,6 @@ class Script:
             self.notes.append(f"the script holds no secret; export {', '.join(unset)} before you submit it")
         self.notes = secrets.hide_within(self.notes)
         return templates.fill(self._template, asked, variables, request.options, job, secrets, additions)
-
-    def _setup(self, is_inside: bool) -> list[list[str]]:
-        """Modules are the host's. An environment that is activated there would not reach into a container."""
-        setup = self._request.setup
-        commands = []
-        if not is_inside:
-            commands += [["module", "load", *setup.modules]] if setup.modules else []
-            commands += [["source", path] for path in setup.sources]
-        if is_inside == bool(self._request.container):
-            commands += [["conda", "activate", setup.conda]] if setup.conda else []
-            commands += [["source", os.path.join(setup.venv, "bin/activate")]] if setup.venv else []
-        return commands
 
 
 def _without_srun(words: list[str]) -> tuple[list[str] | None, list[str], list[directives.Option]]:
