@@ -46,7 +46,8 @@ class OnCluster(LateProject):
     def finish(self, job, state="COMPLETED", status=0, cwd=None, seconds=300):
         """Gives its output."""
         ended = self.cluster.wait(job, seconds)
-        output = "".join(path.read_text() for path in sorted((cwd or self.path).glob(f"slurm-{job}*.out")))
+        paths = sorted((cwd or self.path).glob(f"slurm-{job}*.out"))
+        output = "".join(path.read_text(errors="replace") for path in paths)  # nodes cut into each other's characters
         assert (ended[0], status and ended[1]) == (state, status), output[-6000:]
         return output
 

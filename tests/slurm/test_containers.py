@@ -61,13 +61,14 @@ def test_a_task_sees_the_folders_that_the_job_names_and_no_others_and_knows_its_
             (project.path / f"seen-{rank}").unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("runtime", "launcher"),
     [
         ("pyxis", ""),
-        pytest.param("apptainer", "-- deepspeed --num_gpus 8", marks=pytest.mark.slow),
-        pytest.param("apptainer", "-- env A=1 python", marks=pytest.mark.slow),
-        pytest.param("pyxis", "--template tune_then_train", marks=pytest.mark.slow),
+        ("apptainer", "-- deepspeed --num_gpus 8"),
+        ("apptainer", "-- env A=1 python"),
+        ("pyxis", "--template tune_then_train"),
     ],
 )
 def test_a_job_is_tuned_and_trained_in_a_container_and_run_sh_enters_it_too(on_cluster, runtime, launcher):

@@ -25,11 +25,15 @@ echo "$2 $SLURM_CPUS_ON_NODE ${SLURM_MEM_PER_NODE#0}"
 """
 
 
+def put_in_autofits_place(project, script):
+    project.write("venv/bin/activate", f"export PATH={shlex.quote(str(project.path))}/venv/bin:{os.defpath}")
+    project.write("venv/bin/autofit", script)
+    (project.path / "venv/bin/autofit").chmod(0o755)
+
+
 def test_slurm_takes_the_scripts_and_gives_each_task_its_share(on_cluster, capfd):
     project = on_cluster(gpus=2)
-    project.write("venv/bin/activate", f"export PATH={shlex.quote(str(project.path))}/venv/bin:{os.defpath}")
-    project.write("venv/bin/autofit", TELLS)
-    (project.path / "venv/bin/autofit").chmod(0o755)
+    put_in_autofits_place(project, TELLS)
     jobs = {}
     for options in CASES:
         assert main(["sbatch", *shlex.split(options), "--activate", "venv", "--", "torchrun", "t.py"]) == 0
@@ -37,6 +41,11 @@ def test_slurm_takes_the_scripts_and_gives_each_task_its_share(on_cluster, capfd
         jobs[options] = project.sbatch("job.sbatch")
     assert {options: project.finish(job).splitlines() for options, job in jobs.items()} == CASES
     assert "JobName=a b#c\n" in project.cluster.ask("scontrol", "show", "job", next(iter(jobs.values())))
+
+    put_in_autofits_place(project, '#!/bin/sh\necho "$RANK of $WORLD_SIZE: $LOCAL_RANK in $CUDA_VISIBLE_DEVICES"\n')
+    for options in ("-n4 --gpus-per-task 1", "--gres gpu:2", "-G4 --ntasks-per-gpu 1"):
+        output = project.finish(project.from_template(f"-N2 {options} --activate venv -- python t.py"))
+        assert sorted(output.splitlines()) == [f"{rank} of 4: {rank % 2} in 0,1" for rank in range(4)], options
 
 
 def test_every_option_in_the_installed_manual_is_known_with_its_letter_and_its_kind_of_value():
@@ -53,9 +62,7 @@ def test_every_option_in_the_installed_manual_is_known_with_its_letter_and_its_k
 
 def test_the_second_job_is_queued_once_also_where_no_variable_is_exported(on_cluster):
     project = on_cluster()
-    project.write("venv/bin/activate", f"export PATH={shlex.quote(str(project.path))}/venv/bin:{os.defpath}")
-    project.write("venv/bin/autofit", '#!/bin/sh\necho "$1"\n')
-    (project.path / "venv/bin/autofit").chmod(0o755)
+    put_in_autofits_place(project, '#!/bin/sh\necho "$1"\n')
     job = int(project.from_template("--template tune_then_train -G2 --export=NONE --activate venv -- lmf train x.yaml"))
     assert project.finish(job).splitlines()[1:] == ["tune"] * 2
     assert project.finish(job + 1).splitlines() == ["launch"] * 2

@@ -123,11 +123,26 @@ def complete(given: Directives, nodes: int | None, usual_gpus: int, starts_ranks
     directives = dict(given)
     if nodes:
         directives["nodes"] = str(nodes)
-    if "ntasks-per-gpu" not in given:
-        directives["ntasks-per-node"] = str(tasks)
+    directives["ntasks-per-node"] = str(tasks)
+    _unbind(directives, gpus, tasks)
     _ask_for_gpus(directives, gpus, is_asked=asked is not None)
     _follow_gpus(directives, gpus, tasks)
     return Resources(directives=directives, nodes=nodes, gpus_per_node=gpus, tasks_per_node=tasks)
+
+
+def _unbind(directives: Directives, gpus: int, tasks: int) -> None:
+    """These options hide the other tasks' GPUs, and a rank picks its own among all by LOCAL_RANK.
+
+    --gpu-bind=none is no cure: SLURM 22.05 then leaves CUDA_VISIBLE_DEVICES unset, and other jobs' GPUs show.
+    """
+    directives.pop("ntasks-per-gpu", None)
+    if tasks > 1 and (per_task := directives.pop("gpus-per-task", None)) and not _gpus_on_each(directives):
+        directives["gpus-per-node"] = _of_same_type(per_task, gpus)
+
+
+def _of_same_type(listed: str, gpus: int) -> str:
+    kind, colon, _ = listed.rpartition(":")
+    return str(gpus) if "," in kind else f"{kind}{colon}{gpus}"
 
 
 def _ask_for_gpus(directives: Directives, gpus: int, is_asked: bool) -> None:
@@ -136,9 +151,7 @@ def _ask_for_gpus(directives: Directives, gpus: int, is_asked: bool) -> None:
     if not is_asked:
         listed = str(gpus)
     elif "gpus" in directives and directives["nodes"] != "1" and not (listed or _gpus_on_each(directives)):
-        # --gpus alone may deal them out unevenly.
-        kind, colon, _ = str(directives["gpus"]).rpartition(":")
-        listed = str(gpus) if "," in kind else f"{kind}{colon}{gpus}"
+        listed = _of_same_type(str(directives["gpus"]), gpus)  # --gpus alone may deal them out unevenly
     if listed:
         others = filter(None, [directives.get("gres")])
         directives["gres"] = ",".join([*(f"gpu:{item}" for item in listed.split(",")), *others])

@@ -184,9 +184,6 @@ class Script:
             variables = {name: value for name, value in variables.items() if value}
         if "exclusive" in asked and self._template != "one_node":  # the job has more GPUs than its steps get
             variables["gpus"] = str(self._resources.gpus_per_node)
-        srun = self._srun or []
-        if self._template != "one_node" and self._resources.tasks_per_node > 1 and "gpu-bind" not in asked:
-            srun = ["--gpu-bind=none", *srun]  # a rank picks its GPU by LOCAL_RANK, and NCCL must see the others
         activation = request.setup.activation()
         additions = Additions(
             dropped=[name for name in resources.DECIDED if name not in asked],
@@ -194,7 +191,7 @@ class Script:
             setup_inside=activation if container else [],
             container=container.template if container else None,
             tells_end=self._enters_container,
-            srun=srun,
+            srun=self._srun or [],
             command=task.words if task else None,
             exports=task.variables if task else {},
         )
