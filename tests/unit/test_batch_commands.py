@@ -13,6 +13,7 @@ from autofit import frameworks
 from autofit.cli.main import main
 from autofit.cluster import templates, wrappers
 from autofit.config.argv import Argv
+from autofit.core.errors import OutOfScopeError
 from autofit.frameworks.base import Framework, FrameworkCommand
 from autofit.job.job import Job
 
@@ -148,8 +149,10 @@ def test_a_plugins_command_is_placed_too(tasks, monkeypatch):
     "command", ["-- trl grpo --config x.yaml", "-- axolotl train x.yaml --sweep x.yaml", "--use_megatron_lm t.py"]
 )
 def test_a_job_that_cannot_be_vetted_still_spans_the_nodes(tasks, command):
-    for rank, (words, _) in enumerate(tasks(f"-N2 --gres=gpu:2 {command}")):
+    for rank, (words, env) in enumerate(tasks(f"-N2 --gres=gpu:2 {command}")):
         assert f"--num_machines 2 --num_processes 4 --machine_rank {rank}" in " ".join(words)
+        with pytest.raises(OutOfScopeError):
+            Job(words, env, {})
 
 
 def test_an_unknown_command_starts_on_each_node_with_the_usual_variables_and_a_note(desk, tasks):
