@@ -13,7 +13,7 @@ from autofit.core.errors import UsageError
 from autofit.core.options import Options
 from autofit.launchers import hostfile
 from autofit.secrets.hiding import Secrets
-from autofit.store import arrays, run_script
+from autofit.store import arrays, relatives, run_script
 from autofit.tuning.context import Context
 
 YAML = "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\nnum_machines: 2\nnum_processes: 16\n"
@@ -156,5 +156,8 @@ def test_tasks_of_an_array_never_share_a_folder(tmp_path):
     out = tmp_path / "out"
     assert [arrays.own_folder(out, task, False) for task in (3, 1, 3, None)] == [out, out / "task-1", out, out]
     own = arrays.own_folder(out, 2, True)
-    (tmp_path / "out-task-5").mkdir()
-    assert (own.name, arrays.relatives(out, own)) == ("out-task-2", [out, tmp_path / "out-task-5"])
+    with_results = [out, out / "task-1", tmp_path / "out-task-5"]
+    for folder in (own, *with_results):
+        folder.mkdir(exist_ok=True)
+        (folder / "result.json").touch()
+    assert (own.name, relatives.of(out, own)) == ("out-task-2", with_results)
