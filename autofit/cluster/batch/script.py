@@ -21,6 +21,7 @@ from autofit.secrets.hiding import Secrets
 
 _ACCELERATE = ["accelerate", "launch"]
 _LAUNCHERS = {"one_node": _ACCELERATE, "accelerate": _ACCELERATE, "deepspeed": ["deepspeed"]}  # the others: torchrun
+_WITH_HOSTFILE = "deepspeed"  # the template that has no srun: autofit starts the nodes that its hostfile lists
 # srun's options that ask for resources, which a step can have only if the job has.
 _OF_THE_JOB = (
     *("nodes", "nodelist", "exclude", "partition", "account", "qos", "time", "constraint", "job-name", "reservation"),
@@ -117,14 +118,14 @@ class Script:
         is_one_task = self._resources.nodes == 1 and self._resources.tasks_per_node == 1
         if not self._command:
             return named or ("one_node" if is_one_task else "accelerate")
-        if named == "deepspeed" and not request.is_command:
+        if named == _WITH_HOSTFILE and not request.is_command:
             return named
         return "one_node" if is_one_task and self._srun is None else "torchrun"
 
     def _task(self) -> TaskCommand | None:
         """None where the template's own launcher stays."""
         command = self._command
-        if command is None or self._template == "deepspeed":
+        if command is None or self._template == _WITH_HOSTFILE:
             return None
         is_one_node = self._resources.nodes == 1
         settings = command.node_settings(self._resources.shape)
