@@ -30,7 +30,7 @@ from autofit.run.runner import POLL_SECONDS, Launch, Runner
 from autofit.run.trial import judge
 from autofit.run.trial.observe import observe
 from autofit.run.trial.records import EventReader
-from autofit.store.folder import put_on_disk
+from autofit.store.config_copies import put_on_disk
 from autofit.tuning.context import Context
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -27,7 +27,7 @@ def run(words: list[str]) -> int:
 
     from autofit.doctor.examine import examine
     from autofit.report.checkup import render
-    from autofit.store.folder import as_json
+    from autofit.store.files import as_json
 
     found = examine(os.environ)
     sys.stdout.write(as_json(found) if parsed.json else render(found))
@@ -38,7 +38,7 @@ def _self_test(folder: Path, wants_json: bool) -> int:
     from autofit.report.progress import say
     from autofit.selftest import report
     from autofit.selftest.run import self_test
-    from autofit.store.folder import as_json
+    from autofit.store.files import as_json
 
     findings = self_test(folder.expanduser().absolute(), os.environ)
     sys.stdout.write(as_json(findings) if wants_json else report.render(findings))

@@ -42,7 +42,7 @@ def run(words: list[str]) -> int:
     from autofit.planning import plan_input
     from autofit.report.explanation import render
     from autofit.secrets.hiding import Secrets
-    from autofit.store.folder import as_json
+    from autofit.store.files import as_json
 
     chosen = options.read(parsed.own)
     wanted = plan.asked(parsed.own)

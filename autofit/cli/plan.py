@@ -181,7 +181,8 @@ def job_of(parsed: arguments.Arguments, places: dict[str, str], versions: dict[s
 
 def _write_page(made: Plan, out: Path) -> None:
     from autofit.report import page, plan_page, progress
-    from autofit.store.folder import ResultFolder, write_whole
+    from autofit.store.files import write_whole
+    from autofit.store.folder import ResultFolder
 
     folder = ResultFolder(out)
     path = out / "plan.html" if folder.result_file.exists() else out / folder.report.name
@@ -198,7 +199,7 @@ def run(words: list[str]) -> int:
     from autofit.planning import plan, plan_input
     from autofit.report.plan import render
     from autofit.secrets.hiding import Secrets
-    from autofit.store.folder import as_json
+    from autofit.store.files import as_json
 
     chosen = options.read(parsed.own)
     wanted = asked(parsed.own)

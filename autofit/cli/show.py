@@ -27,7 +27,8 @@ def run(words: list[str]) -> int:
     from autofit.report.summary import summary
     from autofit.store import listing, relatives
     from autofit.store.archive import is_edited
-    from autofit.store.folder import RUNS, ResultFolder, as_json
+    from autofit.store.files import as_json
+    from autofit.store.folder import RUNS, ResultFolder
 
     folder = ResultFolder.at(parsed.folder or options.read({}).out or (RUNS if parsed.diff else _last_used(RUNS)))
     if not folder.result_file.exists() and (paths := relatives.results_in(folder.path)):

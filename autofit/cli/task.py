@@ -23,7 +23,8 @@ from autofit.hardware.node import Node
 from autofit.job.job import Job, resolve_program
 from autofit.report.progress import say
 from autofit.run.processes import become
-from autofit.store.folder import RUNS, as_json
+from autofit.store.files import as_json
+from autofit.store.folder import RUNS
 from autofit.supervise import order
 from autofit.tuning import handover, not_tuned
 from autofit.tuning.context import Context

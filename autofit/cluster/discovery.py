@@ -21,7 +21,7 @@ from autofit.cluster.messages import Hello, Welcome
 from autofit.core.errors import NodeError, UsageError
 from autofit.core.units import duration, parse_duration
 from autofit.hardware import slurm
-from autofit.store.folder import FULL, write_whole
+from autofit.store.files import FULL, write_whole
 
 WAIT_VARIABLE = "AUTOFIT_JOIN_TIMEOUT"
 _SRUN_SECONDS = 180  # srun starts all tasks at once, but NFS may hide a new file for a minute

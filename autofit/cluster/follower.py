@@ -27,8 +27,9 @@ from autofit.run.sandbox import policy, scratch
 from autofit.run.trial import RECORDS
 from autofit.run.trial.launch import TrialLaunch
 from autofit.run.trial.records import to_record
+from autofit.store.config_copies import is_on_disk, put_on_disk
 from autofit.store.fingerprint import digest
-from autofit.store.folder import RUNS, is_on_disk, put_on_disk, task_folder
+from autofit.store.folder import RUNS, task_folder
 
 _BEAT_SECONDS = 5.0
 _LAG_SECONDS = 1.0  # NFS may take a minute to show another node's files; a copy of one's own is quicker

@@ -18,7 +18,7 @@ from autofit.engines import engine_of
 from autofit.guards.resumption import Saved
 from autofit.job.job import Job
 from autofit.recovery.record import Record
-from autofit.store.folder import read_json, write_whole
+from autofit.store.files import read_json, write_whole
 
 STATE = "trainer_state.json"
 _FOLDER = re.compile(r"(checkpoint|ckpt|step|epoch|global_step|iter)[-_=]?\d+|.*\.ckpt")

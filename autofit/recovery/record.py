@@ -10,7 +10,8 @@ from pathlib import Path
 from autofit.core.recovery import Crash, LateFailure, Recovery
 from autofit.core.result import Result
 from autofit.core.serial import build
-from autofit.store.folder import ResultFolder, as_stored, read_json, write_whole
+from autofit.store.files import as_stored, read_json, write_whole
+from autofit.store.folder import ResultFolder
 
 
 @dataclass(kw_only=True)

@@ -11,7 +11,8 @@ from autofit.core.result import Result
 from autofit.recovery.record import RecordFolder
 from autofit.report import recoveries
 from autofit.store import run_script
-from autofit.store.folder import put_on_disk, write_whole
+from autofit.store.config_copies import put_on_disk
+from autofit.store.files import write_whole
 from autofit.tuning import write_out
 from autofit.tuning.context import Context
 

@@ -8,7 +8,7 @@ from autofit import __version__
 from autofit.core.units import duration
 from autofit.report.progress import say
 from autofit.selftest.checks import TITLES, Check, Run, State
-from autofit.store.folder import as_json, write_whole
+from autofit.store.files import as_json, write_whole
 
 JSON_NAME = "report.json"
 PAGE_NAME = "report.md"

@@ -6,5 +6,5 @@ The `archive` keeps earlier results, `arrays` gives each task of a SLURM array a
 results of an array or a sweep. `run_script` and `git_ignore` write those files. `listing`, `patch` and `cleaning` are
 behind `show` and `clean`.
 
-Every file is written whole and then renamed. Stored formats only gain fields.
+`files` writes each whole and then renames it. Stored formats only gain fields.
 """

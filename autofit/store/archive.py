@@ -9,7 +9,8 @@ from typing import Any
 from autofit.core.result import Result, Status
 from autofit.store import fingerprint
 from autofit.store.contents import digest
-from autofit.store.folder import ResultFolder, as_stored, read_json, read_text, result_from, update, write_whole
+from autofit.store.files import as_stored, read_json, read_text, update, write_whole
+from autofit.store.folder import ResultFolder, result_from
 from autofit.store.reads import Reads
 
 _MOST_VERSIONS = 8  # for one job, hardware and options. They differ in data, imported code or installed packages

@@ -8,7 +8,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from autofit.store.folder import ResultFolder, read_json, try_lock
+from autofit.store.files import read_json, try_lock
+from autofit.store.folder import ResultFolder
 
 
 def removable(folder: ResultFolder) -> list[Path]:

@@ -22,7 +22,8 @@ from autofit.store import contents, file_names
 from autofit.store.contents import digest as digest
 from autofit.store.file_names import FileNames
 from autofit.store.file_names import Parts as Parts
-from autofit.store.folder import RUNS, read_json
+from autofit.store.files import read_json
+from autofit.store.folder import RUNS
 from autofit.store.reads import Change, Kind
 
 CONTENTS = "contents of "

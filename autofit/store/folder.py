@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import errno
 import fcntl
 import itertools
 import json
@@ -14,7 +13,7 @@ import stat
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from autofit.config.editor import RenderedJob
 from autofit.core.candidate import Values
@@ -26,61 +25,13 @@ from autofit.core.trial import Trial
 from autofit.core.units import MiB, size
 from autofit.report.progress import say
 from autofit.store import config_copies
-from autofit.store.config_copies import is_on_disk as is_on_disk
-from autofit.store.config_copies import put_on_disk as put_on_disk
-
-T = TypeVar("T")
+from autofit.store.config_copies import is_on_disk, put_on_disk
+from autofit.store.files import FULL, UNREADABLE, as_stored, read_json, read_text, try_lock, update, write_whole
 
 RUNS = Path("autofit-runs")
 TRIAL_BYTES = 8 * MiB  # a few times what the log and the records of a trial take
-FULL = (errno.ENOSPC, errno.EDQUOT)
 IGNORE_TITLE = "# Written by autofit. The rest of this folder can be committed."
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _OWN_NAMES = ("result.json", "run.sh", "proposal.sh", "config", "trials", "cache", "state.json", "started", "trainings")
-
-
-def write_whole(path: Path, text: str, mode: int = 0o666) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.unlink(missing_ok=True)
-    try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-            file.write(text.encode(errors="surrogateescape"))
-    except OSError as error:  # a full disk names no file
-        partial.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    partial.replace(path)
-
-
-def read_text(path: Path) -> str:
-    """Empty if there is no such file."""
-    with contextlib.suppress(OSError):
-        return path.read_bytes().decode(errors="surrogateescape")
-    return ""
-
-
-def update(path: Path, text: str, mode: int = 0o666) -> None:
-    """Leaves a file alone that has this text, so that it needs no room and no right to write."""
-    if read_text(path) != text:
-        write_whole(path, text, mode)
-
-
-def read_json(path: Path, convert: Callable[[Any], T]) -> T | None:
-    """None if the file is missing, cut off or damaged."""
-    try:
-        return convert(json.loads(path.read_bytes()))
-    except _UNREADABLE:
-        return None
-
-
-def as_json(value: Any) -> str:
-    """In ASCII and without NaN, so that any parser takes it in any locale."""
-    text = json.dumps(value, default=dataclasses.asdict)
-    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1) + "\n"
-
-
-def as_stored(value: Any) -> str:
-    """With NaN, which a loss or a gradient's norm may be."""
-    return json.dumps(dataclasses.asdict(value), indent=1) + "\n"
 
 
 def result_from(stored: dict[str, Any]) -> Result:
@@ -228,7 +179,7 @@ class ResultFolder:
             if data["format"] > FORMAT:
                 raise UsageError(f"{self.result_file} has format {data['format']}", "upgrade autofit to read it.")
             return result_from(data)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             if "\n=======" in read_text(self.result_file):
                 hint = f"take either side, as with `git checkout --ours {self}`; earlier/ has the results of both."
                 raise UsageError(f"{self.result_file} has a merge conflict", hint) from None
@@ -263,7 +214,7 @@ class ResultFolder:
             return _state_from(json.loads(path.read_bytes()))
         except (FileNotFoundError, NotADirectoryError):
             return State()
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             hint = "remove it. The result stays; only the notes on earlier trainings' checkpoints and crashes go."
             raise UsageError(f"{path} is damaged: {_cause(error)}", hint) from None
 
@@ -373,13 +324,3 @@ class ResultFolder:
 
     def use_marker(self, config: Path) -> Path:
         return self.path / f".{config.name}.in-use"
-
-
-def try_lock(fd: int, kind: int) -> bool:
-    try:
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # some cluster file systems have no locks
-    return True

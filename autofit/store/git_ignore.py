@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from autofit.store.folder import IGNORE_TITLE, ResultFolder, read_text, update
+from autofit.store.files import read_text, update
+from autofit.store.folder import IGNORE_TITLE, ResultFolder
 
 # By name, since --out may be a folder that holds the user's files too.
 _OF_THIS_CHECKOUT = (

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from autofit.store import arrays
-from autofit.store.folder import RUNS, ResultFolder, try_lock
+from autofit.store.files import try_lock
+from autofit.store.folder import RUNS, ResultFolder
 
 
 def results_in(parent: Path) -> list[Path]:

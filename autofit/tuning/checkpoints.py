@@ -8,7 +8,7 @@ from pathlib import Path
 from autofit.core.candidate import Candidate
 from autofit.core.topology import Topology
 from autofit.engines import ENGINES, engine_of, shards_weights
-from autofit.store.folder import read_json
+from autofit.store.files import read_json
 
 _NAME = re.compile(r"(checkpoint|step|epoch|global_step)[-_]?(\d+)")
 

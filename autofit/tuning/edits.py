@@ -17,7 +17,8 @@ from autofit.core.result import Result
 from autofit.store import patch
 from autofit.store.config_copies import sha256
 from autofit.store.contents import digest
-from autofit.store.folder import ResultFolder, read_text
+from autofit.store.files import read_text
+from autofit.store.folder import ResultFolder
 from autofit.store.patch import project_path
 from autofit.tuning import adoption
 from autofit.tuning.context import Context

@@ -16,7 +16,7 @@ from autofit.hardware.node import free_port
 from autofit.report.progress import say
 from autofit.run.processes import become
 from autofit.run.request import LaunchRequest
-from autofit.store.folder import put_on_disk
+from autofit.store.config_copies import put_on_disk
 from autofit.tuning import reuse
 from autofit.tuning.context import Context
 

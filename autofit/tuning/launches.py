@@ -28,7 +28,9 @@ from autofit.run.trial.events import TrialEvents
 from autofit.run.trial.launch import TrialLaunch
 from autofit.run.trial.observe import Observation, observe
 from autofit.store import fingerprint, run_script
-from autofit.store.folder import TRIAL_BYTES, put_on_disk, write_whole
+from autofit.store.config_copies import put_on_disk
+from autofit.store.files import write_whole
+from autofit.store.folder import TRIAL_BYTES
 from autofit.store.reads import Reads
 from autofit.store.recording import Recorder
 from autofit.tuning.budget import Budget

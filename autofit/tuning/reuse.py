@@ -14,7 +14,8 @@ from autofit.knobs.padding import rebalances
 from autofit.report.progress import say
 from autofit.store import archive, contents, fingerprint, older_digests
 from autofit.store.archive import Archive
-from autofit.store.folder import ResultFolder, read_json, result_from
+from autofit.store.files import read_json
+from autofit.store.folder import ResultFolder, result_from
 from autofit.store.reads import Change, Kind, Reads
 from autofit.tuning import adoption
 from autofit.tuning.context import Context

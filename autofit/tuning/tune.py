@@ -16,7 +16,8 @@ from autofit.knobs import SPLIT
 from autofit.report.progress import say
 from autofit.report.summary import summary
 from autofit.store import archive, fingerprint, git_ignore, relatives
-from autofit.store.folder import FULL, TRIAL_BYTES
+from autofit.store.files import FULL
+from autofit.store.folder import TRIAL_BYTES
 from autofit.tuning import not_tuned, reuse, write_out
 from autofit.tuning.context import Context
 from autofit.tuning.reuse import Match

@@ -12,7 +12,8 @@ from autofit.core.units import MiB
 from autofit.report.progress import say
 from autofit.store import archive, fingerprint, git_ignore, listing, run_script, script_checks
 from autofit.store.archive import Archive
-from autofit.store.folder import ResultFolder, as_stored, read_text, update, write_whole
+from autofit.store.files import as_stored, read_text, update, write_whole
+from autofit.store.folder import ResultFolder
 from autofit.tuning import adoption, edits
 from autofit.tuning.context import Context
 from autofit.tuning.reuse import Match, Stored

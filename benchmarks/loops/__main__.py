@@ -19,7 +19,8 @@ from autofit.core.options import Options
 from autofit.core.problem import Problem
 from autofit.job.job import Job, resolve_program
 from autofit.search.space import Space
-from autofit.store.folder import ResultFolder, put_on_disk
+from autofit.store.config_copies import put_on_disk
+from autofit.store.folder import ResultFolder
 from tests.emulator.cards import emulated_cards
 from tests.project import ROOT, Project
 

@@ -14,7 +14,7 @@ from autofit.core.units import GiB
 from autofit.job.job import Job as Command
 from autofit.job.job import resolve_program
 from autofit.search.space import Space
-from autofit.store.folder import put_on_disk
+from autofit.store.config_copies import put_on_disk
 from autofit.tuning.budget import Budget
 from autofit.tuning.context import Context
 from autofit.tuning.launches import Launches

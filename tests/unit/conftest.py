@@ -6,7 +6,7 @@ import pytest
 from autofit.core.facts import DeviceFacts, Facts, ModelFacts, TrainerFacts
 from autofit.core.problem import Problem
 from autofit.job.job import Job
-from autofit.store.folder import put_on_disk
+from autofit.store.config_copies import put_on_disk
 
 TRAINER_FIELDS = (
     *("output_dir", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "optim"),

@@ -16,7 +16,8 @@ from autofit.cli.main import main
 from autofit.core.options import Options
 from autofit.job.job import Job
 from autofit.store import fingerprint
-from autofit.store.folder import ResultFolder, as_json
+from autofit.store.files import as_json
+from autofit.store.folder import ResultFolder
 from autofit.tuning import write_out
 from autofit.tuning.context import Context
 from tests.project import ROOT, Project, cpu_environment

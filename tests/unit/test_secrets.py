@@ -19,7 +19,8 @@ from autofit.core.errors import UsageError
 from autofit.secrets.hiding import Secrets, hide_in_config
 from autofit.secrets.names import is_secret_name
 from autofit.store import run_script
-from autofit.store.folder import ResultFolder, is_on_disk
+from autofit.store.config_copies import is_on_disk
+from autofit.store.folder import ResultFolder
 
 KEY = "q7Zp" + "3kXw9Lm2" + "Vb8Rt5Yc"
 SHOW = [sys.executable, "-ISc", "import json, sys; print(json.dumps(sys.argv[1:]))"]
