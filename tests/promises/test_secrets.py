@@ -60,7 +60,8 @@ def test_secrets_are_only_in_the_configs_private_copies(project):
     trained = project.run(["result/run.sh"], AUTOFIT_SECRET_SLACK_TOKEN=SECRETS["flag"], MY_API_KEY="another")
     assert f"settings: {SECRETS['flag']} another {SECRETS['key']}" in trained.out
 
-    others = (path for path in result.rglob("*") if path.is_file() and path not in copies)
+    behind_links = [copy.resolve() for copy in copies]
+    others = (path for path in result.rglob("*") if path.is_file() and path.resolve() not in behind_links)
     texts = {str(path.relative_to(result)): path.read_text(errors="replace") for path in others}
     texts |= {"stdout": ran.out, "stderr": ran.err}
     assert "report.html" in texts
