@@ -273,6 +273,7 @@ class StepTiming(Record):
     allocated_bytes: int  # at its end
     flops: float = 0.0  # the model's own; 0 if they cannot be told
     starved_seconds: float | None = None  # in which the device had no work for want of a batch
+    position: int = 0  # among the updates of its block, of which some are not timed
 
 
 class Timing(ProbeEvent, kind="timing"):

@@ -21,6 +21,8 @@ from autofit.guards.gradients import disagreement, same_start
 from autofit.guards.in_force import not_in_force, wrong_accumulation
 from autofit.guards.loop import course_differs
 from autofit.guards.same_training import trains_differently
+from autofit.probe import events
+from autofit.run.trial.judge import steady_growth
 
 GIVEN = Candidate(micro_batch=2, accumulation=4, attention="sdpa", cutoff=512)
 ZERO = GIVEN.replace(sharding="zero2")
@@ -140,3 +142,9 @@ LOOP = LoopFacts(rates={"0": 0.0, "500": 1e-4}, settings={"learning_rate": 1e-4}
 def test_another_split_must_keep_the_loops_course(change, cause):
     objection = course_differs(LOOP, replace(LOOP, **change), "4 × 2")
     assert objection is None if cause is None else cause in objection.cause
+
+
+def test_growth_is_counted_for_each_update_also_where_some_were_not_timed():
+    usual = {"seconds": 1.0, "batch_seconds": 1.0, "batches": 1, "tokens": 1, "retries": 0}
+    steps = [events.StepTiming(position=at, allocated_bytes=at * 2**25, **usual) for at in (1, 2, 6, 7)]
+    assert steady_growth(steps) == 2**25

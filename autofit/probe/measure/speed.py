@@ -81,7 +81,7 @@ class TimedStep:
         """Without the wait for batches."""
         return self._meter.seconds(self._marks[0], self._marks[-1]) - self.waiting_seconds()
 
-    def timing(self) -> events.StepTiming:
+    def timing(self, position: int) -> events.StepTiming:
         marks = self._marks
         seconds = self._meter.seconds(marks[0], marks[-1])
         # What one more batch in the window would cost: neither the first, which allocates, nor the last, which syncs.
@@ -101,6 +101,7 @@ class TimedStep:
             allocated_bytes=self._allocated_bytes,
             flops=statistics.fmean(real_flops) * self._count if all(real_flops) else 0.0,
             starved_seconds=self._starved_seconds(),
+            position=position,
         )
 
 
@@ -146,7 +147,8 @@ class Block:
         return {position: step for position, step in steps.items() if not step.has_saved} or steps
 
     def timings(self, loads: typical_updates.Loads | None = None) -> list[events.StepTiming]:
-        timings = {position: step.timing() for position, step in (self.steady() or self._after_warm_up()).items()}
+        steps = self.steady() or self._after_warm_up()
+        timings = {position: step.timing(position) for position, step in steps.items()}
         return typical_updates.at_mean_load(timings, loads) if loads else list(timings.values())
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import statistics
+from collections.abc import Sequence
 
 from autofit.core.problem import Problem
 from autofit.core.trial import Fault, Memory, Outcome, Purpose, Request, Trial, Verdict
@@ -132,13 +133,19 @@ def _strain(seen: TrialEvents, index: int, memory: Memory, problem: Problem) -> 
         # A cache that is held in is emptied as a matter of course, and the speed has that in it.
         if len(timing.steps) > 1 and not memory.cache_held and all(step.retries for step in timing.steps):
             return "the allocator had to empty its cache and retry in every step"
-        growth = [after.allocated_bytes - before.allocated_bytes for before, after in itertools.pairwise(timing.steps)]
-        # Only steady growth counts: batches of different sizes make the figure go up and down.
-        if len(growth) > 1 and min(growth) >= max(max(growth) / 2, MiB):
-            step_bytes = statistics.fmean(growth)
-            if step_bytes * (problem.total_steps or 0) > problem.budget_bytes - memory.device_bytes:
-                return f"memory grows by {size(step_bytes)} with each step, and would run out before the end"
+        step_bytes = steady_growth(timing.steps)
+        if step_bytes and step_bytes * (problem.total_steps or 0) > problem.budget_bytes - memory.device_bytes:
+            return f"memory grows by {size(step_bytes)} with each step, and would run out before the end"
     return None
+
+
+def steady_growth(steps: Sequence[events.StepTiming]) -> float:
+    """Bytes in each update. 0 unless it is steady: batches of different sizes make the figure go up and down."""
+    growth = [
+        (after.allocated_bytes - before.allocated_bytes) / max(after.position - before.position, 1)
+        for before, after in itertools.pairwise(steps)
+    ]
+    return statistics.fmean(growth) if len(growth) > 1 and min(growth) >= max(max(growth) / 2, MiB) else 0.0
 
 
 def _unchecked(observation: Observation, problem: Problem) -> dict[str, str]:
