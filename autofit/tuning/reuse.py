@@ -103,7 +103,10 @@ def stored_results(context: Context, latest: Result | None) -> Iterator[Stored]:
     for folder, results in ((own.unvetted, [own.unvetted.read_result_if_whole()]), (own, [latest])):
         queue += [(True, result.tuned_at, folder, result) for result in results if result]
     twin = latest and not archive.is_edited(latest) and archive.name_of(latest)
-    queue += [(True, one.tuned_at, own, one) for one in context.archive.results() if archive.name_of(one) != twin]
+    earlier = [one for one in context.archive.results() if archive.name_of(one) != twin]
+    # An adopted result has the date of the one that it was made from, and must not be made from it again.
+    earlier.sort(key=lambda one: bool(job_changes(context, one)))
+    queue += [(True, one.tuned_at, own, one) for one in earlier]
     for relative in context.relatives():
         files = [(relative.unvetted, relative.unvetted.result_file), (relative, relative.result_file)]
         for folder, path in [*files, *((relative, path) for path in Archive(relative).result_files())]:

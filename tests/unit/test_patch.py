@@ -119,6 +119,16 @@ def test_tuned_values_do_not_hide_another_change(desk, text, options):
         reused(desk, **options)
 
 
+def test_an_adopted_result_comes_back_as_it_was_after_other_hardware(desk):
+    for turn in range(8):  # the kept files' names are random
+        desk.file("x.yaml", CONFIG + f"turn: {turn}\n")
+        store(desk)
+        desk.file("x.yaml", TUNED + f"turn: {turn}\n")
+        adopted = reused(desk)
+        store(desk, options={"memory_limit_bytes": 2**30})
+        assert reused(desk) == adopted
+
+
 def test_the_patch_is_for_the_file_as_it_is_today(desk, capfd):
     desk.file("x.yaml", CONFIG)
     store(desk)
