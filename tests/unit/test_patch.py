@@ -142,18 +142,18 @@ def test_the_patch_is_for_the_file_as_it_is_today(desk, capfd):
 def test_a_config_above_the_working_folder_is_patched_and_one_outside_the_project_is_copied(desk, capfd, monkeypatch):
     desk.file("repo/configs/x.yaml", CONFIG)
     desk.file("repo/src/t.py", "")
-    desk.file("shared/x.yaml", CONFIG)
+    desk.file("outside/x.yaml", CONFIG)
     git("init -q repo")
     monkeypatch.chdir("repo/src")
     inside, outside = (
-        store(desk, f"python t.py --config {path}") for path in ("../configs/x.yaml", "../../shared/x.yaml")
+        store(desk, f"python t.py --config {path}") for path in ("../configs/x.yaml", "../../outside/x.yaml")
     )
     assert f"# Apply this in {desk.path}/repo\n" in shown(capfd, inside).out
     assert "by `--config t-x.yaml`" in apply(capfd, outside)
     assert "holds 2 results" in shown(capfd, expect=2).err
     monkeypatch.chdir("..")
     apply(capfd, inside.path)
-    assert [Path(path).read_text() for path in ("configs/x.yaml", "src/t-x.yaml", "../shared/x.yaml")] == [
+    assert [Path(path).read_text() for path in ("configs/x.yaml", "src/t-x.yaml", "../outside/x.yaml")] == [
         TUNED,
         TUNED,
         CONFIG,

@@ -226,9 +226,9 @@ def test_the_folders_in_a_shells_text_are_bound(script):
 
 
 def test_a_path_under_one_of_the_users_mounts_is_not_the_hosts(script):
-    text = script("--container-image a --container-mounts /big/x:/work:ro t.py --data /work/a --output_dir /work/b/c")
+    text = script("--container-image a --container-mounts /big/x:/mnt:ro t.py --data /mnt/a --output_dir /mnt/b/c")
     assert bound(text) == [[], []]
-    assert "\nmounts=/big/x:/work:ro\n" in text
+    assert "\nmounts=/big/x:/mnt:ro\n" in text
 
 
 @pytest.mark.parametrize(
